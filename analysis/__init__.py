@@ -1,0 +1,1 @@
+"""Decomposes, certifies and explains an ensemble from its stored predictions."""

@@ -1,0 +1,2 @@
+class AnalysisError(ValueError):
+    """The predictions or the options are wrong; the message names the cause."""

@@ -1,0 +1,1 @@
+"""Models, data, diversity terms and the members that share a device."""

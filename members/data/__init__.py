@@ -1,0 +1,1 @@
+"""Reads, splits and preprocesses data. Kept empty so that settings import without torch."""

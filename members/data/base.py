@@ -1,0 +1,80 @@
+"""What training sees of any data source."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+import torch
+
+if TYPE_CHECKING:
+    from members.data.preprocessing import Preprocessor
+
+Task = Literal["classification", "regression"]
+Inputs = torch.Tensor | tuple[torch.Tensor, ...] | dict[str, torch.Tensor]
+"""One batch. A model is called as model(x), model(*x) or model(**x)."""
+
+SPLITS = ("train", "validation", "test")
+
+
+@dataclass(frozen=True)
+class DataInfo:
+    """The shape of the problem. Every field is plain JSON."""
+
+    task: Task
+    input_shape: Any
+    """One example's shape as a list of ints; a list or dict of those for tuple or dict inputs."""
+    names: list[Any]
+    """The user's own label per class, or the name of each regression target."""
+    target_mean: list[float] = field(default_factory=list)
+    target_scale: list[float] = field(default_factory=list)
+    """Regression members predict (target - target_mean) / target_scale, fitted on train."""
+
+    @property
+    def outputs(self) -> int:
+        return len(self.names)
+
+
+class Split(ABC):
+    """One part of the data, possibly empty.
+
+    It pickles with its bulk in NumPy arrays, which may come back read-only: that
+    lets every worker on a node share one copy.
+    """
+
+    targets: np.ndarray
+    """[N] int64 class indices, or [N, D] float64 in the targets' own units."""
+    rows: np.ndarray
+    """[N] int64 position of each example in its source."""
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    @abstractmethod
+    def inputs(self, indices: np.ndarray, seed: int | None = None) -> Inputs:
+        """The preprocessed batch, on this split's device.
+
+        With a seed the batch is augmented, as a pure function of indices and seed.
+        Without one it is the same on every call. Global random state is left as it was.
+        """
+
+    @abstractmethod
+    def to(self, device: torch.device) -> Split:
+        """A split whose batches arrive on the device, and which is kept there if it fits."""
+
+
+@dataclass
+class Data:
+    splits: dict[str, Split]
+    """Keyed by SPLITS."""
+    info: DataInfo
+    preprocessor: Preprocessor
+    fingerprint: str
+    """Changes when the examples or their split do, so that a resumed run can notice."""
+    grouped: bool = False
+    """Split by a group column: held-out rows are then not independent draws."""
+    notes: list[str] = field(default_factory=list)
+    """What was inferred and dropped."""
+    warnings: list[str] = field(default_factory=list)

@@ -1,0 +1,122 @@
+"""Finds the user's own code from `package.module:name`, `file.py:name` or a live object."""
+
+import hashlib
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from members.errors import InputError
+
+LOCAL = "<local>"
+_OUR_PACKAGES = {"analysis", "ensemblage", "members", "orchestrator"}
+_local_objects: dict[str, Callable[..., Any]] = {}
+_folders: list[str] = []
+
+
+def is_reference(text: str) -> bool:
+    place, _, name = text.rpartition(":")
+    if not all(part.isidentifier() for part in name.split(".")):
+        return False
+    dotted = all(part.isidentifier() for part in place.split("."))
+    return place == LOCAL or place.endswith(".py") or dotted
+
+
+def absolute(reference: str) -> str:
+    """The same reference, with a file's path made independent of the working folder."""
+    place, _, name = reference.rpartition(":")
+    return f"{Path(place).expanduser().resolve()}:{name}" if place.endswith(".py") else reference
+
+
+def register(function: Callable[..., Any], name: str | None = None) -> str:
+    """A reference, valid in this process, to a function or class such as a notebook defines."""
+    name = name or getattr(function, "__name__", type(function).__name__).strip("<>")
+    _local_objects[name] = function
+    return f"{LOCAL}:{name}"
+
+
+def resolve(reference: str) -> Callable[..., Any]:
+    place, _, name = reference.rpartition(":")
+    if place == LOCAL:
+        if name not in _local_objects:
+            raise InputError(
+                f"'{name}' was defined in a notebook or script, so its code is not stored. "
+                f"Pass it again, as in ensemblage.load(run, models=[{name}])."
+            )
+        return _local_objects[name]
+    found: Any = _import_file(Path(place)) if place.endswith(".py") else _import_module(place)
+    for part in name.split("."):
+        if not hasattr(found, part):
+            raise InputError(f"{place} defines no '{name}'.")
+        found = getattr(found, part)
+    if not callable(found):
+        raise InputError(f"{reference} is a {type(found).__name__}, not a function or class.")
+    return found
+
+
+def user_folders() -> list[str]:
+    """The folders that references were looked up in."""
+    return list(_folders)
+
+
+def user_modules() -> list[ModuleType]:
+    """Imported modules that live in those folders, and which other machines may thus lack."""
+    roots = [Path(folder) for folder in _folders]
+    return [
+        module
+        for name, module in list(sys.modules.items())
+        if name.partition(".")[0] not in _OUR_PACKAGES | {"__main__"}
+        and isinstance(file := getattr(module, "__dict__", {}).get("__file__"), str)
+        and Path(file).is_absolute()
+        and not {"site-packages", "dist-packages"} & set(Path(file).parts)
+        and any(_imported_from(root, name, Path(file)) for root in roots)
+    ]
+
+
+def search_in(folder: Path | str) -> None:
+    # Appended, so that a user's analysis.py or members.py cannot shadow our packages.
+    for paths in (_folders, sys.path):
+        if str(folder) not in paths:
+            paths.append(str(folder))
+    importlib.invalidate_caches()
+
+
+def _imported_from(root: Path, name: str, file: Path) -> bool:
+    return file.parent == root or file.is_relative_to(root / name.partition(".")[0])
+
+
+def _import_module(name: str) -> ModuleType:
+    top = name.partition(".")[0]
+    if top in _OUR_PACKAGES and Path(f"{top}.py").exists():
+        raise InputError(f"'{top}' is also an Ensemblage package. Write {top}.py:NAME instead.")
+    search_in(Path.cwd())
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        raise InputError(
+            f"No module '{name}' is installed or lies in the working folder."
+        ) from None
+
+
+def _import_file(path: Path) -> ModuleType:
+    path = path.expanduser().resolve()
+    if not path.is_file():
+        raise InputError(f"{path} does not exist.")
+    # Named by content too: two files called model.py, or an edited one, must not mix.
+    name = f"_user_{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:12]}"
+    if name not in sys.modules:
+        search_in(path.parent)
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None and spec.loader is not None
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

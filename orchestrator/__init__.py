@@ -1,0 +1,1 @@
+"""Config, command line, training loop, Ray and MLflow."""
