@@ -1,0 +1,78 @@
+"""Every member's outputs on one set of examples, wherever they are kept."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+Kind = Literal["probs", "log_probs", "votes", "values"]
+Split = Literal["train", "validation", "test"]
+KINDS = ("probs", "log_probs", "votes", "values")
+SPLITS = ("train", "validation", "test")
+
+# Numbers per chunk: small enough that its float64 temporaries stay near the CPU's cache.
+CHUNK_VALUES = 1 << 20
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Predictions:
+    """Outputs of M members on N examples. Big ones stay on disk until asked for.
+
+    Attributes:
+        kind: What the outputs are: [M, N, C] "probs" or "log_probs", [M, N] "votes",
+            or [M, N, D] "values".
+        members: The M members' names.
+        names: The C class labels, or the D targets' names.
+        labels: [N] class indices, or [N, D] targets.
+        rows: [N] positions of the examples in the user's data.
+        blocks: Yields the outputs as consecutive blocks of examples.
+        split: The part of the data these examples are.
+        weight_norms: Squared L2 norm of each member's weights, if known.
+        l2: The L2 coefficient they were trained with, if known.
+        grouped: True if the examples are not independent draws.
+    """
+
+    kind: Kind
+    members: list[str]
+    names: list[Any]
+    labels: np.ndarray
+    rows: np.ndarray
+    blocks: Callable[[], Iterator[np.ndarray]]
+    split: Split = "test"
+    weight_norms: list[float] | None = None
+    l2: float | None = None
+    grouped: bool = False
+
+    @property
+    def size(self) -> int:
+        return len(self.members)
+
+    @property
+    def examples(self) -> int:
+        return len(self.labels)
+
+    @property
+    def task(self) -> Literal["classification", "regression"]:
+        return "regression" if self.kind == "values" else "classification"
+
+    def chunks(self) -> Iterator[tuple[slice, np.ndarray]]:
+        """Yields (which examples, their outputs) in order, in bounded memory."""
+        width = 1 if self.kind == "votes" else len(self.names)
+        step = max(1, CHUNK_VALUES // (self.size * width))
+        done = 0
+        for block in self.blocks():
+            for start in range(0, block.shape[1], step):
+                chunk = block[:, start : start + step]
+                yield slice(done, done + chunk.shape[1]), chunk
+                done += chunk.shape[1]
+
+    def outputs(self) -> np.ndarray:
+        """All outputs as one array: [M, N, C], [M, N, D] or, for votes, [M, N]."""
+        blocks = list(self.blocks())
+        if not blocks:
+            return np.empty((self.size, 0, *(() if self.kind == "votes" else (len(self.names),))))
+        return np.concatenate(blocks, axis=1)
+
+    def __repr__(self) -> str:
+        return f"Predictions({self.kind}, {self.size} members, {self.examples} {self.split} rows)"

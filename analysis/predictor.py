@@ -1,0 +1,164 @@
+"""Turns members' outputs into one prediction. Certificates and `predict` both run this code."""
+
+import json
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+from scipy.special import log_softmax, logsumexp
+
+from analysis.errors import AnalysisError
+
+ANALYSIS_FILE = "analysis.json"
+ANALYSIS_FORMAT = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Combined:
+    """The ensemble's answer for N examples.
+
+    Attributes:
+        prediction: [N] class indices, or [N, D] values.
+        log_probabilities: [N, C]; for a vote, of the vote shares. None for regression.
+        disagreement: [N] weight of the members whose top class is not the prediction,
+            or [N, D] weighted standard deviation of the members' values.
+    """
+
+    prediction: np.ndarray
+    log_probabilities: np.ndarray | None
+    disagreement: np.ndarray
+
+    @property
+    def probabilities(self) -> np.ndarray | None:
+        return None if self.log_probabilities is None else np.exp(self.log_probabilities)
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """One way of combining the members. Ties go to the lowest class index.
+
+    Attributes:
+        task: "classification" or "regression".
+        weights: One per member, summing to 1; zero leaves a member out.
+        temperature: Divides the log of the averaged probabilities. It never changes the class.
+        rule: "average" the probabilities or values, or take a hard "vote".
+        floor: Mixes in a uniform guess so that no class gets less than this probability.
+        clip: (low, high) that regression predictions are held to.
+    """
+
+    task: Literal["classification", "regression"]
+    weights: tuple[float, ...]
+    temperature: float = 1.0
+    rule: Literal["average", "vote"] = "average"
+    floor: float = 0.0
+    clip: tuple[float, float] | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "weights", tuple(float(weight) for weight in self.weights))
+        if self.clip is not None:
+            low, high = self.clip
+            object.__setattr__(self, "clip", (float(low), float(high)))
+        if self.task not in ("classification", "regression"):
+            raise AnalysisError(f"task is {self.task!r}, not classification or regression.")
+        if self.rule != "average" and (self.rule, self.task) != ("vote", "classification"):
+            raise AnalysisError(f"rule is {self.rule!r}, which {self.task} does not have.")
+        if not (abs(sum(self.weights) - 1) < 1e-6 and min(self.weights) >= 0):
+            raise AnalysisError("Member weights must be non-negative and sum to 1.")
+        if not (0 < self.temperature < np.inf and 0 <= self.floor < 1):
+            raise AnalysisError("The temperature must be positive, and the floor in [0, 1).")
+
+    @classmethod
+    def uniform(cls, task: Literal["classification", "regression"], size: int) -> Self:
+        """The plain average of `size` members."""
+        return cls(task, (1 / size,) * size)
+
+    def combine(self, outputs: np.ndarray) -> Combined:
+        """Combines [M, N, C] log-probabilities or [M, N, D] values, in float64."""
+        outputs = np.asarray(outputs)
+        if outputs.ndim != 3 or len(outputs) != len(self.weights):
+            raise AnalysisError(
+                f"Expected outputs of shape [{len(self.weights)} members, examples, classes or "
+                f"targets], but got {list(outputs.shape)}."
+            )
+        weights = np.array(self.weights)
+        if not weights.all():
+            outputs, weights = outputs[weights > 0], weights[weights > 0]
+        if self.task == "regression":
+            return self._average_values(outputs.astype(np.float64, copy=False), weights)
+        votes = outputs.argmax(axis=2)
+        if self.rule == "vote":
+            pooled = _log_vote_shares(votes, weights, outputs.shape[2])
+        else:
+            pooled = _log_mean_probabilities(outputs, weights)
+        prediction = pooled.argmax(axis=1)
+        if self.temperature != 1:
+            pooled = log_softmax(pooled / self.temperature, axis=1)
+        if self.floor:
+            pooled = floored(pooled, self.floor, pooled.shape[1])
+        return Combined(prediction, pooled, weights @ (votes != prediction))
+
+    def to_dict(self) -> dict[str, Any]:
+        clip = None if self.clip is None else list(self.clip)
+        return {**asdict(self), "weights": list(self.weights), "clip": clip}
+
+    def _average_values(self, values: np.ndarray, weights: np.ndarray) -> Combined:
+        mean = np.tensordot(weights, values, axes=1)
+        spread = np.sqrt(np.tensordot(weights, (values - mean) ** 2, axes=1))
+        return Combined(mean if self.clip is None else np.clip(mean, *self.clip), None, spread)
+
+
+def floored(log_probabilities: np.ndarray, floor: float, classes: int) -> np.ndarray:
+    """ln((1 - classes * floor) * p + floor), whose loss is at most ln(1 / floor)."""
+    return np.log((1 - classes * floor) * np.exp(log_probabilities) + floor)
+
+
+def _log_mean_probabilities(log_probs: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    mean = np.zeros(log_probs.shape[1:])
+    term = np.empty_like(mean)
+    # Member by member, so that a row's result does not depend on the rows beside it.
+    for weight, member in zip(weights, log_probs, strict=True):
+        np.exp(member, out=term, dtype=np.float64)
+        term *= weight
+        mean += term
+    underflowed = mean < 1e-300
+    with np.errstate(divide="ignore"):
+        pooled = np.log(mean)
+        if underflowed.any():
+            pooled[underflowed] = logsumexp(log_probs[:, underflowed].T + np.log(weights), axis=1)
+    return pooled
+
+
+def _log_vote_shares(votes: np.ndarray, weights: np.ndarray, classes: int) -> np.ndarray:
+    shares = np.zeros((votes.shape[1], classes))
+    examples = np.arange(votes.shape[1])
+    for weight, member in zip(weights, votes, strict=True):
+        shares[examples, member] += weight
+    with np.errstate(divide="ignore"):
+        return np.log(shares)
+
+
+def load_predictor(run_folder: str | os.PathLike[str], name: str = "uniform") -> Predictor:
+    """The predictor that the run's analysis.json calls `name`, such as "weighted" or "subset"."""
+    path = Path(run_folder) / ANALYSIS_FILE
+    remedy = f"Run `ensemblage analyze {run_folder} --save` to write it."
+    try:
+        stored = json.loads(path.read_text(encoding="utf-8-sig"))
+        if stored["format"] > ANALYSIS_FORMAT:
+            raise AnalysisError(
+                f"{path} has format {stored['format']}, and this version reads up to "
+                f"{ANALYSIS_FORMAT}. Upgrade ensemblage."
+            )
+        predictors = stored["predictors"]
+        if name not in predictors:
+            raise AnalysisError(
+                f"This run has no predictor {name!r}. It has: {', '.join(predictors)}."
+            )
+        return Predictor(**predictors[name])
+    except AnalysisError:
+        raise
+    except FileNotFoundError as error:
+        raise AnalysisError(f"There is no {path}. {remedy}") from error
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise AnalysisError(f"{path} is damaged ({error!r}). {remedy}") from error

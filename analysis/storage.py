@@ -1,0 +1,252 @@
+"""The stored-prediction format: Parquet, one row per example (see docs/formats.md)."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from analysis.errors import AnalysisError
+from analysis.files import partial_path
+from analysis.predictions import KINDS, SPLITS, Kind, Predictions, Split
+
+FORMAT = 1
+METADATA_KEY = b"ensemblage"
+# A reader holds one row group at a time, so this bounds its memory.
+ROW_GROUP_BYTES = 32 << 20
+
+
+class PredictionWriter:
+    """Streams predictions to `path`, which appears only when the `with` block succeeds.
+
+    Args:
+        kind: "probs", "log_probs", "votes" or "values".
+        members: One name per member.
+        names: The class labels in index order, or the regression targets' names.
+        split: "train", "validation" or "test". Only "test" is ever certified.
+        weight_norms: Squared L2 norm of each member's weights.
+        l2: The L2 coefficient of training.
+        grouped: True if the examples are not independent draws.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        kind: Kind,
+        members: Sequence[str],
+        names: Sequence[Any],
+        split: Split,
+        weight_norms: Sequence[float] | None = None,
+        l2: float | None = None,
+        grouped: bool = False,
+    ) -> None:
+        self._path = Path(path)
+        self._header: dict[str, Any] = {
+            "format": FORMAT,
+            "kind": kind,
+            "members": [str(member) for member in members],
+            "names": [name.item() if isinstance(name, np.generic) else name for name in names],
+            "split": split,
+            "weight_norms": None if weight_norms is None else [float(x) for x in weight_norms],
+            "l2": None if l2 is None else float(l2),
+            "grouped": bool(grouped),
+        }
+        _check_header(self._header, self._path)
+        self._pending: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
+        self._pending_bytes = 0
+        self._dtype: type | None = None
+        self._file: pq.ParquetWriter | None = None
+
+    def __enter__(self) -> Self:
+        self._partial = partial_path(self._path)
+        return self
+
+    def write(self, rows: np.ndarray, labels: np.ndarray, outputs: np.ndarray) -> None:
+        """Appends n examples.
+
+        Args:
+            rows: [n] positions in the user's data.
+            labels: [n] class indices, or [n, D] targets.
+            outputs: [M, n, C] or [M, n, D]; [M, n] for votes or a single target.
+        """
+        rows, labels, outputs = np.asarray(rows), np.asarray(labels), np.asarray(outputs)
+        kind, size = self._header["kind"], len(self._header["members"])
+        width = 1 if kind == "votes" else len(self._header["names"])
+        label_width = width if kind == "values" else 1
+        count = len(rows)
+        if outputs.ndim == 2:
+            outputs = outputs[:, :, None]
+        if labels.ndim == 1:
+            labels = labels[:, None]
+        if outputs.shape != (size, count, width) or labels.shape != (count, label_width):
+            raise AnalysisError(
+                f"For {count} rows, expected outputs {(size, count, width)} and labels "
+                f"{(count, label_width)}, but got {outputs.shape} and {labels.shape}."
+            )
+        if self._dtype is None:
+            floats = np.float32 if outputs.dtype in (np.float16, np.float32) else np.float64
+            self._dtype = np.int64 if kind == "votes" else floats
+        labels = labels.astype(np.float64 if kind == "values" else np.int64)
+        step = max(1, ROW_GROUP_BYTES // (size * width * np.dtype(self._dtype).itemsize))
+        for start in range(0, count, step):
+            part = slice(start, start + step)
+            # Copied, because the caller may reuse its buffers before the next flush.
+            block: np.ndarray = np.array(outputs[:, part], dtype=self._dtype, order="C")
+            if self._pending_bytes + block.nbytes > ROW_GROUP_BYTES:
+                self._flush()
+            self._pending.append((rows[part].astype(np.int64), labels[part], block))
+            self._pending_bytes += block.nbytes
+
+    def __exit__(
+        self,
+        error_type: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        try:
+            try:
+                if error_type is None:
+                    self._flush()
+            finally:
+                if self._file is not None:
+                    self._file.close()
+            if error_type is None and self._file is not None:
+                self._partial.replace(self._path)
+        finally:
+            self._partial.unlink(missing_ok=True)
+
+    def _flush(self) -> None:
+        if not self._pending:
+            return
+        rows, labels, outputs = zip(*self._pending, strict=True)
+        block = outputs[0] if len(outputs) == 1 else np.concatenate(outputs, axis=1)
+        columns = [pa.array(np.concatenate(rows)), _column(np.concatenate(labels))]
+        columns += [_column(member) for member in block]
+        names = ["row", "label", *_member_columns(len(block))]
+        if self._file is None:
+            fields = [pa.field(n, c.type, False) for n, c in zip(names, columns, strict=True)]
+            header = json.dumps(self._header, default=str)
+            # Network outputs neither repeat nor compress, so trying only costs time.
+            self._file = pq.ParquetWriter(
+                self._partial,
+                pa.schema(fields, metadata={METADATA_KEY: header}),
+                compression="none",
+                use_dictionary=False,
+                write_statistics=False,
+                write_page_checksum=True,
+            )
+        self._file.write_table(pa.Table.from_arrays(columns, schema=self._file.schema))
+        self._pending, self._pending_bytes = [], 0
+
+
+def read_predictions(path: str | os.PathLike[str]) -> Predictions:
+    """Opens a stored-prediction file; outputs are read when asked for."""
+    path = Path(path)
+    with _opened(path) as file:
+        header = _read_header(file, path)
+        kind, names = header["kind"], header["names"]
+        columns = _member_columns(len(header["members"]))
+        for column in ("row", "label", *columns):
+            if column not in file.schema_arrow.names:
+                raise AnalysisError(f"{path} has no column {column!r}.")
+        table = file.read(["row", "label"], use_threads=False)
+        rows = _matrix(table["row"], 1)[:, 0]
+        labels = _matrix(table["label"], len(names) if kind == "values" else 1)
+    width = 1 if kind == "votes" else len(names)
+
+    def blocks() -> Iterator[np.ndarray]:
+        step = max(1, ROW_GROUP_BYTES // (4 * len(columns) * width))
+        with _opened(path) as file:
+            for group in range(file.num_row_groups):
+                for batch in file.iter_batches(step, [group], columns, use_threads=False):
+                    block = np.stack([_matrix(batch[column], width) for column in columns])
+                    yield block[:, :, 0] if kind == "votes" else block
+
+    return Predictions(
+        kind=kind,
+        members=header["members"],
+        names=names,
+        labels=labels if kind == "values" else labels[:, 0],
+        rows=rows,
+        blocks=blocks,
+        split=header["split"],
+        weight_norms=header.get("weight_norms"),
+        l2=header.get("l2"),
+        grouped=bool(header.get("grouped")),
+    )
+
+
+def _member_columns(size: int) -> list[str]:
+    return [f"member_{index}" for index in range(size)]
+
+
+def _column(matrix: np.ndarray) -> pa.Array:
+    """[n, width] as plain numbers if width is 1, else as a list per row."""
+    flat = pa.array(matrix.reshape(-1))
+    if matrix.shape[1] == 1:
+        return flat
+    list_type = pa.list_(pa.field("element", flat.type, nullable=False), matrix.shape[1])
+    return pa.FixedSizeListArray.from_arrays(flat, type=list_type)
+
+
+def _matrix(column: pa.Array | pa.ChunkedArray, width: int) -> np.ndarray:
+    if isinstance(column, pa.ChunkedArray):
+        column = column.combine_chunks()
+    flat = column.flatten() if pa.types.is_nested(column.type) else column
+    if not (pa.types.is_floating(flat.type) or pa.types.is_integer(flat.type)):
+        raise ValueError(f"a column holds {flat.type}, not numbers")
+    if len(flat) != len(column) * width:
+        raise ValueError(f"a column does not hold {width} numbers in every row")
+    return flat.to_numpy(zero_copy_only=False).reshape(len(column), width)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[pq.ParquetFile]:
+    if not path.is_file():
+        raise AnalysisError(f"There is no file {path}.")
+    try:
+        with pq.ParquetFile(path, pre_buffer=False, page_checksum_verification=True) as file:
+            yield file
+    except AnalysisError:
+        raise
+    except (pa.ArrowException, OSError, ValueError) as error:
+        cause = " ".join(str(error).split())
+        raise AnalysisError(f"{path} is truncated, damaged or not Parquet: {cause}") from error
+
+
+def _read_header(file: pq.ParquetFile, path: Path) -> dict[str, Any]:
+    text = (file.schema_arrow.metadata or {}).get(METADATA_KEY)
+    header = None if text is None else json.loads(text)
+    if not isinstance(header, dict) or not isinstance(header.get("format"), int):
+        raise AnalysisError(
+            f"{path} is Parquet, but not a file of stored predictions: it has no 'ensemblage' "
+            "metadata. Write it with analysis.storage.PredictionWriter, or use .npz."
+        )
+    if header["format"] > FORMAT:
+        raise AnalysisError(
+            f"{path} has prediction format {header['format']}, and this version reads up to "
+            f"{FORMAT}. Upgrade ensemblage."
+        )
+    _check_header(header, path)
+    return header
+
+
+def _check_header(header: dict[str, Any], path: Path) -> None:
+    for key, allowed in (("kind", KINDS), ("split", SPLITS)):
+        if header.get(key) not in allowed:
+            raise AnalysisError(
+                f"{path}: {key} is {header.get(key)!r}, but must be one of {', '.join(allowed)}."
+            )
+    for key in ("members", "names"):
+        if not isinstance(header.get(key), list) or not header[key]:
+            raise AnalysisError(f"{path}: {key} must be a list with at least one entry.")
+    norms = header.get("weight_norms")
+    if norms is not None and (not isinstance(norms, list) or len(norms) != len(header["members"])):
+        raise AnalysisError(f"{path}: weight_norms must hold one number per member.")
