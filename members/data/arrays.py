@@ -1,0 +1,109 @@
+"""Numeric arrays of any shape, and the split that also serves encoded tables."""
+
+import math
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+
+from members.data.encoder import EncodedSplit, Encoder, digest_each
+from members.data.findings import Findings
+from members.data.limits import require_memory
+from members.data.settings import DataSettings
+from members.errors import InputError
+
+
+class ArraySplit(EncodedSplit):
+    def __init__(self, features: np.ndarray) -> None:
+        super().__init__(len(features))
+        self.features = np.ascontiguousarray(features)
+        self._on_cpu = True
+
+    def to(self, device: torch.device) -> Self:
+        moved = super().to(device)
+        moved._on_cpu = moved.device.type == "cpu"
+        return moved
+
+    def inputs(self, indices: np.ndarray, seed: int | None = None) -> torch.Tensor:
+        if self._on_cpu:
+            return torch.from_numpy(self.features.take(indices, axis=0))
+        if self._resident is None:
+            return self._send(self.features.take(indices, axis=0))
+        return self._resident.index_select(0, self._send(np.array(indices, dtype=np.int64)))
+
+    def digests(self) -> np.ndarray:
+        return digest_each(self.features)
+
+    def _bulk(self) -> np.ndarray:
+        return self.features
+
+
+class ArrayEncoder(Encoder):
+    """Standardises [N, F] per feature, [N, C, H, W] per channel, and other shapes as a whole."""
+
+    kind: Literal["array"] = "array"
+    shape: list[int]
+    mean: list[float]
+    scale: list[float]
+    integers: bool = False
+    """Unscaled whole numbers stay whole, as an embedding needs them."""
+
+    @classmethod
+    def fit(cls, array: np.ndarray, rows: np.ndarray, settings: DataSettings) -> Self:
+        shape = list(array.shape[1:])
+        if settings.scaling == "none":
+            return cls(shape=shape, mean=[0], scale=[1], integers=array.dtype.kind in "iu")
+        require_memory(len(rows) * math.prod(shape) * 8, "Scaling the array")
+        train = np.ma.masked_invalid(array[rows].astype(np.float64), copy=False)
+        values = train if train.mask.any() else train.data
+        axes = {2: (0,), 4: (0, 2, 3)}.get(array.ndim)
+        mean, spread = (np.ma.filled(f(axis=axes), 0).ravel() for f in (values.mean, values.std))
+        scale = np.where(spread > 1e-12 * np.abs(mean), spread, 1)
+        return cls(shape=shape, mean=mean.tolist(), scale=scale.tolist())
+
+    def input_shape(self) -> Any:
+        return self.shape
+
+    def encode(
+        self, inputs: np.ndarray, rows: np.ndarray, settings: DataSettings, findings: Findings
+    ) -> ArraySplit:
+        if not isinstance(inputs, np.ndarray) or list(inputs.shape[1:]) != self.shape:
+            given = list(inputs.shape[1:]) if isinstance(inputs, np.ndarray) else "something else"
+            raise InputError(f"Each example must be an array of shape {self.shape}, not {given}.")
+        require_memory(len(rows) * math.prod(self.shape) * 8, "The array")
+        if self.integers:
+            if inputs.dtype.kind == "f" and np.any(inputs[rows] % 1 != 0):
+                raise InputError("The model was trained on whole numbers, and these are not.")
+            return ArraySplit(inputs[rows].astype(np.int64))
+        along_second_axis = (-1, *[1] * (len(self.shape) - 1))
+        values = inputs[rows].astype(np.float64)
+        values -= np.reshape(self.mean, along_second_axis)
+        values /= np.reshape(self.scale, along_second_axis)
+        if (blank := np.isnan(values)).any():
+            findings.warn(f"NaN inputs were replaced by {'the mean' if any(self.mean) else 0}.")
+            values[blank] = 0
+        with np.errstate(over="ignore"):
+            features = values.astype(np.float32)
+        if len(infinite := np.argwhere(np.isinf(features))):
+            raise InputError(f"Example {rows[infinite[0, 0]]} holds an infinite or huge value.")
+        return ArraySplit(features)
+
+
+def as_array(value: Any, what: str) -> np.ndarray:
+    if isinstance(value, torch.Tensor):
+        value = value.detach().cpu().to_dense()
+        return (value.float() if value.dtype == torch.bfloat16 else value).numpy()
+    if hasattr(value, "toarray"):
+        require_memory(math.prod(value.shape) * 8, f"Making {what} dense")
+        value = value.toarray()
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError):
+        raise InputError(f"The examples in {what} differ in shape.") from None
+    if array.ndim == 0 or array.dtype.kind == "c":
+        raise InputError(
+            f"Expected an array of real numbers as {what}, not {type(value).__name__}."
+        )
+    if array.size == 0:
+        raise InputError(f"There is nothing in {what}.")
+    return array

@@ -1,0 +1,246 @@
+"""The user's own map-style torch Dataset."""
+
+import contextlib
+import random
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+
+from members.data.base import Inputs
+from members.data.encoder import EncodedSplit, Encoder
+from members.data.findings import Findings, listed
+from members.data.part import Part
+from members.data.settings import DataSettings
+from members.data.table import from_columns
+from members.errors import InputError
+
+_TARGET_KEYS = ("label", "labels", "target", "targets", "y")
+_PROBES = 16
+
+
+def is_dataset(value: object) -> bool:
+    if isinstance(value, torch.utils.data.DataLoader | torch.utils.data.IterableDataset):
+        raise InputError(
+            f"A {type(value).__name__} cannot be indexed. Give a Dataset with __len__ and "
+            "__getitem__, such as a DataLoader's .dataset."
+        )
+    plain = isinstance(value, str | bytes | Mapping | tuple | list) or hasattr(value, "dtype")
+    return not plain and hasattr(value, "__getitem__") and hasattr(value, "__len__")
+
+
+@contextlib.contextmanager
+def own_random_state() -> Iterator[None]:
+    """Restores the global generators of torch, NumPy and Python afterwards."""
+    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    try:
+        yield
+    finally:
+        torch.set_rng_state(states[0])
+        np.random.set_state(states[1])
+        random.setstate(states[2])
+
+
+def seed_globally(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)  # torch.manual_seed would reseed every GPU too.
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
+def read_items(dataset: Any, rows: Any, seed: int | None, keep: Callable[[Any], Any]) -> list[Any]:
+    """Without a seed each item is read under the same one, and so is the same in any batch."""
+    items = []
+    with own_random_state():
+        for place, row in enumerate(rows):
+            if seed is None or place == 0:
+                seed_globally(seed or 0)
+            items.append(keep(dataset[int(row)]))
+    return items
+
+
+class DatasetEncoder(Encoder):
+    """Applies no scaling: a Dataset does its own."""
+
+    kind: Literal["dataset"] = "dataset"
+    structure: Literal["tensor", "tuple", "dict"]
+    shapes: dict[str, list[int]]
+    """By key, or by position for a tensor or tuple."""
+    dtypes: dict[str, str]
+
+    @classmethod
+    def fit(cls, part: Part, rows: np.ndarray, findings: Findings) -> Self:
+        def inputs_of(item: Any) -> Any:
+            if isinstance(item, Mapping):
+                return {key: value for key, value in item.items() if key not in part.reserved}
+            return item[0] if len(item) == 2 else tuple(item[:-1])
+
+        (first,) = read_items(part.inputs, rows[:1], None, inputs_of)
+        structure: Literal["tensor", "tuple", "dict"] = "tensor"
+        fields = {"0": first}
+        if isinstance(first, Mapping):
+            structure = "dict"
+            fields = {key: value for key, value in first.items() if not isinstance(value, str)}
+            if dropped := [key for key in first if key not in fields]:
+                findings.note(f"Dropped: {listed(dropped)} (text).")
+        elif _is_tuple(first):
+            structure, fields = "tuple", {str(place): value for place, value in enumerate(first)}
+        tensors = {key: _tensor(value) for key, value in fields.items()}
+        return cls(
+            structure=structure,
+            shapes={key: list(tensor.shape) for key, tensor in tensors.items()},
+            dtypes={key: str(t.dtype).removeprefix("torch.") for key, t in tensors.items()},
+        )
+
+    def input_shape(self) -> Any:
+        return self.arranged(self.shapes, list)
+
+    def arranged(self, fields: dict[str, Any], sequence: type = tuple) -> Any:
+        if self.structure == "tensor":
+            return fields["0"]
+        return dict(fields) if self.structure == "dict" else sequence(fields.values())
+
+    def fields(self, item: Any) -> dict[str, torch.Tensor]:
+        """The inputs in one item, with or without its target."""
+        if self.structure == "dict":
+            item = item if isinstance(item, Mapping) or not _is_tuple(item) else item[0]
+            if absent := [k for k in self.shapes if not isinstance(item, Mapping) or k not in item]:
+                raise InputError(f"An example lacks the input {listed(absent)}.")
+            values = [item[key] for key in self.shapes]
+        else:
+            values = list(item) if _is_tuple(item) else [item]
+            if self.structure == "tuple" and _is_tuple(values[0]):
+                values = list(values[0])
+            if len(values) < len(self.shapes):
+                raise InputError(f"An example has {len(values)} of the {len(self.shapes)} inputs.")
+        fields = dict(zip(self.shapes, map(_tensor, values), strict=False))
+        for key, tensor in fields.items():
+            if list(tensor.shape) != self.shapes[key]:
+                raise InputError(
+                    f"An example has shape {list(tensor.shape)} where the first had "
+                    f"{self.shapes[key]}. Pad or resize them to one shape."
+                )
+        return fields
+
+    def encode(
+        self, inputs: Any, rows: np.ndarray, settings: DataSettings, findings: Findings
+    ) -> "DatasetSplit":
+        split = DatasetSplit(self, inputs, rows)
+        probes = np.arange(min(len(rows), _PROBES))
+        first, again, other = (split.stacked(probes, seed) for seed in (1, 1, 2))
+        if not _same(first, again):
+            raise InputError(
+                "The Dataset gives different examples under one seed, so members would not see "
+                "the same batch. Draw from the global torch, numpy.random or random generator."
+            )
+        split.random = not _same(first, other)
+        return split
+
+
+class DatasetSplit(EncodedSplit):
+    def __init__(self, encoder: DatasetEncoder, dataset: Any, rows: np.ndarray) -> None:
+        super().__init__(len(rows))
+        self.encoder, self.dataset, self.positions = encoder, dataset, rows
+        self.random = False
+
+    def inputs(self, indices: np.ndarray, seed: int | None = None) -> Inputs:
+        batch = self.stacked(indices, seed)
+        return self.encoder.arranged({key: self._send(value) for key, value in batch.items()})
+
+    def stacked(self, indices: np.ndarray, seed: int | None) -> dict[str, torch.Tensor]:
+        items = read_items(self.dataset, self.positions[indices], seed, self.encoder.fields)
+        batch = {}
+        for key, shape in self.encoder.shapes.items():
+            values = torch.stack([item[key] for item in items]) if items else torch.empty(0, *shape)
+            batch[key] = values.to(getattr(torch, self.encoder.dtypes[key]))
+        return batch
+
+    def digests(self) -> None:
+        return None
+
+
+def read_dataset(dataset: Any, settings: DataSettings) -> Part:
+    """Reads every target, since the split is stratified and the classes must be known."""
+    if len(dataset) == 0:
+        raise InputError("The Dataset is empty.")
+    (first,) = read_items(dataset, [0], None, lambda item: item)
+    keys = _target_keys(first, settings)
+    group = settings.group
+    if group is not None and not (isinstance(first, Mapping) and group in first):
+        raise InputError(f"data.group: the Dataset's items are no dicts with the key {group!r}.")
+
+    def target_of(item: Any) -> list[Any]:
+        return [value for key in keys for value in _flat(item[key])]
+
+    probes = np.unique(np.linspace(0, len(dataset) - 1, _PROBES).astype(np.int64))
+    probed = read_items(dataset, probes, 1, target_of)
+    if repr(probed) != repr(read_items(dataset, probes, 2, target_of)):
+        raise InputError("The Dataset's targets are random; only its inputs may be.")
+    # torchvision's data sets list their targets, which saves decoding every image.
+    known = getattr(dataset, "targets", None)
+    rows = (
+        [_flat(value) for value in known] if hasattr(known, "__len__") and known is not None else []
+    )
+    if len(rows) != len(dataset) or [rows[row] for row in probes] != probed:
+        rows = read_items(dataset, range(len(dataset)), 0, target_of)
+    if len(widths := {len(row) for row in rows}) > 1:
+        raise InputError(f"The Dataset's targets differ in length: {sorted(widths)[:5]}.")
+    names = keys if keys != [-1] and widths == {len(keys)} else target_names(len(rows[0]))
+    part = Part(dataset, from_columns("the Dataset", names, map(list, zip(*rows, strict=True))))
+    if isinstance(first, Mapping):
+        part.reserved = [*keys, *[str(group)] * (group is not None)]
+    if group is not None:
+        values = read_items(dataset, range(len(dataset)), 0, lambda item: _flat(item[group]))
+        part.groups = np.array([str(value) for value in values])
+    classes = getattr(dataset, "classes", None)
+    unchanged = getattr(dataset, "target_transform", None) is None
+    if isinstance(classes, list | tuple) and unchanged and type(rows[0][0]) is int:
+        names = [str(name) for name in classes]
+        part.classes = names if len(set(names)) == len(names) else None
+    return part
+
+
+def target_names(count: int) -> list[str]:
+    return ["target"] if count == 1 else [f"target_{place}" for place in range(count)]
+
+
+def _target_keys(item: Any, settings: DataSettings) -> list[Any]:
+    if not isinstance(item, Mapping):
+        if not isinstance(item, tuple | list) or len(item) < 2:
+            raise InputError("A Dataset's items must be (input, target) or a dict.")
+        return [-1]
+    target = settings.target
+    keys: list[Any] = target if isinstance(target, list) else [target]
+    if target is None:
+        keys = [key for key in _TARGET_KEYS if key in item][:1]
+    if not keys or any(key not in item for key in keys):
+        raise InputError(f"Set data.target to one of the Dataset's keys: {listed(item)}.")
+    return keys
+
+
+def _flat(value: Any) -> list[Any]:
+    return (value if isinstance(value, torch.Tensor) else np.asarray(value)).reshape(-1).tolist()
+
+
+def _is_tuple(value: Any) -> bool:
+    """A list of plain numbers is one input, and any other list is several."""
+    if isinstance(value, list):
+        return not all(isinstance(element, int | float | list) for element in value)
+    return isinstance(value, tuple)
+
+
+def _tensor(value: Any) -> torch.Tensor:
+    if hasattr(value, "getbands"):  # A PIL image.
+        pixels = np.atleast_3d(np.array(value if value.mode == "L" else value.convert("RGB")))
+        return torch.from_numpy(pixels).permute(2, 0, 1) / 255
+    try:
+        tensor = value if isinstance(value, torch.Tensor) else torch.from_numpy(np.array(value))
+    except (TypeError, ValueError):
+        raise InputError(
+            f"A Dataset's inputs must be numeric, not {type(value).__name__}."
+        ) from None
+    return tensor.detach().float() if tensor.is_floating_point() else tensor
+
+
+def _same(first: dict[str, torch.Tensor], second: dict[str, torch.Tensor]) -> bool:
+    return all(torch.equal(first[key].nan_to_num(), second[key].nan_to_num()) for key in first)

@@ -1,0 +1,183 @@
+"""From the `data:` section to the three splits that training sees."""
+
+import hashlib
+import json
+from typing import Any
+
+import numpy as np
+
+from members.data import builtin
+from members.data.arrays import ArrayEncoder
+from members.data.base import SPLITS, Data, DataInfo
+from members.data.datasets import DatasetEncoder, DatasetSplit
+from members.data.encoder import EncodedSplit
+from members.data.findings import Findings, counted, listed
+from members.data.image_encoder import ImageEncoder
+from members.data.images import Images
+from members.data.part import Part
+from members.data.preprocessing import AnyEncoder, Preprocessor
+from members.data.settings import DataSettings
+from members.data.sources import read_parts
+from members.data.splitting import split_rows, thin_out
+from members.data.table import Table
+from members.data.table_encoder import TableEncoder
+from members.data.targets import Targets, read_targets
+from members.errors import InputError
+from members.seeds import derive_seed
+
+Choice = dict[str, tuple[str, np.ndarray]]
+"""For each split, the part that it comes from and its rows there."""
+
+
+def load_data(settings: DataSettings, source: Any = None) -> Data:
+    """Reads, splits and encodes the data, fitting everything on the training split alone.
+
+    Args:
+        settings: the config's `data:` section.
+        source: in place of settings.source, a DataFrame, an (X, y) pair, a map-style
+            Dataset, or a dict of those keyed by split.
+    """
+    settings.check()
+    settings = builtin.with_defaults(settings)
+    findings = Findings()
+    parts = read_parts(settings, source, findings)
+    targets = read_targets(parts, settings.task, findings)
+    chosen = _choose_rows(parts, targets, settings, findings)
+    encoder = _fit(parts["train"], chosen["train"][1], settings, findings)
+    splits = {}
+    for name, (part, rows) in chosen.items():
+        # A rare category that the split left out of train is no fault of the user's.
+        told = findings if part == name else Findings()
+        splits[name] = encoder.encode(parts[part].inputs, rows, settings, told)
+        splits[name].targets, splits[name].rows = targets.values[part][rows], rows
+    sizes = ", ".join(f"{len(split):,} {name}" for name, split in splits.items())
+    findings.note(f"Examples: {sizes}.")
+
+    digests = {name: split.digests() for name, split in splits.items()}
+    _warn_of_weak_splits(splits, digests, targets, findings)
+    return Data(
+        splits=dict(splits),
+        info=_describe(targets, splits["train"].targets, encoder),
+        preprocessor=Preprocessor(encoder),
+        fingerprint=_fingerprint(splits, digests, targets),
+        grouped=settings.group is not None,
+        notes=findings.notes,
+        warnings=findings.warnings,
+    )
+
+
+def _choose_rows(
+    parts: dict[str, Part], targets: Targets, settings: DataSettings, findings: Findings
+) -> Choice:
+    labelled = {name: np.flatnonzero(targets.known(name)) for name in parts}
+    for name, rows in labelled.items():
+        source = parts[name].targets.source
+        if len(rows) == 0:
+            remedy = " Set data.test to 0 to do without it." * (name == "test")
+            raise InputError(f"Every target in {source} is blank.{remedy}")
+        if blank := len(parts[name].targets) - len(rows):
+            findings.warn(f"{source}: left out {counted(blank, 'row')} without a target.")
+    groups = parts["train"].groups
+    if settings.group is not None and groups is None:
+        raise InputError("data.group needs a source with columns or named arrays.")
+    for name in set(parts) - {"train"}:
+        own = parts[name].groups
+        if groups is not None and own is not None and (both := sorted(set(groups) & set(own))):
+            findings.warn(f"The groups {listed(both, 3)} are in both train and {name}.")
+
+    wanted = {"validation": settings.validation, "test": settings.test}
+    shares = {name: float(share) for name, share in wanted.items() if name not in parts}
+    pool = labelled["train"]
+    drawn = split_rows(
+        targets.strata("train")[pool],
+        None if groups is None else groups[pool],
+        shares,
+        derive_seed("split", settings.split_seed),
+    )
+    chosen = {}
+    for name in SPLITS:
+        part = name if name in parts else "train"
+        rows = pool[drawn.get(name, pool[:0])] if part == "train" else labelled[name]
+        seed = derive_seed("limit", settings.split_seed, name)
+        chosen[name] = part, thin_out(rows, targets.strata(part), settings.limit, seed)
+    return chosen
+
+
+def _fit(part: Part, rows: np.ndarray, settings: DataSettings, findings: Findings) -> AnyEncoder:
+    inputs = part.inputs
+    only_for = {
+        "a table": (Table, ("drop", "numeric", "categorical")),
+        "images": (Images, ("augment", "image_size")),
+    }
+    for what, (kind, keys) in only_for.items():
+        for key in keys:
+            if getattr(settings, key) and not isinstance(inputs, kind):
+                raise InputError(f"data.{key} applies only to {what}, and this source is not.")
+    if isinstance(inputs, Table):
+        return TableEncoder.fit(part, rows, settings, findings)
+    if isinstance(inputs, Images):
+        if settings.augment:
+            findings.note(f"Augmentation: {' and '.join(settings.augment)} (data.augment).")
+        return ImageEncoder.fit(inputs, rows, settings, findings)
+    if isinstance(inputs, np.ndarray):
+        return ArrayEncoder.fit(inputs, rows, settings)
+    return DatasetEncoder.fit(part, rows, findings)
+
+
+def _describe(targets: Targets, train: np.ndarray, encoder: AnyEncoder) -> DataInfo:
+    if targets.task == "classification":
+        return DataInfo(targets.task, encoder.input_shape(), targets.names)
+    with np.errstate(over="ignore"):
+        mean, spread = train.mean(axis=0), train.std(axis=0)
+    if not np.isfinite(spread).all():
+        raise InputError("The targets are too large to scale.")
+    scale = np.where((np.ptp(train, axis=0) > 0) & (spread > 0), spread, 1.0)
+    return DataInfo(
+        targets.task, encoder.input_shape(), targets.names, mean.tolist(), scale.tolist()
+    )
+
+
+def _warn_of_weak_splits(
+    splits: dict[str, EncodedSplit],
+    digests: dict[str, np.ndarray | None],
+    targets: Targets,
+    findings: Findings,
+) -> None:
+    train = splits["train"]
+    if targets.task == "classification":
+        absent = np.setdiff1d(np.arange(len(targets.names)), train.targets)
+        if len(absent):
+            findings.warn(
+                f"No training example is of class {listed(targets.names[c] for c in absent)}."
+            )
+    repeats = []
+    for name in SPLITS[1:]:
+        split, own, trained_on = splits[name], digests[name], digests["train"]
+        if isinstance(split, DatasetSplit) and split.random:
+            findings.warn(
+                "The Dataset transforms held-out examples at random too, under a fixed seed. "
+                "To evaluate without that, give a dict of Datasets by split."
+            )
+        if own is not None and trained_on is not None and (count := np.isin(own, trained_on).sum()):
+            repeats.append(f"{count:,} of {len(split):,} {name}")
+    if repeats:
+        findings.warn(
+            f"{' and '.join(repeats)} examples have the same inputs as a training example. If "
+            "they are copies, held-out results look too good: remove them, or set data.group."
+        )
+
+
+def _fingerprint(
+    splits: dict[str, EncodedSplit], digests: dict[str, np.ndarray | None], targets: Targets
+) -> str:
+    digest = hashlib.sha256(json.dumps([targets.task, targets.names]).encode())
+    for name, split in splits.items():
+        digest.update(f"{name} {len(split)}".encode())
+        content = [digests[name]]
+        if isinstance(split, DatasetSplit):
+            sample = split.stacked(np.arange(min(len(split), 16)), None)
+            # Rounded, as a transform's last bits may differ between machines.
+            content = [values.cpu().half().numpy() for values in sample.values()]
+        for array in (split.rows, split.targets, *content):
+            digest.update(np.asarray(array).tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,195 @@
+"""The preprocessing that travels with a model, and turns new inputs into batches."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from pydantic import ValidationError
+
+from members import references
+from members.data import datasets
+from members.data.arrays import ArrayEncoder, as_array
+from members.data.base import Split
+from members.data.files import LabelledImages, NamedArrays, open_path
+from members.data.findings import Findings, listed
+from members.data.image_encoder import ImageEncoder
+from members.data.images import ImageFiles, ImagePixels
+from members.data.settings import MEMORY, DataSettings
+from members.data.sources import as_inputs, input_array, open_place
+from members.data.table import Table, from_array, from_columns, is_frame
+from members.data.table_encoder import TableEncoder
+from members.errors import InputError
+
+FORMAT = 1
+AnyEncoder = TableEncoder | ArrayEncoder | ImageEncoder | datasets.DatasetEncoder
+_ENCODERS: dict[str, type[AnyEncoder]] = {
+    "table": TableEncoder,
+    "array": ArrayEncoder,
+    "images": ImageEncoder,
+    "dataset": datasets.DatasetEncoder,
+}
+
+
+@dataclass
+class Prepared:
+    split: Split
+    """The examples in the order given. Its targets are placeholders."""
+    warnings: list[str]
+    files: list[str] | None = None
+    """Each example's file, for a folder of images."""
+
+
+@dataclass
+class Preprocessor:
+    encoder: AnyEncoder
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format": FORMAT, **self.encoder.model_dump(mode="json")}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        fields = dict(stored)
+        version = fields.pop("format", None)
+        if isinstance(version, int) and version > FORMAT:
+            raise InputError(
+                f"The model's preprocessing has format {version}, and this Ensemblage reads up "
+                f"to {FORMAT}. Upgrade Ensemblage."
+            )
+        try:
+            return cls(_ENCODERS[fields["kind"]].model_validate(fields))
+        except (KeyError, TypeError, ValidationError):
+            raise InputError("The model's stored preprocessing is damaged.") from None
+
+    def prepare(self, raw: Any) -> Prepared:
+        """Encodes a path, DataFrame, array, Dataset or `file.py:function` as training did."""
+        findings = Findings()
+        # Images are decoded batch by batch, so that any number of them can be predicted.
+        settings = DataSettings(source=MEMORY, memory_gb=0)
+        if isinstance(raw, str | os.PathLike):
+            raw = self._open(os.fspath(raw), settings, findings)
+        files = None
+        if isinstance(raw, LabelledImages):
+            if isinstance(raw.images, ImageFiles):
+                files = raw.columns.columns["file"].to_pylist()
+            inputs: Any = raw.images
+        elif isinstance(self.encoder, TableEncoder):
+            inputs = _as_table(raw)
+            inputs.missing = self.encoder.reading["missing"]
+        elif isinstance(self.encoder, ImageEncoder):
+            inputs = _as_images(raw, self.encoder)
+        elif isinstance(self.encoder, ArrayEncoder):
+            inputs = _as_examples(raw, self.encoder.shape)
+        else:
+            inputs = _as_dataset(raw, self.encoder)
+        if len(inputs) == 0:
+            raise InputError("The input has no rows.")
+        split = self.encoder.encode(inputs, np.arange(len(inputs)), settings, findings)
+        return Prepared(split, findings.warnings, files)
+
+    def _open(self, place: str, settings: DataSettings, findings: Findings) -> Any:
+        if references.is_reference(place):
+            found = open_place(place, settings, [], findings)
+        else:
+            expected = []
+            if isinstance(self.encoder, TableEncoder):
+                expected = self.encoder.layout if self.encoder.named else []
+                settings = settings.model_copy(
+                    update={"encoding": _encoding_for(place, self.encoder.reading["encoding"])}
+                )
+            found = open_path(Path(place).expanduser(), settings, expected, findings)
+        if type(found) is dict and set(found) <= {"train", "validation", "test"}:
+            if len(found) > 1:
+                raise InputError(f"{place} holds the splits {listed(found)}. Give one of them.")
+            (found,) = found.values()
+        return found
+
+
+def _encoding_for(place: str, declared: str | None) -> str | None:
+    """The encoding declared for training, unless this file is plainly Unicode."""
+    if declared is None or declared.lower().startswith("utf") or not os.path.isfile(place):
+        return None
+    with open(place, encoding="utf-8") as file:
+        try:
+            while file.read(2**20):
+                pass
+        except UnicodeError:
+            return None if Path(place).read_bytes()[:2] in (b"\xff\xfe", b"\xfe\xff") else declared
+    return None
+
+
+def _as_table(raw: Any) -> Table:
+    if isinstance(raw, NamedArrays):
+        raw = raw[input_array(raw)]
+    if isinstance(raw, Table):
+        return raw
+    if is_frame(raw):
+        return as_inputs(raw, "the input")
+    if hasattr(raw, "iloc"):  # One row of a DataFrame.
+        raw = raw.to_dict()
+    if isinstance(raw, Mapping):
+        columns = [value if np.ndim(value) else [value] for value in raw.values()]
+        if len({len(column) for column in columns}) > 1:
+            raise InputError("The input's columns differ in length.")
+        return from_columns("the input", raw, columns)
+    if isinstance(raw, list) and raw and all(isinstance(row, Mapping) for row in raw):
+        names = list(dict.fromkeys(name for row in raw for name in row))
+        return from_columns("the input", names, ([row.get(n) for row in raw] for n in names))
+    array = as_array(raw, "the input")
+    if array.ndim > 2:
+        raise InputError(f"The model was trained on a table, not on shape {list(array.shape)}.")
+    return from_array(array if array.dtype.names else np.atleast_2d(array), "the input")
+
+
+def _as_images(raw: Any, encoder: ImageEncoder) -> Any:
+    if isinstance(raw, NamedArrays):
+        raw = raw[input_array(raw)]
+    if isinstance(raw, list) and raw and all(isinstance(f, str | os.PathLike) for f in raw):
+        return ImageFiles([Path(file) for file in raw])
+    if isinstance(raw, Table) or is_frame(raw):
+        return raw
+    array = as_array(raw, "the input")
+    channels, height, width = encoder.shape
+    colour = array.ndim == 3 and channels == 3 and bool({array.shape[0], array.shape[2]} & {3, 4})
+    if array.ndim == 2 or colour or array.shape == (height, width, 1):
+        array = array[None]
+    return ImagePixels(array) if ImagePixels.accepts(array) else array
+
+
+def _as_examples(raw: Any, shape: list[int]) -> np.ndarray:
+    """An array with the examples along its first axis."""
+    if isinstance(raw, NamedArrays):
+        raw = raw[input_array(raw)]
+    if isinstance(raw, Table) or is_frame(raw):
+        table = _as_table(raw)
+        raw = np.stack([table.finite_numbers(name) for name in table.columns], axis=1)
+    array = as_array(raw, "the input")
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"The model was trained on numbers, not on {array.dtype}.")
+    if array.ndim == 1 and shape == [1]:
+        return array[:, None]
+    return array[None] if list(array.shape) == shape else array
+
+
+def _as_dataset(raw: Any, encoder: datasets.DatasetEncoder) -> Any:
+    if not isinstance(raw, Table) and not is_frame(raw) and datasets.is_dataset(raw):
+        return raw
+    if isinstance(raw, list):
+        return raw
+    if encoder.structure == "tensor":
+        return _as_examples(raw, encoder.shapes["0"])
+    if isinstance(raw, tuple):
+        raw = {str(place): value for place, value in enumerate(raw)}
+    elif isinstance(raw, Mapping):
+        raw = {key.removeprefix("arr_"): value for key, value in raw.items()}
+    if not isinstance(raw, Mapping) or any(key not in raw for key in encoder.shapes):
+        raise InputError(
+            f"The model needs a Dataset, or an array for each of {listed(encoder.shapes)}."
+        )
+    arrays = {key: _as_examples(raw[key], shape) for key, shape in encoder.shapes.items()}
+    if len({len(array) for array in arrays.values()}) > 1:
+        raise InputError("The input's arrays differ in length.")
+    rows = zip(*arrays.values(), strict=True)
+    return [encoder.arranged(dict(zip(arrays, row, strict=True))) for row in rows]

@@ -1,0 +1,228 @@
+"""The config's `data:` section. Imports no torch, pandas or NumPy, so errors answer at once."""
+
+import codecs
+import contextlib
+import difflib
+import os
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Field, StrictInt, StrictStr, field_validator, model_validator
+
+from members import references
+from members.errors import InputError
+from members.settings import Section
+
+MEMORY = "<memory>"
+"""The source of a run whose data was passed to the Python API as an object."""
+BUILT_IN = ("cifar10", "cifar100", "diabetes", "digits", "fashion_mnist", "mnist", "wine_quality")
+
+ColumnKey = StrictStr | StrictInt
+Side = Annotated[StrictInt, Field(ge=1, le=8192)]
+
+
+class DataSettings(Section):
+    INCIDENTAL: ClassVar[set[str]] = {"cache", "memory_gb"}
+    """Keys that cannot change the examples."""
+
+    source: str = Field(
+        min_length=1,
+        description="A built-in name, a file or folder, or package.module:function.",
+    )
+    source_args: dict[str, Any] = Field(
+        default={}, description="Keyword arguments for a source that is a function."
+    )
+    target: ColumnKey | list[ColumnKey] | None = Field(
+        default=None,
+        description="The column to predict, by name or position (0 is the first, -1 the last), "
+        "or a list of them for regression.",
+    )
+    task: Literal["classification", "regression"] | None = Field(
+        default=None, description="The kind of target; inferred where that is unambiguous."
+    )
+    validation: float | str = Field(
+        default=0.15,
+        description="The share of examples held out to choose things, or a file that holds them.",
+    )
+    test: float | str = Field(
+        default=0.15,
+        description="The share of examples held out to certify, or a file that holds them; "
+        "a source's own test split replaces any share above 0.",
+    )
+    split_seed: int = Field(default=0, ge=0, description="The seed of the split, and of `limit`.")
+    group: ColumnKey | None = Field(
+        default=None, description="A column whose equal values must stay in one split."
+    )
+    limit: int | None = Field(
+        default=None, ge=1, description="Use at most this many examples of each split."
+    )
+    scaling: Literal["auto", "standard", "none"] = Field(
+        default="auto",
+        description="How inputs are scaled: `standard` to mean 0 and variance 1 on train, "
+        "while `auto` first compresses a table's long-tailed columns.",
+    )
+
+    header: bool | None = Field(
+        default=None, description="Whether a text table names its columns; inferred by default."
+    )
+    skip_lines: int | None = Field(
+        default=None, ge=0, description="Lines above a text table; inferred by default."
+    )
+    separator: str | None = Field(
+        default=None,
+        description="The character between cells, `tab` or `space`; inferred by default.",
+    )
+    decimal: Literal[".", ","] | None = Field(
+        default=None, description="The decimal mark; inferred by default."
+    )
+    encoding: str | None = Field(
+        default=None, description="A text table's encoding, such as cp1250; inferred by default."
+    )
+    missing: list[str] | None = Field(
+        default=None,
+        description="The spellings of a blank cell, in place of NA, ?, null and the like.",
+    )
+    drop: list[ColumnKey] = Field(default=[], description="Columns to leave out.")
+    numeric: list[ColumnKey] = Field(
+        default=[], description="Columns to use as numbers, whatever they look like."
+    )
+    categorical: list[ColumnKey] = Field(
+        default=[], description="Columns to use as categories, whatever they look like."
+    )
+
+    image_size: Side | Annotated[list[Side], Field(min_length=2, max_length=2)] | None = Field(
+        default=None,
+        description="The side, or [height, width], that images are resized to; by default "
+        "their median size, at most 224.",
+    )
+    augment: list[Literal["crop", "flip"]] | None = Field(
+        default=None,
+        description="Random changes to training images; by default both for the built-in "
+        "cifar10 and cifar100, and none otherwise.",
+    )
+    crop_padding: int = Field(
+        default=2, ge=1, le=256, description="Black pixels added to each side before a crop."
+    )
+    memory_gb: float | None = Field(
+        default=None,
+        ge=0,
+        description="Images that would fill more gigabytes than this are decoded batch by "
+        "batch; by default a quarter of the machine's memory.",
+    )
+    cache: str | None = Field(
+        default=None,
+        description="The folder for downloads and decoded images; by default "
+        "$ENSEMBLAGE_CACHE, else ~/.cache/ensemblage.",
+    )
+
+    @field_validator("validation", "test", mode="before")
+    @classmethod
+    def _share_or_path(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            with contextlib.suppress(ValueError):
+                value = float(value)
+        if isinstance(value, os.PathLike) or (isinstance(value, str) and value):
+            return str(value)
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 1:
+            raise ValueError("must be a share from 0 to below 1, or a file")
+        return float(value)
+
+    @field_validator("source", "cache", mode="before")
+    @classmethod
+    def _path_as_text(cls, value: Any) -> Any:
+        return str(value) if isinstance(value, os.PathLike) else value
+
+    @field_validator("drop", "numeric", "categorical", "augment", "missing", mode="before")
+    @classmethod
+    def _one_as_list(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str | int) else value
+
+    @field_validator("missing", mode="before")
+    @classmethod
+    def _numbers_as_text(cls, value: Any) -> Any:
+        return [str(item) for item in value] if isinstance(value, list) else value
+
+    @field_validator("target")
+    @classmethod
+    def _some_target(cls, value: Any) -> Any:
+        if value == []:
+            raise ValueError("must name at least one column")
+        return value
+
+    @field_validator("separator")
+    @classmethod
+    def _one_character(cls, value: str | None) -> str | None:
+        value = {"tab": "\t", "\\t": "\t", "space": " "}.get(value or "", value)
+        if value is not None and (len(value) != 1 or value in '"\r\n'):
+            raise ValueError("must be one character, 'tab' or 'space'")
+        return value
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, value: str | None) -> str | None:
+        if value is not None:
+            try:
+                "a".encode(codecs.lookup(value).name)
+            except (LookupError, ValueError):
+                raise ValueError("is no known encoding; try utf-8 or cp1252") from None
+        return value
+
+    @model_validator(mode="after")
+    def _leave_rows_to_train_on(self) -> Self:
+        shares = [share for share in (self.validation, self.test) if isinstance(share, float)]
+        if sum(shares) >= 1:
+            raise ValueError("validation and test must add up to less than 1")
+        return self
+
+    def absolute(self) -> Self:
+        """The same settings, independent of the working folder."""
+        changes = {key: _absolute(place) for key, place in self._places().items()}
+        if self.cache is not None:
+            changes["cache"] = str(Path(self.cache).expanduser().resolve())
+        return self.model_copy(update=changes)
+
+    def paths(self) -> list[Path]:
+        """The local files and folders that loading reads, apart from the cache."""
+        return [path for place in self._places().values() if (path := local_path(place))]
+
+    def check(self) -> None:
+        """Raises InputError if one of those paths is absent."""
+        for key, place in self._places().items():
+            if "://" in place:
+                raise InputError(f"data.{key}: {place} is not a local path. Download it first.")
+            path = local_path(place)
+            if path is None or os.path.exists(path):
+                continue
+            nearby = os.listdir(path.parent) if os.path.isdir(path.parent) else []
+            close = difflib.get_close_matches(path.name, [*nearby, *BUILT_IN], n=1, cutoff=0.7)
+            hint = f" Did you mean {close[0]}?" if close else ""
+            if not close and key == "source" and not path.suffix:
+                hint = f" The built-in names are {', '.join(BUILT_IN)}."
+            raise InputError(f"data.{key}: {path} does not exist.{hint}")
+
+    def cache_folder(self) -> Path:
+        folder = self.cache or os.environ.get("ENSEMBLAGE_CACHE")
+        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "ensemblage"
+        return Path(folder or default).expanduser()
+
+    def _places(self) -> dict[str, str]:
+        values = {"source": self.source, "validation": self.validation, "test": self.test}
+        return {key: value for key, value in values.items() if isinstance(value, str)}
+
+
+def local_path(place: str) -> Path | None:
+    """The file or folder behind a source; None for a built-in name, an object or a module."""
+    if place == MEMORY or place in BUILT_IN:
+        return None
+    if references.is_reference(place):
+        file = place.rpartition(":")[0]
+        return Path(file).expanduser() if file.endswith(".py") else None
+    return Path(place).expanduser()
+
+
+def _absolute(place: str) -> str:
+    if references.is_reference(place):
+        return references.absolute(place)
+    path = local_path(place)
+    # Links are kept: a cached file's link has the telling name, and its target a hash.
+    return place if path is None or "://" in place else os.path.abspath(path)

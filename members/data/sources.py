@@ -1,0 +1,228 @@
+"""Reads any source into parts: its inputs and targets, under the splits that it comes with."""
+
+import inspect
+import re
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from members import references
+from members.data import builtin, datasets
+from members.data.arrays import as_array
+from members.data.columns import category_codes
+from members.data.files import LabelledImages, NamedArrays, open_path, split_name
+from members.data.findings import Findings, listed, quoted
+from members.data.images import ImagePixels
+from members.data.part import Part
+from members.data.settings import BUILT_IN, MEMORY, DataSettings
+from members.data.table import Table, from_array, from_columns, from_frame, is_frame
+from members.errors import InputError
+
+_INPUT_NAMES = ("x", "inputs", "images", "features", "data", "arr_0")
+_TARGET_NAMES = ("target", "targets", "label", "labels", "class", "y", "fine_label", "arr_1")
+
+
+def read_parts(settings: DataSettings, source: Any, findings: Findings) -> dict[str, Part]:
+    """Keyed by split; there is always "train"."""
+    expected = [key for key in _target_keys(settings) if not str(key).lstrip("-").isdecimal()]
+    if source is None:
+        if settings.source == MEMORY:
+            raise InputError("This run's data was passed in from Python. Pass it again.")
+        source = open_place(settings.source, settings, expected, findings)
+    parts = _as_parts(source, settings)
+    if "train" not in parts:
+        raise InputError(f"The source has {listed(parts)} and no training split.")
+    for split, place in (("validation", settings.validation), ("test", settings.test)):
+        if isinstance(place, str):
+            found = _as_parts(open_place(place, settings, expected, findings), settings)
+            if split not in found and len(found) > 1:
+                raise InputError(f"data.{split}: {place} holds several splits, and no {split}.")
+            parts[split] = found.get(split) or next(iter(found.values()))
+        elif place == 0:
+            parts.pop(split, None)
+    return parts
+
+
+def open_place(
+    place: str, settings: DataSettings, expected: Collection[Any], findings: Findings
+) -> Any:
+    """Whatever a built-in name, a path or a function gives."""
+    if place in BUILT_IN:
+        return builtin.read_built_in(place, settings, findings)
+    if not references.is_reference(place):
+        return open_path(Path(place).expanduser(), settings, list(map(str, expected)), findings)
+    function = references.resolve(place)
+    try:
+        inspect.signature(function).bind(**settings.source_args)
+    except TypeError as error:
+        raise InputError(f"data.source_args do not fit {place}: {error}.") from None
+    # Seeded, so that a function that makes up or shuffles its data does so alike on resuming.
+    with datasets.own_random_state():
+        datasets.seed_globally(0)
+        return function(**settings.source_args)
+
+
+def as_inputs(value: Any, what: str) -> Any:
+    """A Table, Images or a numeric array."""
+    if is_frame(value):
+        return from_frame(value)
+    array = as_array(value, what)
+    if ImagePixels.accepts(array):
+        return ImagePixels(array)
+    if array.dtype.names is None and array.ndim == 1:
+        array = array[:, None]
+    if array.dtype.kind in "biuf":
+        return array
+    if array.ndim > 2:
+        raise InputError(f"Expected numbers in {what}, not {array.dtype}.")
+    return from_array(array, what)
+
+
+def input_array(arrays: Mapping[str, np.ndarray]) -> str:
+    """The name of the array that holds the inputs."""
+    names = [name for name in arrays if name.lower() in _INPUT_NAMES] or list(arrays)
+    if len(names) != 1:
+        raise InputError(f"Call the array of inputs X, and the targets y; found {listed(arrays)}.")
+    return names[0]
+
+
+def _as_parts(source: Any, settings: DataSettings) -> dict[str, Part]:
+    if isinstance(source, NamedArrays):
+        source = _arrays_by_split(source)
+    if not isinstance(source, Mapping):
+        return {"train": _as_part(source, settings)}
+    splits = [split_name(str(key)) for key in source]
+    if None in splits or len(set(splits)) < len(splits):
+        raise InputError(
+            f"A dict of data is keyed train, validation and test, not {listed(source)}."
+        )
+    return {
+        str(split): _as_part(value, settings)
+        for split, value in zip(splits, source.values(), strict=True)
+    }
+
+
+def _as_part(source: Any, settings: DataSettings) -> Part:
+    if isinstance(source, Part):
+        return source
+    if isinstance(source, Table) or is_frame(source):
+        table = source if isinstance(source, Table) else from_frame(source)
+        return _from_table(table, table, settings)
+    if isinstance(source, LabelledImages):
+        part = _from_table(source.images, source.columns, settings)
+        part.classes, part.reserved = source.classes.get(part.reserved[0]), []
+        if part.targets.columns[next(iter(part.targets.columns))].null_count == len(source.images):
+            raise InputError(f"{source.columns.source} has no labels: use one folder per class.")
+        return part
+    if isinstance(source, NamedArrays):
+        return _from_named_arrays(source, settings)
+    if isinstance(source, tuple | list) and len(source) == 2 and not _is_example(source[0]):
+        if all(datasets.is_dataset(half) and not is_frame(half) for half in source):
+            raise InputError("Return Datasets in a dict: {'train': ..., 'test': ...}.")
+        return _from_pair(source[0], source[1], settings)
+    if isinstance(source, list) or datasets.is_dataset(source):
+        return datasets.read_dataset(source, settings)
+    raise InputError(
+        f"Cannot train on a {type(source).__name__}. Give a DataFrame, an (X, y) pair, an .npz "
+        "file with both, a torch Dataset, or a dict of those by split."
+    )
+
+
+def _is_example(value: Any) -> bool:
+    return isinstance(value, Mapping) or (isinstance(value, tuple) and len(value) == 2)
+
+
+def _target_keys(settings: DataSettings) -> list[str | int]:
+    target = settings.target
+    return [] if target is None else target if isinstance(target, list) else [target]
+
+
+def _from_table(inputs: Any, table: Table, settings: DataSettings) -> Part:
+    if len(table) == 0:
+        raise InputError(f"There is nothing in {table.source}.")
+    _declare(table, settings)
+    names = [table.find(key, "data.target") for key in _target_keys(settings)]
+    if len(set(names)) < len(names):
+        raise InputError("data.target names a column twice.")
+    if not names:
+        usual = _TARGET_NAMES if inputs is not table else ("target", "label")
+        names = [name for name in table.columns if name.lower() in usual]
+        if len(names) != 1:
+            choices = f"one of {listed(table.columns, 20)}" if table.named else "-1 for the last"
+            raise InputError(
+                f"Set data.target to the column of {table.source} to predict: {choices}."
+            )
+    part = Part(inputs, table.select(names), reserved=names)
+    _set_groups(part, table, settings)
+    return part
+
+
+def _declare(table: Table, settings: DataSettings) -> None:
+    table.decimal = settings.decimal
+    table.missing = table.missing if settings.missing is None else settings.missing
+
+
+def _set_groups(part: Part, table: Table, settings: DataSettings) -> None:
+    if settings.group is None:
+        return
+    name = table.find(settings.group, "data.group")
+    words, codes = category_codes(table, name, np.arange(len(table)), numbered=False)
+    if None in words:
+        row = int(np.argmax(codes == words.index(None)))
+        raise InputError(f"{table.cell(name, row)}, but data.group needs a value in every row.")
+    part.groups = np.array(words, dtype=object)[codes]
+    part.reserved = [*part.reserved, name]
+
+
+def _from_pair(x: Any, y: Any, settings: DataSettings) -> Part:
+    inputs = as_inputs(x, "X")
+    if is_frame(y):
+        targets = from_frame(y, "y")
+    elif hasattr(y, "iloc"):
+        targets = from_columns("y", ["target" if y.name is None else y.name], [y])
+    else:
+        values = as_array(y, "y")
+        values = values.reshape(len(values), -1)
+        targets = from_columns("y", datasets.target_names(values.shape[1]), values.T)
+    if len(inputs) != len(targets):
+        raise InputError(f"X has {len(inputs):,} examples, but y has {len(targets):,}.")
+    _declare(targets, settings)
+    part = Part(inputs, targets)
+    if isinstance(inputs, Table):
+        _declare(inputs, settings)
+        leaked = [name for name in targets.columns if name in inputs.columns]
+        if same := [n for n in leaked if inputs.columns[n].equals(targets.columns[n])]:
+            raise InputError(f"X holds the target {quoted(same[0])} too. Drop it from X.")
+        _set_groups(part, inputs, settings)
+    return part
+
+
+def _arrays_by_split(arrays: NamedArrays) -> dict[str, NamedArrays]:
+    """Sorts x_train, test_labels and so on into their splits."""
+    found: dict[str, NamedArrays] = {}
+    for key, array in arrays.items():
+        words = re.split(r"[_ -]", key)
+        split = next(filter(None, map(split_name, words)), "")
+        name = "_".join(word for word in words if not split_name(word)) if split else key
+        found.setdefault(split, NamedArrays())[name] = array
+    unnamed = found.pop("", NamedArrays())
+    return found or {"train": unnamed}
+
+
+def _from_named_arrays(arrays: NamedArrays, settings: DataSettings) -> Part:
+    names = [str(key) for key in _target_keys(settings)]
+    names = names or [name for name in arrays if name.lower() in _TARGET_NAMES]
+    if len(names) != 1 or names[0] not in arrays:
+        raise InputError(f"Set data.target to the array of targets, one of {listed(arrays)}.")
+    rest = {name: array for name, array in arrays.items() if name not in (*names, settings.group)}
+    ungrouped = settings.model_copy(update={"group": None})
+    part = _from_pair(rest[input_array(rest)], arrays[names[0]], ungrouped)
+    if settings.group is not None:
+        part.groups = arrays.get(str(settings.group))
+        if part.groups is None or part.groups.shape != (len(part.targets),):
+            raise InputError(
+                f"data.group must name an array with a value per example: {listed(arrays)}."
+            )
+    return part

@@ -1,0 +1,168 @@
+"""Turns the user's target columns into class indices or numbers."""
+
+import re
+import unicodedata
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from members.data.base import Task
+from members.data.findings import Findings, listed, quoted
+from members.data.limits import MAX_CLASSES
+from members.data.numbers import spelled
+from members.data.part import Part
+from members.data.table import BLANK_LABELS, Table
+from members.errors import InputError
+
+_CLASS_COLUMN = re.compile(r"(?i)(^|[_ ])(labels?|class|category|digit)([_ ]?id)?$")
+_MANY_VALUES = 30
+
+
+@dataclass
+class Targets:
+    task: Task
+    names: list[Any]
+    values: dict[str, np.ndarray]
+    """Per part: [N] class indices with -1 for a blank, or [N, D] numbers with NaN."""
+
+    def known(self, part: str) -> np.ndarray:
+        values = self.values[part]
+        return values >= 0 if self.task == "classification" else ~np.isnan(values).any(axis=1)
+
+    def strata(self, part: str) -> np.ndarray:
+        values = self.values[part]
+        return values if self.task == "classification" else np.zeros(len(values), np.int64)
+
+
+def read_targets(parts: dict[str, Part], task: Task | None, findings: Findings) -> Targets:
+    first = parts["train"]
+    names = list(first.targets.columns)
+    task = task or _infer_task(first)
+    if any(len(part.targets.columns) != len(names) for part in parts.values()):
+        raise InputError("The splits differ in their number of targets.")
+    if task == "regression":
+        findings.note(f"Regression of {listed(names)} (data.task).")
+        remedy = "Correct it, list it in data.missing, or set data.task to classification"
+        values = {
+            key: np.stack([p.targets.finite_numbers(n, remedy) for n in p.targets.columns], axis=1)
+            for key, p in parts.items()
+        }
+        return Targets(task, names, values)
+    if len(names) > 1:
+        raise InputError(
+            f"Classification takes one column of labels, not {len(names)}. Turn one-hot labels "
+            "into class numbers, or set data.task to regression."
+        )
+    targets = _classes(parts, findings)
+    findings.note(
+        f"Classification of {quoted(names[0])} into {len(targets.names):,} classes: "
+        f"{listed(targets.names, 10)} (data.task)."
+    )
+    return targets
+
+
+def _infer_task(part: Part) -> Task:
+    table = part.targets
+    if len(table.columns) > 1:
+        return "regression"
+    (name,) = table.columns
+    if part.classes is not None:
+        return "classification"
+    values = table.numbers(name)
+    distinct = np.unique(values[np.isfinite(values)])
+    if len(strays := table.strays(name)):
+        # A few words among many numbers are slips, which reading them as numbers will name.
+        slips = len(distinct) > _MANY_VALUES and len(strays) < len(table) / 2
+        return "regression" if slips or np.any(distinct % 1) else "classification"
+    if np.any(distinct % 1):
+        return "regression"
+    from_zero = np.array_equal(distinct, np.arange(len(distinct)))
+    repeated = len(distinct) <= len(table) / 2
+    if len(distinct) <= 2 or (repeated and _CLASS_COLUMN.search(name)):
+        return "classification"
+    if from_zero and repeated and (len(distinct) <= _MANY_VALUES or part.integer_labels()):
+        return "classification"
+    if len(distinct) > _MANY_VALUES or not repeated:
+        return "regression"
+    raise InputError(
+        f"The target {quoted(name)} holds {len(distinct)} whole numbers from {distinct[0]:.0f} to "
+        f"{distinct[-1]:.0f}, which may be classes or amounts. Set data.task to classification "
+        "or regression."
+    )
+
+
+def _classes(parts: dict[str, Part], findings: Findings) -> Targets:
+    coded = {key: _labels(part) for key, part in parts.items()}
+    if len({isinstance(label, str) for labels, _ in coded.values() for label in labels}) > 1:
+        coded = {key: (list(map(str, labels)), codes) for key, (labels, codes) in coded.items()}
+    found = {label for labels, _ in coded.values() for label in labels}
+    declared = parts["train"].classes or []
+    names = list(declared) if found <= set(declared) else sorted(found)
+    if len(names) < 2:
+        raise InputError(f"Classification needs two classes or more; found {listed(names) or 0}.")
+    for key, (labels, _) in coded.items():
+        if labels and not set(labels) & set(coded["train"][0]):
+            raise InputError(
+                f"The {key} labels ({listed(labels, 3)}) share none with the training labels "
+                f"({listed(coded['train'][0], 3)}). Spell them alike."
+            )
+    spellings: dict[str, Any] = {}
+    for name in names:
+        if (other := spellings.setdefault(str(name).casefold().rstrip("."), name)) != name:
+            findings.warn(f"The labels {quoted(other)} and {quoted(name)} count as two classes.")
+            break
+    index = {name: place for place, name in enumerate(names)}
+    values = {
+        key: np.array([*(index[label] for label in labels), -1], dtype=np.int64)[codes]
+        for key, (labels, codes) in coded.items()
+    }
+    return Targets("classification", names, values)
+
+
+def _labels(part: Part) -> tuple[list[Any], np.ndarray]:
+    """The distinct labels as the user knows them, and each row's place among them or -1."""
+    table = part.targets
+    (name,) = table.columns
+    column = _typed_labels(table, name)
+    coded = column.dictionary_encode()
+    if len(coded.dictionary) > MAX_CLASSES:
+        raise InputError(
+            f"The target {quoted(name)} has {len(coded.dictionary):,} classes; the limit is "
+            f"{MAX_CLASSES:,}. For amounts, set data.task to regression."
+        )
+    labels = coded.dictionary.to_pylist()
+    if pa.types.is_floating(column.type) and all(label.is_integer() for label in labels):
+        labels = [int(label) for label in labels]
+    if part.classes is not None and all(type(label) is int for label in labels):
+        if any(label >= len(part.classes) for label in labels):
+            raise InputError(f"{table.source} has label {max(labels)}, and fewer class names.")
+        # Hugging Face data sets mark an unlabelled example with -1.
+        known = [label for label in labels if label >= 0]
+        codes = pc.index_in(column, pa.array(known, column.type))
+        return [part.classes[label] for label in known], codes.fill_null(-1).to_numpy()
+    labels = [unicodedata.normalize("NFC", x) if isinstance(x, str) else x for x in labels]
+    return labels, coded.indices.fill_null(-1).to_numpy()
+
+
+def _typed_labels(table: Table, name: str) -> pa.Array:
+    column = table.columns[name]
+    if pa.types.is_boolean(column.type) or (pa.types.is_integer(column.type) and not table.missing):
+        return column
+    text = table.text(name, BLANK_LABELS)
+    if table.is_text(name) and table.lines is None:
+        return text
+    values = table.numbers(name)
+    # Codes such as 007, or too long for a float, stay as they were written.
+    code = pc.any(pc.match_substring_regex(text, r"^0\d|^\d{16,}$")).as_py()
+    if code or np.sum(~np.isfinite(values)) > text.null_count:
+        return text
+    distinct = np.unique(values[~np.isnan(values)])
+    if len(distinct) > max(_MANY_VALUES, len(values) / 2) and np.any(distinct % 1):
+        raise InputError(
+            f"The target {quoted(name)} holds amounts such as {spelled(distinct[1])}, not "
+            "classes. Set data.task to regression."
+        )
+    return pa.array(values, from_pandas=True)
