@@ -76,6 +76,11 @@ def user_modules() -> list[ModuleType]:
     ]
 
 
+def folder_name(folder: Path) -> str:
+    """A short name that tells folders apart without giving their path away."""
+    return hashlib.sha256(bytes(folder)).hexdigest()[:8]
+
+
 def search_in(folder: Path | str) -> None:
     # Appended, so that a user's analysis.py or members.py cannot shadow our packages.
     for paths in (_folders, sys.path):

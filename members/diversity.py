@@ -1,0 +1,63 @@
+"""The diversity term and its gradient, from one score per member and example.
+
+Written for NumPy and torch alike (`xp`), so that the parameter server needs no torch and
+a GPU needs no copy to the host. Ortega, Cabañas and Masegosa 2022, arXiv:2110.13786.
+"""
+
+from typing import Any, Literal
+
+import numpy as np
+
+Term = Literal["squared", "variance", "tight", "gap"]
+_SERIES_BELOW = 1e-3
+
+
+def diversity(scores: Any, term: Term, xp: Any = np) -> Any:
+    """Each example's diversity.
+
+    Args:
+        scores: [M, ...] predictions for "squared", otherwise log p(y|x).
+
+    Returns:
+        [...] in float64.
+    """
+    scores = xp.asarray(scores, dtype=xp.float64)
+    if term == "squared":
+        return ((scores - scores.mean(0)) ** 2).mean(0)
+    shifted = scores - xp.amax(scores, 0)
+    ratios = xp.exp(shifted)
+    mean = ratios.mean(0)
+    if term == "gap":
+        return xp.log(mean) - shifted.mean(0)
+    return ((ratios - mean) ** 2).mean(0) * _factor(mean, term, xp)
+
+
+def diversity_gradient(scores: Any, term: Term, xp: Any = np) -> Any:
+    """M times the gradient of `diversity` in each score, [M, ...] in float32.
+
+    As in the paper's training, no gradient flows through the largest probability or
+    through the factor of the tight term. Sums run in float64, where their order hardly
+    shows in the float32 result.
+    """
+    scores = xp.asarray(scores, dtype=xp.float64)
+    if term == "squared":
+        gradient = 2 * (scores - scores.mean(0))
+    else:
+        ratios = xp.exp(scores - xp.amax(scores, 0))
+        mean = ratios.mean(0)
+        if term == "gap":
+            gradient = ratios / mean - 1
+        else:
+            gradient = (ratios - mean) * ratios * (2 * _factor(mean, term, xp))
+    return xp.asarray(gradient, dtype=xp.float32)
+
+
+def _factor(mean: Any, term: Term, xp: Any) -> Any:
+    """1/2, or g(t) = ln t/(1-t)^2 + 1/(t(1-t)), by its series where that form cancels."""
+    if term == "variance":
+        return 0.5
+    rest = 1 - mean
+    near = rest < _SERIES_BELOW
+    safe = xp.where(near, 0.5, rest)
+    series = 1 / 2 + rest * (2 / 3 + rest * (3 / 4 + rest * 4 / 5))
+    return xp.where(near, series, (xp.log(mean) / safe + 1 / mean) / safe)

@@ -1,0 +1,129 @@
+"""A trained ensemble on disk, and back in memory."""
+
+import dataclasses
+import json
+import shutil
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from torch import nn
+
+from members import references
+from members.building import build_model, call_model, find_factory, private_copy
+from members.data.base import DataInfo, Inputs
+from members.data.preprocessing import Preprocessor
+from members.errors import InputError
+from members.group import CPU
+from members.objective import Objective
+from members.randomness import preserved_globals
+from members.specs import MemberSpec
+from members.weights import unpack
+
+FORMAT = 1
+
+
+def weights_file(folder: Path, index: int) -> Path:
+    return folder / f"member-{index}.safetensors"
+
+
+def in_own_units(outputs: np.ndarray, info: DataInfo) -> np.ndarray:
+    """Undoes the scaling of regression targets; log-probabilities pass unchanged."""
+    if info.task == "classification":
+        return outputs
+    return outputs * np.asarray(info.target_scale) + np.asarray(info.target_mean)
+
+
+def describe_model(
+    folder: Path, specs: Sequence[MemberSpec], info: DataInfo, preprocessor: Preprocessor
+) -> None:
+    """Writes model.json beside the weights, with a copy of the user's model code."""
+    stored = {model: _keep_code(folder, model) for model in {s.recipe.model for s in specs}}
+    description = {
+        "format": FORMAT,
+        "data": dataclasses.asdict(info),
+        "preprocessor": preprocessor.to_json(),
+        "members": [
+            {"name": s.name, "model": stored[s.recipe.model], "model_args": s.recipe.model_args}
+            for s in specs
+        ],
+    }
+    (folder / "model.json").write_text(json.dumps(description, indent=1), encoding="utf-8")
+
+
+def _keep_code(folder: Path, model: str) -> str:
+    """Copies the user's modules to code/, and returns the reference that finds them there."""
+    place, _, name = model.rpartition(":")
+    if not references.is_reference(model) or place == references.LOCAL:
+        return model
+    root = Path(place).resolve().parent if place.endswith(".py") else Path.cwd()
+    files = [Path(str(module.__file__)) for module in references.user_modules()]
+    # A folder of its own, since two models may come from files of the same name.
+    kept = Path("code", references.folder_name(root))
+    for file in files:
+        if file.suffix == ".py" and file.is_relative_to(root):
+            copy = folder / kept / file.relative_to(root)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
+    return f"{(kept / Path(place).name).as_posix()}:{name}" if place.endswith(".py") else model
+
+
+@dataclasses.dataclass
+class TrainedEnsemble:
+    info: DataInfo
+    preprocessor: Preprocessor
+    names: list[str]
+    modules: list[nn.Module]
+
+    @classmethod
+    def load(cls, folder: Path, models: Iterable[Callable[..., Any]] = ()) -> "TrainedEnsemble":
+        """Loads onto the CPU. `models` are factories that were defined in a notebook."""
+        description = _read_description(folder)
+        for factory in models:
+            references.register(factory)
+        for code in sorted(folder.resolve().glob("code/*")):
+            references.search_in(code)
+        info = DataInfo(**description["data"])
+        modules = []
+        for index, member in enumerate(description["members"]):
+            model = member["model"]
+            if model.rpartition(":")[0].endswith(".py"):
+                model = str(folder / model)
+            with preserved_globals(CPU):
+                module = build_model(model, find_factory(model), member["model_args"], info)
+            file = weights_file(folder, index)
+            try:
+                module.load_state_dict(unpack(file.read_bytes()))
+            except (OSError, SafetensorError, RuntimeError) as error:
+                cause = " ".join(str(error).split())[:200]
+                raise InputError(f"{file} does not load into {member['name']}: {cause}") from None
+            modules.append(module.eval())
+        names = [member["name"] for member in description["members"]]
+        return cls(info, Preprocessor.from_json(description["preprocessor"]), names, modules)
+
+    @torch.no_grad()
+    def outputs(self, inputs: Inputs) -> np.ndarray:
+        """[M, n, C] log-probabilities, or values in the targets' own units."""
+        raw = [
+            call_model(module, private_copy(inputs), self.info.outputs)
+            for module in self.modules
+        ]
+        outputs = Objective(self.info.task).outputs(torch.stack(raw))
+        return in_own_units(outputs.cpu().numpy(), self.info)
+
+
+def _read_description(folder: Path) -> dict[str, Any]:
+    file = folder / "model.json"
+    try:
+        description: dict[str, Any] = json.loads(file.read_text(encoding="utf-8"))
+        version = int(description["format"])
+    except OSError:
+        raise InputError(f"{folder} holds no trained model. Did the run finish?") from None
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{file} is damaged.") from None
+    if version > FORMAT:
+        raise InputError(f"{file} has format {version}, from a newer Ensemblage. Upgrade to open it.")
+    return description

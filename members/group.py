@@ -1,0 +1,125 @@
+"""The members that share a device, and their state one member at a time."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from members.building import Factory, build_model, call_model, map_inputs, private_copy
+from members.cohorts import Cohort, FusedCohort, PlainCohort
+from members.data.base import DataInfo, Inputs
+from members.randomness import preserved_globals, seed_globals
+from members.specs import MemberSpec, Recipe
+from members.weights import pack, start_from, unpack
+
+CPU = torch.device("cpu")
+_STEP_STRIDE = 0x9E3779B97F4A7C15
+
+
+@dataclass(frozen=True)
+class Workshop:
+    """All it takes to build any member, on a machine that has none of the user's files."""
+
+    info: DataInfo
+    factories: Mapping[str, Factory]
+    starting_weights: Mapping[str, bytes]
+
+    def build(self, recipe: Recipe, seed: int, example: Inputs) -> nn.Module:
+        """Built on the CPU, so that initial weights do not depend on the device."""
+        with preserved_globals(CPU):
+            seed_globals(seed, CPU)
+            factory = self.factories[recipe.model]
+            module = build_model(recipe.model, factory, recipe.model_args, self.info)
+            if any(map(nn.parameter.is_lazy, module.parameters())):
+                with torch.no_grad():
+                    example = private_copy(map_inputs(Tensor.cpu, example))
+                    call_model(module.eval(), example, self.info.outputs)
+            if recipe.weights is not None:
+                start_from(module, self.starting_weights[recipe.weights], recipe.weights)
+        return module.train()
+
+
+class MemberGroup:
+    def __init__(
+        self,
+        specs: Sequence[MemberSpec],
+        workshop: Workshop,
+        example: Inputs,
+        device: torch.device = CPU,
+        mixed_precision: bool = False,
+        compiled: bool = False,
+    ) -> None:
+        self.specs = specs
+        self._device, self._mixed_precision = device, mixed_precision
+        self._cohorts: list[tuple[Cohort, list[int]]] = []
+        for recipe, run in itertools.groupby(specs, key=lambda spec: spec.recipe):
+            alike = list(run)
+            modules = [workshop.build(recipe, spec.init_seed, example).to(device) for spec in alike]
+            kind = FusedCohort if recipe.fuse else PlainCohort
+            cohort = kind(modules, recipe, workshop.info.outputs, compiled)
+            self._cohorts.append((cohort, [spec.stream_seed for spec in alike]))
+        self._places = [(c, k) for c, _ in self._cohorts for k in range(len(c.modules))]
+        self.modules = [cohort.modules[k] for cohort, k in self._places]
+        self._best: list[dict[str, Tensor]] = [{} for _ in specs]
+        self._training = True
+
+    def forward(self, inputs: Inputs, step: int | None) -> Tensor:
+        """[m, n, outputs] raw outputs: in training mode at a step, in evaluation mode at None."""
+        training = step is not None
+        if training != self._training:
+            self._training = training
+            for cohort, _ in self._cohorts:
+                cohort.set_training(training)
+        if self._mixed_precision and training:
+            with torch.autocast(self._device.type, torch.bfloat16):
+                return self._forward(inputs, step or 0)
+        return self._forward(inputs, step or 0)
+
+    def _forward(self, inputs: Inputs, step: int) -> Tensor:
+        offset = step * _STEP_STRIDE
+        outputs = [
+            cohort.forward(inputs, [(seed + offset) % 2**63 for seed in seeds])
+            for cohort, seeds in self._cohorts
+        ]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+    def step(self, rate_factor: float) -> None:
+        for cohort, _ in self._cohorts:
+            cohort.step(rate_factor)
+
+    def keep_as_best(self) -> None:
+        self._best = [
+            {name: tensor.clone() for name, tensor in module.state_dict().items()}
+            for module in self.modules
+        ]
+
+    def return_to_best(self) -> None:
+        for module, best in zip(self.modules, self._best, strict=True):
+            module.load_state_dict(best)
+
+    def squared_norm(self, member: int) -> float:
+        parameters = self.modules[member].parameters()
+        return sum(float(p.detach().double().square().sum()) for p in parameters)
+
+    def save_state(self, member: int) -> bytes:
+        """Weights, optimiser and best weights. Random streams follow from the step alone."""
+        cohort, k = self._places[member]
+        parts = {
+            "model": cohort.modules[k].state_dict(),
+            "optimizer": cohort.optimizer_state(k),
+            "best": self._best[member],
+        }
+        return pack({f"{part}/{n}": t for part, own in parts.items() for n, t in own.items()})
+
+    def load_state(self, member: int, packed: bytes) -> None:
+        parts: dict[str, dict[str, Tensor]] = {"model": {}, "optimizer": {}, "best": {}}
+        for key, tensor in unpack(packed).items():
+            part, _, name = key.partition("/")
+            parts[part][name] = tensor
+        cohort, k = self._places[member]
+        cohort.modules[k].load_state_dict(parts["model"])
+        for name, view in cohort.optimizer_state(k).items():
+            view.copy_(parts["optimizer"][name])
+        self._best[member] = parts["best"]

@@ -1,0 +1,102 @@
+"""Tries a model on a few examples before training: is it usable, and how does it run fastest?"""
+
+import dataclasses
+
+import torch
+from torch import Tensor, nn
+
+from members.batched import is_dense
+from members.building import call_model, has_convolutions, private_copy, use_channels_last
+from members.cohorts import FusedCohort, PlainCohort
+from members.data.base import Inputs
+from members.errors import InputError
+from members.group import CPU, Workshop
+from members.randomness import preserved_globals
+from members.specs import OptimizerSpec, Recipe
+
+# Larger members keep a device busy alone, so fusing them only costs memory.
+_FUSE_BELOW_PARAMETERS = 1_000_000
+# vmap's own cost per step is that of about this many small members.
+_VMAP_FROM_MEMBERS = 4
+
+
+def settle(
+    recipe: Recipe,
+    workshop: Workshop,
+    example: Inputs,
+    *,
+    count: int,
+    batch_size: int,
+    fuse: bool | None,
+) -> Recipe:
+    """The recipe with `fuse` and `channels_last` decided, by rule and never by a stopwatch."""
+    with preserved_globals(CPU):
+        module = workshop.build(recipe, 0, example)
+        _check(module, recipe.model, workshop, example, batch_size)
+        if fuse or (fuse is None and _gains_from_fusing(module, count)):
+            obstacle = _fusion_obstacle(recipe, workshop, example)
+            if obstacle is None:
+                return dataclasses.replace(recipe, fuse=True)
+            if fuse:
+                raise InputError(
+                    f"fuse=true, but {recipe.model} cannot be fused: {obstacle}. Set it to auto."
+                )
+        channels_last = has_convolutions(module) and _takes_channels_last(module, workshop, example)
+        return dataclasses.replace(recipe, channels_last=channels_last)
+
+
+def _check(module: nn.Module, model: str, workshop: Workshop, example: Inputs, batch: int) -> None:
+    if not any(parameter.requires_grad for parameter in module.parameters()):
+        raise InputError(f"The model {model} has no weights to train.")
+    if batch == 1 and any(isinstance(layer, nn.BatchNorm1d) for layer in module.modules()):
+        raise InputError(f"{model} has batch norm, which needs train.batch_size of 2 or more.")
+    with torch.no_grad():
+        raw = call_model(module.eval(), private_copy(example), workshop.info.outputs)
+    sums_to_one = bool((raw >= 0).all()) and torch.allclose(raw.sum(1).float(), torch.ones(1))
+    if workshop.info.task == "classification" and sums_to_one:
+        raise InputError(f"{model} returns probabilities. Remove its softmax and return logits.")
+
+
+def _gains_from_fusing(module: nn.Module, count: int) -> bool:
+    size = sum(parameter.numel() for parameter in module.parameters())
+    enough = 2 if is_dense(module) else _VMAP_FROM_MEMBERS
+    return count >= enough and size < _FUSE_BELOW_PARAMETERS and not has_convolutions(module)
+
+
+def _takes_channels_last(module: nn.Module, workshop: Workshop, example: Inputs) -> bool:
+    """Models that `view` a feature map fail in that layout."""
+    use_channels_last(module)
+    try:
+        inputs = private_copy(example, channels_last=True)
+        call_model(module.eval(), inputs, workshop.info.outputs).sum().backward()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _fusion_obstacle(recipe: Recipe, workshop: Workshop, example: Inputs) -> str | None:
+    """Why fused members would not train as plain ones do, found by trying both."""
+    recipe = dataclasses.replace(recipe, optimizer=OptimizerSpec("sgd", lr=1e-3))
+
+    def trial(kind: type[PlainCohort] | type[FusedCohort]) -> list[Tensor]:
+        modules = [workshop.build(recipe, seed, example) for seed in (0, 1)]
+        cohort = kind(modules, recipe, workshop.info.outputs)
+        seen = []
+        for step, training in enumerate((True, True, False)):
+            cohort.set_training(training)
+            outputs = cohort.forward(example, [2 * step, 2 * step + 1])
+            seen.append(outputs.detach())
+            if training:
+                outputs.sin().mean().backward()
+                cohort.step(1.0)
+        return seen + [tensor for module in modules for tensor in module.state_dict().values()]
+
+    expected = trial(PlainCohort)
+    try:
+        found = trial(FusedCohort)
+    except Exception as error:
+        return f"it cannot be batched ({' '.join(str(error).split())[:150]})"
+    for plain, fused in zip(expected, found, strict=True):
+        if not torch.allclose(plain.float(), fused.float(), rtol=1e-3, atol=1e-4):
+            return "batching changes its results"
+    return None

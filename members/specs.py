@@ -1,0 +1,41 @@
+"""What to build and how to train it, as plain values that travel to workers."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Measure = Literal["variance", "tight", "gap"]
+OptimizerName = Literal["sgd", "adam", "adamw"]
+
+
+@dataclass(frozen=True)
+class OptimizerSpec:
+    name: OptimizerName = "adam"
+    lr: float = 1e-3
+    momentum: float = 0.9
+    l2: float = 0.0
+    weight_decay: float = 0.0
+    clip: float | None = None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What members of one kind share."""
+
+    model: str
+    model_args: dict[str, Any] = field(default_factory=dict)
+    optimizer: OptimizerSpec = field(default_factory=OptimizerSpec)
+    weights: str | None = None
+    fuse: bool = False
+    channels_last: bool = False
+
+
+@dataclass(frozen=True)
+class MemberSpec:
+    index: int
+    recipe: Recipe
+    init_seed: int
+    stream_seed: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.recipe.model.rpartition(':')[2]}-{self.index}"
