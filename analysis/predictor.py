@@ -45,7 +45,7 @@ class Predictor:
         temperature: Divides the log of the averaged probabilities. It never changes the class.
         rule: "average" the probabilities or values, or take a hard "vote".
         floor: Mixes in a uniform guess so that no class gets less than this probability.
-        clip: (low, high) that regression predictions are held to.
+        clip: (low, high) that each member's values are held to, before they are averaged.
     """
 
     task: Literal["classification", "regression"]
@@ -82,31 +82,41 @@ class Predictor:
                 f"Expected outputs of shape [{len(self.weights)} members, examples, classes or "
                 f"targets], but got {list(outputs.shape)}."
             )
+        if self.rule == "vote":
+            return self.count_votes(outputs.argmax(axis=2), outputs.shape[2])
         weights = np.array(self.weights)
         if not weights.all():
             outputs, weights = outputs[weights > 0], weights[weights > 0]
         if self.task == "regression":
             return self._average_values(outputs.astype(np.float64, copy=False), weights)
-        votes = outputs.argmax(axis=2)
-        if self.rule == "vote":
-            pooled = _log_vote_shares(votes, weights, outputs.shape[2])
-        else:
-            pooled = _log_mean_probabilities(outputs, weights)
+        pooled = _log_mean_probabilities(outputs, weights)
         prediction = pooled.argmax(axis=1)
         if self.temperature != 1:
             pooled = log_softmax(pooled / self.temperature, axis=1)
         if self.floor:
             pooled = floored(pooled, self.floor, pooled.shape[1])
-        return Combined(prediction, pooled, weights @ (votes != prediction))
+        return Combined(prediction, pooled, weights @ (outputs.argmax(axis=2) != prediction))
+
+    def count_votes(self, votes: np.ndarray, classes: int) -> Combined:
+        """The weighted vote of [M, N] class indices."""
+        shares = np.zeros((votes.shape[1], classes))
+        examples = np.arange(votes.shape[1])
+        for weight, member in zip(self.weights, votes, strict=True):
+            shares[examples, member] += weight
+        prediction = shares.argmax(axis=1)
+        log_shares = np.log(shares, out=np.full_like(shares, -np.inf), where=shares > 0)
+        return Combined(prediction, log_shares, np.array(self.weights) @ (votes != prediction))
 
     def to_dict(self) -> dict[str, Any]:
         clip = None if self.clip is None else list(self.clip)
         return {**asdict(self), "weights": list(self.weights), "clip": clip}
 
     def _average_values(self, values: np.ndarray, weights: np.ndarray) -> Combined:
+        if self.clip is not None:
+            values = np.clip(values, *self.clip)
         mean = np.tensordot(weights, values, axes=1)
         spread = np.sqrt(np.tensordot(weights, (values - mean) ** 2, axes=1))
-        return Combined(mean if self.clip is None else np.clip(mean, *self.clip), None, spread)
+        return Combined(mean, None, spread)
 
 
 def floored(log_probabilities: np.ndarray, floor: float, classes: int) -> np.ndarray:
@@ -128,15 +138,6 @@ def _log_mean_probabilities(log_probs: np.ndarray, weights: np.ndarray) -> np.nd
         if underflowed.any():
             pooled[underflowed] = logsumexp(log_probs[:, underflowed].T + np.log(weights), axis=1)
     return pooled
-
-
-def _log_vote_shares(votes: np.ndarray, weights: np.ndarray, classes: int) -> np.ndarray:
-    shares = np.zeros((votes.shape[1], classes))
-    examples = np.arange(votes.shape[1])
-    for weight, member in zip(weights, votes, strict=True):
-        shares[examples, member] += weight
-    with np.errstate(divide="ignore"):
-        return np.log(shares)
 
 
 def load_predictor(run_folder: str | os.PathLike[str], name: str = "uniform") -> Predictor:

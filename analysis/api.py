@@ -1,0 +1,65 @@
+"""The entry point: from any source of predictions to an Analysis."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from analysis.errors import AnalysisError
+from analysis.options import Options
+from analysis.pipeline import analyze_source
+from analysis.result import Analysis
+from analysis.sources.source import open_source
+from analysis.sources.tracking import SCHEME, TrackedRun
+
+
+def analyze(
+    source: Any,
+    split: str = "test",
+    *,
+    labels: Any = None,
+    kind: str | None = None,
+    validation: Any = None,
+    delta: float = Options.delta,
+    target_range: tuple[float, float] | None = None,
+    floor: float | None = None,
+    tolerance: float = Options.tolerance,
+    weights: Sequence[float] | None = None,
+    tracking_uri: str | None = None,
+) -> Analysis:
+    """Decomposes, certifies and explains an ensemble from its members' predictions.
+
+    Args:
+        source: A run folder; "runs:/ID", to which the results are logged back; a .parquet or
+            .npz file; a list or folder of one CSV or .npy file per member; a dict like the .npz;
+            or an array with axes [members, examples, classes].
+        split: Which of a run's splits to analyse, or what other predictions are. Only "test"
+            is certified.
+        labels: The true labels, as an array or a file, where the source has none.
+        kind: "probs", "logits", "log_probs", "votes" or "values"; inferred where it is plain.
+        validation: A source, with its own labels, to fit weights, temperature and subset on.
+            Without one they are fitted on a fifth of the examples and judged on the rest.
+        delta: The chance that a certificate fails.
+        target_range: (low, high) that a regression target can never leave, known beforehand.
+        floor: The least probability of a class in the cross-entropy certificates.
+        tolerance: The share by which the subset's loss may exceed the whole ensemble's.
+        weights: Member weights at which to decompose and bound the loss as well.
+        tracking_uri: The MLflow store of a "runs:/ID" source.
+
+    Raises:
+        AnalysisError: The predictions or options are wrong; the message names the cause.
+    """
+    options = Options(delta, target_range, floor, tolerance, weights)
+    if not (isinstance(source, str) and source.startswith(SCHEME)):
+        return analyze_source(open_source(source, split, labels, kind, validation), options)
+    run = TrackedRun(source, tracking_uri)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch, run.run_id)
+        folder.mkdir()
+        run.download(folder)
+        result = analyze_source(open_source(folder, split, labels, kind, validation), options)
+    try:
+        run.log(result)
+    except AnalysisError as error:  # A read-only store should not cost the analysis.
+        result.warnings.append({"code": "not_logged", "message": str(error)})
+    return result

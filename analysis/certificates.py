@@ -1,0 +1,202 @@
+"""Decides which bound may be claimed for which predictor on which examples, and issues it."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from analysis.bounds.direct import betting_bound, clopper_pearson
+from analysis.bounds.kl import MIN_EXAMPLES
+from analysis.bounds.majority_vote import VOTE_BOUNDS, JointErrors, optimal_weights, vote_bound
+from analysis.bounds.paper import PairLosses
+from analysis.options import Options
+from analysis.outcomes import Outcome
+from analysis.predictions import Predictions
+from analysis.predictor import Predictor, floored
+from analysis.scores import ZERO_PROBABILITY, Scores
+
+_WEIGHTS_IN_WORDS = {
+    "uniform": "equal weights",
+    "weighted": "learned weights",
+    "calibrated": "equal weights",
+    "subset": "chosen subset",
+    "optimized": "weights that minimise the bound",
+    "given": "your weights",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Claim:
+    """A certificate waiting for its predictor's losses.
+
+    Attributes:
+        examples: Positions of the examples it rests on; None for all.
+        bound: Takes the predictor's losses on those examples, and delta.
+    """
+
+    name: str
+    variant: str
+    loss: str
+    predictor_name: str
+    predictor: Predictor
+    bound: Callable[[np.ndarray, float], float]
+    examples: np.ndarray | None = None
+
+
+def reason_to_withhold(predictions: Predictions, options: Options) -> str | None:
+    if predictions.split != "test":
+        role = "trained the ensemble" if predictions.split == "train" else "may have chosen it"
+        return f"the {predictions.split} examples {role}, and only a test split can certify."
+    if predictions.grouped:
+        return "the test rows come in groups, and every bound needs independent examples."
+    if predictions.task == "regression" and options.target_range is None:
+        return (
+            "squared loss has no bound until the target's range is known. Give it to `ensemblage "
+            "analyze` as --range LOW HIGH, from what you know of the target, not from this sample."
+        )
+    return None
+
+
+def plan(
+    scores: Scores,
+    classes: int,
+    predictors: dict[str, Predictor],
+    judged: np.ndarray | None,
+    options: Options,
+) -> list[Claim]:
+    """Every valid claim. The first is the lead: it is the same whatever the data show."""
+    claims = []
+    # A direct bound needs a predictor that never saw its examples.
+    direct = {"uniform": None} | {
+        name: judged for name in ("weighted", "subset") if name in predictors
+    }
+    if scores.loss != "squared":
+        for name, examples in direct.items():
+            predictor = predictors[name]
+            title = f"test_set_{predictor.rule}"
+            claims.append(Claim(title, name, "zero_one", name, predictor, _binomial, examples))
+        if "vote" in predictors:
+            voter = predictors["vote"]
+            claims.insert(
+                1, Claim("test_set_vote", "uniform", "zero_one", "vote", voter, _binomial)
+            )
+        if scores.examples >= MIN_EXAMPLES:
+            claims += _vote_claims(scores, options)
+    if scores.loss == "zero_one":
+        return claims
+
+    limits: dict[str, Any]
+    if options.target_range is not None:
+        low, high = options.target_range
+        suffix, limits = "clipped", {"clip": (low, high)}
+        pairs = PairLosses.squared(np.clip(scores.answers, low, high) - scores.labels, high - low)
+    else:
+        floor = options.probability_floor(classes)
+        suffix, limits = "floored", {"floor": floor}
+        # Zeros were raised to a tiny probability, which must not flatter an even tinier floor.
+        logs = np.where(scores.true_logs <= math.log(ZERO_PROBABILITY), -np.inf, scores.true_logs)
+        pairs = PairLosses.cross_entropy(floored(logs, floor, classes), floor)
+        if "calibrated" in predictors:
+            direct["calibrated"] = judged
+
+    def betting(losses: np.ndarray, delta: float) -> float:
+        return betting_bound(losses, pairs.high, delta)
+
+    loss = scores.loss
+    for name, examples in direct.items():
+        bounded = replace(predictors[name], **limits)
+        claims.append(
+            Claim(f"test_set_{loss}", name, loss, f"{name}_{suffix}", bounded, betting, examples)
+        )
+    if scores.examples >= MIN_EXAMPLES:
+        for variant, rho in _variants(pairs.optimal_weights(options.delta), options).items():
+            bounded = replace(predictors["uniform"], weights=tuple(rho), **limits)
+            bound = _for_any_weights(partial(pairs.bound, rho))
+            name = f"{variant}_{suffix}"
+            claims.append(Claim(f"pac_bayes_{loss}", variant, loss, name, bounded, bound))
+    return claims
+
+
+def issue(claims: list[Claim], outcomes: dict[str, Outcome], delta: float) -> dict[str, Any]:
+    """The certificate keys of the analysis."""
+    rivals = Counter(claim.loss for claim in claims)
+    values: dict[str, dict[str, float]] = {}
+    details: list[dict[str, Any]] = []
+    for claim in claims:
+        losses = outcomes[claim.predictor_name][claim.loss]
+        whole = claim.examples is None or len(claim.examples) == len(losses)
+        losses = losses if whole else losses[claim.examples]
+        bound = claim.bound(losses, delta)
+        values.setdefault(claim.name, {})[claim.variant] = bound
+        details.append(
+            {
+                "name": claim.name,
+                "variant": claim.variant,
+                "loss": claim.loss,
+                "predictor": claim.predictor_name,
+                "covers": _in_words(claim),
+                "data": "test" if whole else "test, without the fifth that was fitted on",
+                "examples": len(losses),
+                "confidence": 1 - delta,
+                "observed": float(losses.mean()),
+                "bound": bound,
+                # The union bound: these hold together, so one may pick among them.
+                "simultaneous_bound": claim.bound(losses, delta / rivals[claim.loss]),
+            }
+        )
+    lead = best = None
+    if details:
+        lead = details[0]
+        pool = [each for each in details if each["loss"] == lead["loss"]]
+        best = min(pool, key=lambda each: each["simultaneous_bound"])
+        best = {**best, "bound": best["simultaneous_bound"], "chosen_among": len(pool)}
+    return {
+        "certificates": values,
+        "lead_certificate": lead,
+        "best_certificate": best,
+        "certificate_details": details,
+    }
+
+
+def _binomial(wrong: np.ndarray, delta: float) -> float:
+    return clopper_pearson(int(wrong.sum()), len(wrong), delta)
+
+
+def _for_any_weights(bound: Callable[[float], float]) -> Callable[[np.ndarray, float], float]:
+    """PAC-Bayes bounds rest on the members' losses, not on the predictor's own."""
+    return lambda _, delta: bound(delta)
+
+
+def _variants(optimized: np.ndarray, options: Options) -> dict[str, np.ndarray]:
+    variants = {"uniform": np.full(len(optimized), 1 / len(optimized)), "optimized": optimized}
+    given = options.given_weights()
+    return variants if given is None else {**variants, "given": given}
+
+
+def _vote_claims(scores: Scores, options: Options) -> list[Claim]:
+    joint = JointErrors.of(scores.errors)
+    optimized = optimal_weights(joint, options.delta)
+    claims = []
+    for name in VOTE_BOUNDS:
+        labels = {"uniform": "vote", "optimized": f"vote_{name}", "given": "vote_given"}
+        for variant, rho in _variants(optimized[name], options).items():
+            voter = Predictor("classification", tuple(rho), rule="vote")
+            bound = _for_any_weights(partial(vote_bound, name, joint, rho))
+            claims.append(Claim(name, variant, "zero_one", labels[variant], voter, bound))
+    return claims
+
+
+def _in_words(claim: Claim) -> str:
+    predictor = claim.predictor
+    words = [predictor.rule, _WEIGHTS_IN_WORDS[claim.variant]]
+    if predictor.temperature != 1 and claim.loss != "zero_one":
+        words.append(f"temperature {predictor.temperature:.2f}")
+    if predictor.floor:
+        words.append(f"floor {predictor.floor:.2g}")
+    if predictor.clip:
+        words.append("clipped to [{:g}, {:g}]".format(*predictor.clip))
+    return ", ".join(words)

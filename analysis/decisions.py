@@ -1,0 +1,162 @@
+"""Learns weights, a temperature and a subset on one set of examples, to be judged on another."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from scipy.optimize import minimize_scalar
+from scipy.special import logsumexp
+
+from analysis.bounds.majority_vote import JointErrors, minimise_moment_bound, second_order
+from analysis.metrics import paired_difference, summarise
+from analysis.outcomes import Outcome
+from analysis.predictions import Predictions
+from analysis.predictor import Predictor
+from analysis.scores import Scan, Scores, pick, scan
+from analysis.simplex import minimise_over_weights
+from analysis.subsets import leave_one_out, smallest_subset, subset_losses
+
+MIN_FIT_EXAMPLES = 8
+# The temperature needs whole probability rows, so it sees at most this many numbers.
+TEMPERATURE_VALUES = 1 << 24
+
+
+@dataclass(frozen=True, eq=False)
+class FitSet:
+    """The examples that decisions may look at, and the analysed ones left to judge them.
+
+    Attributes:
+        origin: "validation", or "fifth" for a random fifth of the analysed examples.
+        sample: [M, n, C] log-probabilities of some of the examples, with `sample_labels`.
+        judged: Positions among the analysed examples.
+    """
+
+    origin: str
+    scores: Scores
+    sample: np.ndarray | None
+    sample_labels: np.ndarray
+    judged: np.ndarray
+
+
+def scan_and_set_aside(
+    predictions: Predictions, validation: Predictions | None
+) -> tuple[Scan, FitSet | None]:
+    """Scans the predictions and picks the examples to fit on, without looking at any of them."""
+    everything = np.arange(predictions.examples)
+    if validation is not None and validation.examples >= MIN_FIT_EXAMPLES:
+        keep = _sample(validation, _shuffled(validation))
+        whole, fit = scan(predictions), scan(validation, keep)
+        return whole, FitSet(
+            "validation", fit.scores, fit.kept, validation.labels[keep], everything
+        )
+    fifth = _shuffled(predictions)[: predictions.examples // 5]
+    if predictions.split == "train" or len(fifth) < MIN_FIT_EXAMPLES:
+        return scan(predictions), None
+    keep = _sample(predictions, fifth)
+    whole, rest = scan(predictions, keep), np.setdiff1d(everything, fifth)
+    return whole, FitSet(
+        "fifth", whole.scores.take(fifth), whole.kept, predictions.labels[keep], rest
+    )
+
+
+def learn(
+    fit: FitSet, uniform: Predictor, tolerance: float, delta: float
+) -> tuple[dict[str, Predictor], dict[str, Any]]:
+    """The learned predictors by name, and the part of `decisions` that describes them."""
+    scores, losses = fit.scores, subset_losses(fit.scores)
+    chosen, exhaustive = smallest_subset(losses, scores.size, tolerance)
+    weighted = replace(uniform, weights=tuple(fit_weights(scores, delta)))
+    predictors = {
+        "weighted": weighted,
+        "subset": replace(uniform, weights=tuple(chosen / chosen.sum())),
+    }
+    if fit.sample is not None:
+        for name, predictor in (("weighted", weighted), ("calibrated", uniform)):
+            pooled = predictor.combine(fit.sample).log_probabilities
+            assert pooled is not None
+            temperature = fit_temperature(pooled, fit.sample_labels)
+            predictors[name] = replace(predictor, temperature=temperature)
+    return predictors, {
+        "fitted_on": fit.origin,
+        "fitted_examples": scores.examples,
+        "judged_examples": len(fit.judged),
+        "weights": list(weighted.weights),
+        "temperature": predictors["calibrated"].temperature if fit.sample is not None else None,
+        "subset": {
+            "members": np.flatnonzero(chosen).tolist(),
+            "tolerance": tolerance,
+            "exhaustive": exhaustive,
+        },
+        "leave_one_out": leave_one_out(losses, scores.size),
+    }
+
+
+def judge(outcomes: dict[str, Outcome], judged: np.ndarray, loss: str) -> dict[str, Any]:
+    """Each learned predictor against the uniform one, on examples that it has not seen."""
+    reference = outcomes["uniform"][loss][judged]
+    verdicts = {}
+    for name in ("uniform", "calibrated", "weighted", "subset"):
+        if name in outcomes:
+            outcome = {key: values[judged] for key, values in outcomes[name].items()}
+            verdicts[name] = {
+                "loss": float(outcome[loss].mean()),
+                **summarise(outcome),
+                "change": paired_difference(outcome[loss], reference),
+            }
+    return verdicts
+
+
+def fit_weights(scores: Scores, delta: float) -> np.ndarray:
+    """Minimises the negative log-likelihood plus 2 KL(rho || uniform) / n.
+
+    The penalty keeps weights from chasing a small sample. Squared loss counts as a Gaussian
+    likelihood of unknown variance. Votes have no likelihood, so they minimise the tandem bound.
+    """
+    if scores.loss == "zero_one":
+        joint = JointErrors.of(scores.errors)
+        return minimise_moment_bound(second_order, joint.pairs, joint.examples, delta)
+    features = scores.features()
+    gram = features @ features.T
+    if not gram.any():
+        return scores.uniform
+
+    def objective(rho: np.ndarray, log_ratio: np.ndarray) -> tuple[float, np.ndarray]:
+        if scores.loss == "squared":
+            total = max(rho @ gram @ rho, 1e-12 * gram.trace())
+            value, gradient = np.log(total) / 2, gram @ rho / total
+        else:
+            mixed = np.maximum(rho @ features, 1e-100)
+            value, gradient = -np.log(mixed).mean(), -features @ (1 / mixed) / len(mixed)
+        penalty = 2 * log_ratio / scores.examples
+        return float(value + rho @ penalty), gradient + penalty
+
+    return minimise_over_weights(objective, scores.size)
+
+
+def fit_temperature(log_probs: np.ndarray, labels: np.ndarray) -> float:
+    """Minimises the NLL of softmax(log_probs / T), under the prior ln T ~ N(0, 1/4).
+
+    Without the prior, a sample with no mistakes would drive T to zero. Examples whose true class
+    has probability 0 are left out, as no temperature helps them.
+    """
+    true_logs = pick(log_probs, labels)
+    possible = np.isfinite(true_logs)
+    if not possible.any():
+        return 1.0
+    log_probs, true_logs = log_probs[possible], true_logs[possible]
+
+    def objective(log_temperature: float) -> float:
+        scale = np.exp(-log_temperature)
+        losses = logsumexp(log_probs * scale, axis=1) - true_logs * scale
+        return float(losses.sum() + 2 * log_temperature**2)
+
+    return float(np.exp(minimize_scalar(objective, bounds=(-3, 3), method="bounded").x))
+
+
+def _shuffled(predictions: Predictions) -> np.ndarray:
+    return np.random.default_rng(0).permutation(predictions.examples)
+
+
+def _sample(predictions: Predictions, shuffled: np.ndarray) -> np.ndarray:
+    room = TEMPERATURE_VALUES // (predictions.size * len(predictions.names))
+    return np.sort(shuffled[: max(MIN_FIT_EXAMPLES, room)])

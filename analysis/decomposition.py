@@ -1,0 +1,143 @@
+"""ensemble loss <= alpha * (mean member loss - diversity), at any member weights rho.
+
+From Ortega, Cabañas and Masegosa (AISTATS 2022, arXiv:2110.13786). Diversity is the mean over
+examples of the rho-weighted variance over members of a feature f, which depends on the loss.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from analysis.predictor import Predictor
+
+
+@dataclass(frozen=True, eq=False)
+class Decomposition:
+    """One loss, taken apart. `diversity` equals `total_variance - mean_covariance`."""
+
+    ensemble: float
+    members: np.ndarray
+    member_mean: float
+    diversity: float
+    total_variance: float
+    mean_covariance: float
+    alpha: int = 1
+    diversity_tight: float | None = None
+
+    @property
+    def bound(self) -> float:
+        return self.alpha * max(0.0, self.member_mean - self.diversity)
+
+    def to_dict(self) -> dict[str, Any]:
+        best = float(self.members.min())
+        # Identical members must not "beat" each other by a rounding error.
+        to_beat = best * (1 - 1e-9)
+        tight = {}
+        if self.diversity_tight is not None:
+            tight = {
+                "diversity_tight": self.diversity_tight,
+                "bound_tight": self.member_mean - self.diversity_tight,
+            }
+        return {
+            "ensemble": self.ensemble,
+            "member_mean": self.member_mean,
+            "diversity": self.diversity,
+            "bound": self.bound,
+            **tight,
+            "alpha": self.alpha,
+            "members": self.members.tolist(),
+            "total_variance": self.total_variance,
+            "mean_covariance": self.mean_covariance,
+            "best_member": {
+                "index": int(self.members.argmin()),
+                "loss": best,
+                "beaten": self.ensemble < to_beat,
+                # The paper's corollary: member mean - best / alpha < diversity.
+                "beaten_by_bound": self.bound < to_beat,
+            },
+        }
+
+
+def squared(residuals: np.ndarray, rho: np.ndarray) -> Decomposition:
+    """Squared loss of the average, for which the bound is an equality.
+
+    Args:
+        residuals: [M, N] or [M, N, D] predictions minus targets; D targets are averaged.
+    """
+    flat = residuals.reshape(len(rho), -1)
+    return _decompose(float(np.mean((rho @ flat) ** 2)), (flat**2).mean(axis=1), flat, rho)
+
+
+def cross_entropy(true_logs: np.ndarray, rho: np.ndarray) -> Decomposition:
+    """Cross-entropy of the averaged probabilities, from [M, N] true-class log-probabilities.
+
+    With q_i = p_i / max_j p_j over the members that have weight, f_i = q_i / sqrt(2). The tight
+    term is E[g(t) Var(q)], where t is the weighted mean of q.
+    """
+    peak = true_logs[rho > 0].max(axis=0)
+    scaled = np.exp(np.minimum(true_logs - peak, 0))
+    mean = rho @ scaled
+    tight = float(np.mean(_tight_term(mean, rho @ (scaled - mean) ** 2)))
+    ensemble = -float(np.mean(np.log(mean) + peak))
+    losses = -true_logs.mean(axis=1)
+    return _decompose(max(0.0, ensemble), losses, scaled / np.sqrt(2), rho, tight=tight)
+
+
+def zero_one(votes: np.ndarray, labels: np.ndarray, rho: np.ndarray) -> Decomposition:
+    """Error rate of the hard vote of [M, N] class indices; f_i is 1 where member i errs."""
+    errors = (votes != labels).astype(np.float64)
+    voter = Predictor("classification", tuple(rho), rule="vote")
+    ensemble = float(np.mean(vote_winners(voter, votes) != labels))
+    return _decompose(ensemble, errors.mean(axis=1), errors, rho, alpha=4)
+
+
+def vote_winners(voter: Predictor, votes: np.ndarray) -> np.ndarray:
+    """[N] classes that `voter` picks, counted a slice at a time because C may be large."""
+    classes = int(votes.max()) + 1
+    step = max(1, (1 << 20) // classes)
+    slices = (votes[:, start : start + step] for start in range(0, votes.shape[1], step))
+    return np.concatenate([voter.count_votes(part, classes).prediction for part in slices])
+
+
+def cross_entropy_features(true_logs: np.ndarray) -> np.ndarray:
+    """[M, N] f_i = p_i / (sqrt(2) max_j p_j), with the maximum over all members."""
+    return np.exp(true_logs - true_logs.max(axis=0)) / np.sqrt(2)
+
+
+def pairwise_diversity(features: np.ndarray) -> np.ndarray:
+    """[M, M] E[(f_i - f_j)^2] / 2, whose rho_i rho_j weighted sum is the diversity."""
+    centred = features - features.mean(axis=0)  # Keeps tiny differences from cancelling.
+    gram = centred @ centred.T / features.shape[1]
+    return np.maximum(np.add.outer(gram.diagonal(), gram.diagonal()) / 2 - gram, 0)
+
+
+def _tight_term(mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    """g(t) * variance, for g(t) = ln(t)/(1-t)^2 + 1/(t(1-t)); near t = 1 a series that errs low."""
+    gap = 1 - mean
+    series = 1 / 2 + 2 * gap / 3 + 3 * gap**2 / 4 + 4 * gap**3 / 5
+    with np.errstate(divide="ignore", invalid="ignore"):
+        exact = variance * np.log(mean) / gap**2 + variance / mean / gap
+    return np.where(gap < 1e-3, series * variance, exact)
+
+
+def _decompose(
+    ensemble: float,
+    losses: np.ndarray,
+    features: np.ndarray,
+    rho: np.ndarray,
+    alpha: int = 1,
+    tight: float | None = None,
+) -> Decomposition:
+    mean = rho @ features
+    return Decomposition(
+        ensemble=ensemble,
+        members=losses,
+        member_mean=float(rho @ losses),
+        diversity=float(np.mean(rho @ (features - mean) ** 2)),
+        total_variance=float(np.mean(rho @ (features - mean.mean()) ** 2)),
+        # sum_ij rho_i rho_j Cov(f_i, f_j) is the variance of the weighted mean.
+        mean_covariance=float(mean.var()),
+        alpha=alpha,
+        diversity_tight=tight,
+    )

@@ -1,0 +1,135 @@
+"""Warnings in plain words."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from scipy.special import entr
+
+from analysis.decomposition import pairwise_diversity
+from analysis.scores import ZERO_PROBABILITY, Scan, Scores
+from analysis.wording import LOSS_NAMES, counted, listing, loss_value
+
+# With fewer examples, luck would set off the warnings about members.
+FEW_EXAMPLES = 30
+
+Found = Iterator[tuple[str, str]]
+
+
+def find_warnings(facts: dict[str, Any], scan: Scan, notes: list[str]) -> list[dict[str, str]]:
+    """Each warning's stable `code` and its `message`."""
+    scores = scan.scores
+    found = [("input", note) for note in notes]
+    found += _identical(facts, scores)
+    if scores.examples >= FEW_EXAMPLES:
+        found += [*_at_chance(facts, scores), *_cancelling(facts, scores), *_lost_diversity(facts)]
+    found += _about_the_data(facts, scan)
+    return [{"code": code, "message": message} for code, message in found]
+
+
+def _constant_loss(scores: Scores) -> float:
+    """The main loss of the best prediction that ignores the input."""
+    if scores.loss == "squared":
+        return float(scores.labels.var(axis=0).mean())
+    shares = np.bincount(scores.labels) / scores.examples
+    return float(entr(shares).sum() if scores.loss == "cross_entropy" else 1 - shares.max())
+
+
+def _at_chance(facts: dict[str, Any], scores: Scores) -> Found:
+    constant = _constant_loss(scores)
+    useless = np.array(facts["losses"][scores.loss]["members"]) >= 0.98 * constant
+    guess = "the mean"
+    if scores.loss != "squared":
+        guess = "the commonest class"
+        commonest = np.bincount(scores.labels).max() / scores.examples
+        noise = 2 * np.sqrt(commonest * (1 - commonest) / scores.examples)
+        inaccurate = 1 - scores.errors.mean(axis=1) <= commonest + noise
+        # With rare classes, a member can rank well and still never beat the commonest class.
+        useless = inaccurate & useless if scores.loss == "cross_entropy" else inaccurate
+    if constant > 0 and useless.any():
+        names = listing([facts["members"][index] for index in np.flatnonzero(useless)])
+        message = (
+            f"At chance, no better than always predicting {guess}: {names}. Check that "
+            "training worked, and that rows and classes are in the labels' order."
+        )
+        yield "at_chance", message
+
+
+def _identical(facts: dict[str, Any], scores: Scores) -> Found:
+    outputs = scores.true_logs if scores.loss == "cross_entropy" else scores.features()
+    scale = (outputs**2).mean(axis=1)
+    same = (pairwise_diversity(outputs) <= 1e-12 * scale) & (scale > 0)
+    if scores.loss != "squared":
+        same &= np.array(facts["pairwise"]["disagreement"]) == 0
+    groups = sorted({tuple(np.flatnonzero(row)) for row in same if row.sum() > 1})
+    if groups:
+        names = "; ".join(listing([facts["members"][i] for i in group]) for group in groups[:5])
+        message = (
+            f"Identical predictions: {names}. A copy adds no diversity. Was a seed shared, or a "
+            "file given twice?"
+        )
+        yield "identical_members", message
+
+
+def _cancelling(facts: dict[str, Any], scores: Scores) -> Found:
+    parts = facts["losses"][scores.loss]
+    typical, whole = float(np.median(parts["members"])), parts["ensemble"]
+    cancels = typical > 2 * whole and typical > _constant_loss(scores) / 2
+    if scores.loss == "squared":
+        # Even independent errors cannot cut the loss by more than a factor M.
+        cancels = cancels or whole * scores.size < 0.7 * parts["member_mean"]
+    else:
+        # Overconfidence alone also raises the members' cross-entropy, so ask for mistakes too.
+        error = 1 - facts["metrics"]["ensemble"]["accuracy"]
+        cancels = cancels and np.median(facts["losses"]["zero_one"]["members"]) > 1.5 * error + 0.05
+    if cancels:
+        message = (
+            f"The members mostly cancel each other's errors: {LOSS_NAMES[scores.loss]} is "
+            f"{loss_value(scores.loss, typical)} for a typical member and "
+            f"{loss_value(scores.loss, whole)} together. Use none of them alone, and compare "
+            "with members trained independently (objective.diversity=0)."
+        )
+        yield "cancelling_members", message
+
+
+def _lost_diversity(facts: dict[str, Any]) -> Found:
+    if facts["train"] is None:
+        return
+    loss = facts["loss"]
+    train, held_out = facts["train"]["losses"][loss], facts["losses"][loss]
+    if train["diversity"] > max(2 * held_out["diversity"], 0.02 * held_out["member_mean"]):
+        message = (
+            f"Diversity is {loss_value(loss, train['diversity'])} on train but only "
+            f"{loss_value(loss, held_out['diversity'])} on {facts['split']}: the members learned "
+            "to differ on the training examples, and that does not carry over."
+        )
+        yield "diversity_does_not_carry_over", message
+
+
+def _about_the_data(facts: dict[str, Any], scan: Scan) -> Found:
+    scores = scan.scores
+    if scan.zeros:
+        message = (
+            f"In {counted(scan.zeros, 'prediction')}, a member gave the true class probability "
+            f"0. Cross-entropy would be infinite, so each counts as {ZERO_PROBABILITY:g}. Error "
+            "rates and certificates do not depend on that."
+        )
+        yield "zero_probability", message
+    if scan.rescaled:
+        message = (
+            f"Rescaled {counted(scan.rescaled, 'row')} of probabilities that summed to nearly, "
+            "but not exactly, 1."
+        )
+        yield "rescaled", message
+    if scores.loss == "cross_entropy":
+        absent = np.flatnonzero(np.bincount(scores.labels, minlength=len(facts["names"])) == 0)
+        if len(absent):
+            message = (
+                f"No {facts['split']} example is of class "
+                f"{listing([facts['names'][index] for index in absent])}, so these figures say "
+                "nothing about how such examples fare."
+            )
+            yield "missing_class", message
+    if scores.examples < FEW_EXAMPLES:
+        count = counted(scores.examples, f"{facts['split']} example")
+        yield "few_examples", f"With only {count}, every figure is rough."

@@ -1,0 +1,68 @@
+"""Runs predictors over the examples, through the same code as `ensemblage predict`."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+import numpy as np
+
+from analysis.decomposition import vote_winners
+from analysis.predictions import Predictions
+from analysis.predictor import Predictor, floored
+from analysis.scores import Scores, describe, finite_logs, pick, probabilities
+
+# Arrays over the examples: each loss that applies by its name, and what the metrics need.
+Outcome = dict[str, np.ndarray]
+
+
+def evaluate(
+    predictors: dict[str, Predictor], predictions: Predictions, scores: Scores
+) -> dict[str, Outcome]:
+    """Each predictor's outcome on every example, in one pass over the outputs."""
+    # A floor changes only the last step, so it shares the work of its unfloored predictor.
+    distinct = list(dict.fromkeys(replace(each, floor=0.0) for each in predictors.values()))
+    if scores.loss == "squared":
+        found = {each: _of_values(each, scores) for each in distinct}
+    else:
+        averages = [each for each in distinct if each.rule == "average"]
+        found = _of_probabilities(averages, predictions) if averages else {}
+        for voter in (each for each in distinct if each.rule == "vote"):
+            found[voter] = {"zero_one": vote_winners(voter, scores.answers) != scores.labels}
+    outcomes = {}
+    for name, predictor in predictors.items():
+        outcome = found[replace(predictor, floor=0.0)]
+        if predictor.floor:
+            logs = floored(outcome["true_logs"], predictor.floor, len(predictions.names))
+            outcome = {"zero_one": outcome["zero_one"], "cross_entropy": -logs}
+        outcomes[name] = outcome
+    return outcomes
+
+
+def _of_values(predictor: Predictor, scores: Scores) -> Outcome:
+    residuals = predictor.combine(scores.answers).prediction - scores.labels
+    return {"squared": (residuals**2).mean(axis=1), "residuals": residuals}
+
+
+def _of_probabilities(
+    predictors: list[Predictor], predictions: Predictions
+) -> dict[Predictor, Outcome]:
+    pieces: dict[Predictor, dict[str, list]] = {each: defaultdict(list) for each in predictors}
+    for part, chunk in predictions.chunks():
+        logs, _, _ = probabilities(chunk, predictions, part.start)
+        labels = predictions.labels[part]
+        for predictor in predictors:
+            combined = predictor.combine(logs)
+            pooled = combined.log_probabilities
+            assert pooled is not None
+            true_logs = pick(pooled, labels)
+            piece = {
+                "zero_one": combined.prediction != labels,
+                "cross_entropy": -finite_logs(true_logs),
+                "true_logs": true_logs,
+                **describe(pooled, np.exp(pooled), combined.prediction, labels),
+            }
+            for name, values in piece.items():
+                pieces[predictor][name].append(values)
+    return {
+        predictor: {name: np.concatenate(parts) for name, parts in outcome.items()}
+        for predictor, outcome in pieces.items()
+    }

@@ -1,0 +1,102 @@
+"""The report on one ensemble: what goes where."""
+
+import math
+from typing import Any
+
+from analysis.report import plots
+from analysis.report.page import Section, render_page
+from analysis.tables import Table, every_table
+from analysis.wording import LOSS_NAMES, confidence, counted, number, percent, printable
+
+QUESTIONS = {
+    "risk": "How bad can it be?",
+    "gain": "Does it beat one model?",
+    "members": "Which members matter?",
+}
+
+
+def report_page(facts: dict[str, Any], history: list[dict[str, Any]], run: dict[str, Any]) -> str:
+    tables = every_table(facts)
+    certified = [plots.certificates(facts, loss) for loss in reversed(facts["losses"])]
+    sections = [
+        Section(
+            "Where the gain comes from",
+            charts=[plots.decomposition(facts), plots.pairwise(facts)],
+            tables=[tables["decomposition"], tables.get("targets")],
+        ),
+        Section(
+            "Training",
+            charts=plots.training(facts, history, run.get("best_epoch")),
+            tables=[_timing(run), tables.get("training_expression")],
+        ),
+        Section(
+            "Certificates",
+            "Upper bounds on the loss on new data from the same source as the test examples.",
+            charts=certified,
+            tables=[tables.get("direct_certificates"), tables.get("pac_bayes_certificates")],
+        ),
+        Section(
+            "Members and size",
+            charts=[plots.size_curve(facts), plots.contributions(facts)],
+            tables=[tables["members"], tables.get("decisions")],
+        ),
+        Section("Calibration", charts=[plots.reliability(facts), plots.uncertainty(facts)]),
+    ]
+    outputs = len(facts["names"])
+    what = counted(outputs, "target") if facts["task"] == "regression" else f"{outputs:,} classes"
+    examples = counted(facts["examples"], f"{facts['split']} example")
+    return render_page(
+        title=printable(facts["name"], 120),
+        subtitle=f"{counted(facts['size'], 'member')}, {what}, {examples}",
+        figures=_key_figures(facts),
+        verdict=[(question, facts["verdict"][key]) for key, question in QUESTIONS.items()],
+        warnings=[warning["message"] for warning in facts["warnings"]],
+        sections=sections,
+    )
+
+
+def _key_figures(facts: dict[str, Any]) -> list[tuple[str, str]]:
+    metrics, lead, loss = facts["metrics"], facts["lead_certificate"], facts["loss"]
+    sure = f"at {confidence(facts['delta'])} confidence"
+    if loss == "squared":
+        figures = [
+            (number(metrics["ensemble"]["rmse"]), f"{facts['split']} RMSE"),
+            (number(min(each["rmse"] for each in metrics["members"])), "best single member"),
+        ]
+        if lead:
+            figures.append((f"≤ {number(math.sqrt(lead['bound']))}", f"RMSE, {sure}"))
+    else:
+        figures = [
+            (percent(metrics["ensemble"]["accuracy"]), f"{facts['split']} accuracy"),
+            (percent(max(each["accuracy"] for each in metrics["members"])), "best single member"),
+        ]
+        if lead:
+            figures.append((f"≤ {percent(lead['bound'])}", f"error rate, {sure}"))
+    parts = facts["losses"][loss]
+    if facts["size"] > 1 and parts["member_mean"] > 0:
+        change = parts["ensemble"] / parts["member_mean"] - 1
+        figures.append((f"{change:+.1%}", f"{LOSS_NAMES[loss]} against the mean member"))
+    return figures
+
+
+def _timing(run: dict[str, Any]) -> Table | None:
+    timing = run.get("timing")
+    if not isinstance(timing, dict):
+        return None
+    layout = [
+        ("seconds", "seconds", "{:,.1f}"),
+        ("examples_per_second", "examples per second", "{:,.0f}"),
+        ("data_share", "data", "{:.0%}"),
+        ("compute_share", "compute", "{:.0%}"),
+        ("exchange_share", "exchange", "{:.0%}"),
+    ]
+    cells = {
+        heading: form.format(timing[key])
+        for key, heading, form in layout
+        if isinstance(timing.get(key), int | float)
+    }
+    if isinstance(run.get("workers"), list):
+        devices = {str(each.get("device")) for each in run["workers"] if isinstance(each, dict)}
+        cells = {"devices": ", ".join(sorted(devices)), "workers": str(len(run["workers"]))} | cells
+    note = "Data, compute and exchange are shares of a training step's time."
+    return Table("Speed", list(cells), [list(cells.values())], note) if cells else None

@@ -1,0 +1,64 @@
+"""The page that every report is laid out on. All text is escaped; nothing is fetched."""
+
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from analysis.tables import Table
+
+
+@dataclass(frozen=True)
+class Chart:
+    """A picture, as the data URI that `charts.draw` returns."""
+
+    title: str
+    image: str
+    caption: str = ""
+
+
+@dataclass(frozen=True)
+class Section:
+    """Charts, two to a row, and then tables. Entries that are None are left out."""
+
+    title: str
+    intro: str = ""
+    charts: list[Chart | None] = field(default_factory=list)
+    tables: list[Table | None] = field(default_factory=list)
+
+
+def render_page(
+    *,
+    title: str,
+    subtitle: str,
+    figures: list[tuple[str, str]],
+    verdict: list[tuple[str, str]],
+    warnings: list[str],
+    sections: list[Section],
+) -> str:
+    """A whole report. `figures` are (value, label) and `verdict` is (question, answer)."""
+    return render(
+        "page.html",
+        title=title,
+        subtitle=subtitle,
+        figures=figures,
+        verdict=verdict,
+        warnings=warnings,
+        sections=[each for each in sections if any(each.charts) or any(each.tables)],
+    )
+
+
+def render(template: str, **values: Any) -> str:
+    return _environment().get_template(template).render(**values)
+
+
+@cache
+def _environment() -> Environment:
+    return Environment(
+        loader=PackageLoader("analysis.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )

@@ -1,0 +1,256 @@
+"""The charts of one ensemble's report."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator, NullLocator
+
+from analysis.report.charts import (
+    BLUE,
+    GREEN,
+    GREY,
+    INK,
+    ORANGE,
+    draw,
+    heat_map,
+    label_room,
+    tick_format,
+)
+from analysis.report.page import Chart
+from analysis.tables import BOUND_NAMES
+from analysis.wording import LOSS_NAMES, confidence, loss_value, number, percent, printable
+
+Facts = dict[str, Any]
+
+
+def decomposition(facts: Facts) -> Chart:
+    loss = facts["loss"]
+    parts = facts["losses"][loss]
+    mean, whole = parts["member_mean"], parts["ensemble"]
+    diversity = parts.get("diversity_tight", parts["diversity"])
+    bars = [("mean member", 0, mean, GREY), ("diversity", mean - diversity, diversity, GREEN)]
+    if loss != "squared":
+        bars.append(("bound", 0, parts.get("bound_tight", parts["bound"]), ORANGE))
+    bars += [("ensemble", 0, whole, BLUE), ("best member", 0, parts["best_member"]["loss"], GREY)]
+    names, starts, lengths, colours = zip(*bars, strict=True)
+
+    def paint(axes: Axes) -> None:
+        drawn = axes.barh(names, lengths, left=starts, color=colours, height=0.62)
+        axes.bar_label(drawn, [loss_value(loss, length) for length in lengths], padding=4)
+        axes.set_yticks(range(len(names)), names)
+        axes.set(xlim=(0, 1.2 * max(lengths) or 1), xlabel=LOSS_NAMES[loss])
+        axes.xaxis.set_major_formatter(tick_format(loss == "zero_one"))
+        axes.invert_yaxis()
+        axes.grid(axis="x")
+
+    caption = {
+        "squared": "The ensemble's loss is exactly the mean member's minus the diversity.",
+        "cross_entropy": "The ensemble's loss is at most the mean member's minus the diversity "
+        "(here the tight term).",
+        "zero_one": "The vote's error is at most 4 times the mean member's minus the diversity.",
+    }[loss]
+    return Chart("Decomposition", draw(paint, left=label_room(names)), caption)
+
+
+def pairwise(facts: Facts) -> Chart | None:
+    if facts["size"] == 1:
+        return None
+    values = np.array(facts["pairwise"]["diversity"])
+    np.fill_diagonal(values, np.nan)
+    names = [printable(name, 20) for name in facts["members"]]
+    # Cells are narrow, so a common power of ten moves into the caption.
+    largest = float(np.nanmax(values))
+    unit = 10.0 ** (3 * np.floor(np.log10(largest) / 3 + 1 / 3)) if largest > 0 else 1.0
+
+    def paint(axes: Axes) -> None:
+        heat_map(axes, values, names, names, lambda value: f"{value / unit:.3g}")
+        for label in axes.get_xticklabels():
+            label.set(rotation=30, ha="right", rotation_mode="anchor")
+
+    room = label_room(names)
+    scale = "" if unit == 1 else f", in units of {unit:g}"
+    caption = f"Darker pairs differ more{scale}. The mean over all cells, the zero diagonal "
+    caption += "included, is the ensemble's diversity."
+    return Chart("Pairwise diversity", draw(paint, left=room, bottom=0.15 + room / 2), caption)
+
+
+def certificates(facts: Facts, loss: str) -> Chart | None:
+    shown = [each for each in facts["certificate_details"] if each["loss"] == loss]
+    # The table has every variant; here, one bar per PAC-Bayes bound is enough.
+    shown = [e for e in shown if e["name"].startswith("test_set") or e["variant"] == "optimized"]
+    if not shown:
+        return None
+    direct = np.array([each["name"].startswith("test_set") for each in shown])
+    names = [
+        each["predictor"].partition("_")[0] if is_direct else BOUND_NAMES[each["name"]]
+        for each, is_direct in zip(shown, direct, strict=True)
+    ]
+    bounds, rows = np.array([each["bound"] for each in shown]), np.arange(len(shown))
+
+    def paint(axes: Axes) -> None:
+        kinds = ((direct, BLUE, "direct"), (~direct, GREY, "PAC-Bayes, best weights"))
+        for chosen, colour, label in kinds:
+            if chosen.any():
+                drawn = axes.barh(rows[chosen], bounds[chosen], 0.62, color=colour, label=label)
+                axes.bar_label(drawn, [loss_value(loss, b) for b in bounds[chosen]], padding=6)
+        observed = [each["observed"] for each in shown]
+        axes.plot(observed, rows, "D", color=ORANGE, mec="white", mew=0.8, label="observed")
+        axes.set_yticks(rows, names)
+        axes.set(xlim=(0, 1.2 * bounds.max()), xlabel=LOSS_NAMES[loss])
+        axes.xaxis.set_major_formatter(tick_format(loss == "zero_one"))
+        axes.invert_yaxis()
+        axes.grid(axis="x")
+
+    caption = f"Each bar bounds its own predictor at {confidence(facts['delta'])} confidence."
+    image = draw(paint, left=label_room(names))
+    return Chart(f"Certified {LOSS_NAMES[loss]}", image, caption)
+
+
+def size_curve(facts: Facts) -> Chart | None:
+    if facts["size"] == 1:
+        return None
+    curve, loss = facts["size_curve"], facts["loss"]
+    forecast = curve["forecast"]
+    last = forecast["sizes"][1] if forecast else facts["size"]
+
+    def paint(axes: Axes) -> None:
+        sizes = curve["sizes"]
+        band = {"color": BLUE, "alpha": 0.13, "linewidth": 0, "label": "range of subsets"}
+        axes.fill_between(sizes, curve["lowest"], curve["highest"], **band)
+        axes.plot(sizes, curve["mean"], "o-", color=BLUE, label="mean")
+        if forecast:
+            further = np.geomspace(facts["size"], last, 20)
+            predicted = forecast["limit"] + forecast["slope"] / further
+            axes.plot(further, predicted, "--", color=ORANGE, label="forecast")
+        axes.set_xscale("log", base=2)
+        ticks = [2**power for power in range(last.bit_length())] if last > 7 else range(1, last + 1)
+        axes.set_xticks(ticks, [str(tick) for tick in ticks])
+        axes.xaxis.set_minor_locator(NullLocator())
+        axes.yaxis.set_major_formatter(tick_format(loss == "zero_one"))
+        axes.set(xlabel="members", ylabel=LOSS_NAMES[loss])
+        axes.grid(axis="y")
+
+    caption = "No forecast: these members do not behave like independent draws."
+    if forecast:
+        caption = (
+            f"More members like these approach {loss_value(loss, forecast['limit'])}. That is an "
+            "estimate, and training jointly at another size gives other members."
+        )
+    return Chart("Loss against ensemble size", draw(paint), caption)
+
+
+def contributions(facts: Facts) -> Chart | None:
+    if facts["size"] == 1:
+        return None
+    rises, loss = np.array(facts["leave_one_out"]), facts["loss"]
+    order = np.argsort(-rises)
+    caption = "Members to the left of zero make the equally weighted ensemble worse."
+    if len(order) > 16:
+        order = np.concatenate([order[:8], order[-8:]])
+        caption += " These are the 8 most and 8 least useful."
+    names = [printable(facts["members"][index], 20) for index in order]
+
+    def paint(axes: Axes) -> None:
+        colours = [GREEN if rise > 0 else ORANGE for rise in rises[order]]
+        axes.barh(range(len(order)), rises[order], 0.62, color=colours)
+        axes.axvline(0, color=INK, linewidth=0.8)
+        axes.set_yticks(range(len(order)), names)
+        axes.set_xlabel(f"rise in {LOSS_NAMES[loss]} without the member")
+        axes.xaxis.set_major_formatter(tick_format(loss == "zero_one"))
+        axes.invert_yaxis()
+        axes.grid(axis="x")
+
+    return Chart("What each member adds", draw(paint, left=label_room(names)), caption)
+
+
+def reliability(facts: Facts) -> Chart | None:
+    curves = facts["metrics"].get("reliability")
+    if curves is None:
+        return None
+
+    def paint(axes: Axes) -> None:
+        axes.plot([0, 1], [0, 1], ":", color=INK, linewidth=1)
+        for name, colour in (("members", GREY), ("ensemble", BLUE)):
+            bins = curves[name]
+            areas = 8 + 110 * np.sqrt(np.array(bins["examples"]) / sum(bins["examples"]))
+            points = bins["confidence"], bins["accuracy"]
+            axes.plot(*points, color=colour, linewidth=1.2, label=name)
+            axes.scatter(*points, areas, color=colour, zorder=3, clip_on=False)
+        axes.set(xlim=(0, 1.02), ylim=(0, 1.03), xlabel="confidence", ylabel="accuracy")
+        axes.grid()
+
+    metrics = facts["metrics"]
+    typical = float(np.mean([member["ece"] for member in metrics["members"]]))
+    caption = (
+        "Points below the diagonal are overconfident; larger ones hold more examples. ECE is "
+        f"{percent(metrics['ensemble']['ece'])}, against {percent(typical)} for the mean member."
+    )
+    return Chart("Reliability", draw(paint), caption)
+
+
+def uncertainty(facts: Facts) -> Chart | None:
+    split = facts["metrics"].get("uncertainty")
+    if facts["loss"] != "cross_entropy":
+        return None
+    names = ["aleatoric", "epistemic", "total"]
+
+    def paint(axes: Axes) -> None:
+        lengths, starts = [split[name] for name in names], [0, split["aleatoric"], 0]
+        drawn = axes.barh(range(3), lengths, 0.5, left=starts, color=[GREY, GREEN, BLUE])
+        axes.bar_label(drawn, [number(length) for length in lengths], padding=4)
+        axes.set_yticks(range(3), names)
+        axes.set(xlim=(0, 1.2 * split["total"] or 1), xlabel="entropy (nats)")
+        axes.invert_yaxis()
+        axes.grid(axis="x")
+
+    caption = "Aleatoric is the doubt each member has; epistemic is what their disagreement adds."
+    return Chart("Uncertainty", draw(paint, left=label_room(names)), caption)
+
+
+def training(facts: Facts, history: list[Facts], best_epoch: Any) -> list[Chart | None]:
+    """Loss and diversity by epoch."""
+
+    def chart(title: str, lines: list[tuple[str, str]], unit: str) -> Chart | None:
+        series = [
+            (split, key, colour, points)
+            for key, colour in lines
+            for split in ("validation", "train")
+            if len(points := _series(history, split, key))
+        ]
+        if not series:
+            return None
+
+        def paint(axes: Axes) -> None:
+            for split, key, colour, points in series:
+                first = len(lines) > 1 and split == series[0][0]
+                label = key.replace("member_mean", "mean member") if first else None
+                style = ("-" if split == "validation" else "--") + ("o" if len(points) < 4 else "")
+                axes.plot(*points.T, style, color=colour, label=label if len(lines) > 1 else split)
+            if isinstance(best_epoch, int):
+                axes.axvline(best_epoch, color=GREY, linewidth=1, label="epoch kept")
+            # The first epochs can be so high that they flatten the rest.
+            later = max(points[len(points) // 10 :, 1].max() for *_, points in series)
+            top = min(1.5 * later, 1.05 * max(points[:, 1].max() for *_, points in series))
+            axes.set(ylim=(0, top if top > 0 else 1), xlabel="epoch", ylabel=unit)
+            axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
+            axes.yaxis.set_major_formatter(tick_format())
+            axes.grid(axis="y")
+
+        return Chart(title, draw(paint), "Solid lines are validation; dashed lines are train.")
+
+    losses = [("ensemble", BLUE), ("member_mean", ORANGE)]
+    return [
+        chart("Loss by epoch", losses, LOSS_NAMES[facts["loss"]]),
+        chart("Diversity by epoch", [("diversity", GREEN)], "diversity"),
+    ]
+
+
+def _series(history: list[Facts], split: str, key: str) -> np.ndarray:
+    points = [
+        (line.get("epoch"), line[split].get(key))
+        for line in history
+        if isinstance(line.get(split), dict)
+    ]
+    numeric = [point for point in points if all(isinstance(x, int | float) for x in point)]
+    return np.array([point for point in numeric if np.isfinite(point).all()], dtype=float)

@@ -1,0 +1,215 @@
+"""One checked pass over the predictions, keeping a few numbers per member and example."""
+
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+
+from analysis import decomposition
+from analysis.errors import AnalysisError
+from analysis.predictions import Predictions
+
+# What a true-class probability of exactly 0 counts as, so that cross-entropy stays finite.
+ZERO_PROBABILITY = 1e-12
+# Rows further than this from summing to 1 are refused; nearer ones were rounded on saving.
+SUM_TOLERANCE = 0.03
+LARGEST_VALUE = 1e60
+
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """What the losses depend on.
+
+    Attributes:
+        loss: The main loss: "cross_entropy", "zero_one" (only votes are known) or "squared".
+        labels: [N] class indices or [N, D] targets.
+        answers: [M, N] each member's top class, or [M, N, D] its values.
+        true_logs: [M, N] log-probabilities of the true class; [M, 0] without probabilities.
+    """
+
+    loss: str
+    labels: np.ndarray
+    answers: np.ndarray
+    true_logs: np.ndarray
+
+    @property
+    def size(self) -> int:
+        return len(self.answers)
+
+    @property
+    def examples(self) -> int:
+        return len(self.labels)
+
+    @property
+    def uniform(self) -> np.ndarray:
+        return np.full(self.size, 1 / self.size)
+
+    @property
+    def errors(self) -> np.ndarray:
+        """[M, N] whether each member is wrong, or [M, N, D] by how much."""
+        return self.answers - self.labels if self.loss == "squared" else self.answers != self.labels
+
+    def take(self, examples: np.ndarray) -> Self:
+        true_logs = self.true_logs[:, examples] if self.true_logs.size else self.true_logs
+        return type(self)(self.loss, self.labels[examples], self.answers[:, examples], true_logs)
+
+    def features(self) -> np.ndarray:
+        """The f whose variance over members is the main loss's diversity, one row per member."""
+        if self.loss == "cross_entropy":
+            return decomposition.cross_entropy_features(self.true_logs)
+        return self.errors.reshape(self.size, -1).astype(np.float64)
+
+    def member_losses(self, member: int) -> np.ndarray:
+        """[N] main losses of one member."""
+        if self.loss == "cross_entropy":
+            return -self.true_logs[member]
+        if self.loss == "squared":
+            return ((self.answers[member] - self.labels) ** 2).mean(axis=1)
+        return (self.answers[member] != self.labels).astype(np.float64)
+
+    def decompose(self, rho: np.ndarray) -> dict[str, dict]:
+        """Every loss that applies, the main one first."""
+        if self.loss == "squared":
+            return {"squared": decomposition.squared(self.errors, rho).to_dict()}
+        losses = {}
+        if self.loss == "cross_entropy":
+            losses["cross_entropy"] = decomposition.cross_entropy(self.true_logs, rho).to_dict()
+        losses["zero_one"] = decomposition.zero_one(self.answers, self.labels, rho).to_dict()
+        return losses
+
+
+@dataclass(eq=False)
+class Scan:
+    """The scores, and what else the pass learned from the members' probabilities.
+
+    Attributes:
+        shapes: "confidence", "brier" and "entropy", each [M, N].
+        kept: [M, n, C] log-probabilities of the examples that were asked for.
+        zeros: How many true-class probabilities were exactly 0.
+        rescaled: How many rows had to be rescaled to sum to 1.
+    """
+
+    scores: Scores
+    shapes: dict[str, np.ndarray] = field(default_factory=dict)
+    kept: np.ndarray | None = None
+    zeros: int = 0
+    rescaled: int = 0
+
+
+def scan(predictions: Predictions, keep: np.ndarray | None = None) -> Scan:
+    """Checks and summarises the predictions; `keep` is a sorted array of example positions."""
+    _check_labels(predictions)
+    size, labels = predictions.size, predictions.labels
+    if predictions.kind in ("votes", "values"):
+        answers = predictions.outputs()
+        _refuse(~(np.abs(answers) < LARGEST_VALUE), "is NaN, infinite or huge", predictions)
+        if predictions.kind == "values":
+            return Scan(Scores("squared", labels, answers.astype(np.float64), np.empty((size, 0))))
+        classes = len(predictions.names)
+        outside = (answers < 0) | (answers >= classes) | (answers % 1 != 0)
+        _refuse(outside, f"is not a class index from 0 to {classes - 1}", predictions)
+        return Scan(Scores("zero_one", labels, answers.astype(np.int32), np.empty((size, 0))))
+
+    shape = (size, predictions.examples)
+    scores = Scores("cross_entropy", labels, np.empty(shape, np.int32), np.empty(shape))
+    result = Scan(scores)
+    if keep is not None:
+        result.kept = np.empty((size, len(keep), len(predictions.names)))
+    for part, chunk in predictions.chunks():
+        logs, probs, rescaled = probabilities(chunk, predictions, part.start)
+        result.rescaled += rescaled
+        scores.answers[:, part] = votes = logs.argmax(axis=2)
+        scores.true_logs[:, part] = pick(logs, labels[part])
+        for name, values in describe(logs, probs, votes, labels[part]).items():
+            if name not in result.shapes:
+                result.shapes[name] = np.empty(shape, np.float32)
+            result.shapes[name][:, part] = values
+        if keep is not None and result.kept is not None:
+            first, last = np.searchsorted(keep, [part.start, part.stop])
+            result.kept[:, first:last] = logs[:, keep[first:last] - part.start]
+    result.zeros = int(np.isneginf(scores.true_logs).sum())
+    scores.true_logs[:] = finite_logs(scores.true_logs)
+    return result
+
+
+def probabilities(
+    chunk: np.ndarray, predictions: Predictions, start: int
+) -> tuple[np.ndarray, np.ndarray, int]:
+    """Checked float64 log-probabilities and probabilities, and how many rows were rescaled."""
+    chunk = chunk.astype(np.float64)
+    with np.errstate(all="ignore"):
+        logs, probs = (
+            (np.log(chunk), chunk) if predictions.kind == "probs" else (chunk, np.exp(chunk))
+        )
+        totals = np.einsum("mnc->mn", probs)
+    drift = np.abs(totals - 1)
+    if not (drift.max() <= SUM_TOLERANCE and probs.min() >= 0):
+        _refuse(np.isnan(chunk), "is NaN", predictions, start)
+        hint = "Are these logits? Name the array `logits`, or pass --kind logits"
+        _refuse(probs < 0, f"has a negative probability. {hint}", predictions, start)
+        off = drift > SUM_TOLERANCE
+        _refuse(off, f"sums to {totals[off][0]:.4g}, not 1. {hint}", predictions, start)
+    rounded = drift > 1e-5
+    if rounded.any():
+        probs[rounded] /= totals[rounded][:, None]
+        logs[rounded] -= np.log(totals[rounded])[:, None]
+    return logs, probs, int(rounded.sum())
+
+
+def pick(values: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """values[..., n, classes[..., n]]."""
+    index = np.broadcast_to(classes, values.shape[:-1])[..., None]
+    return np.take_along_axis(values, index, axis=-1)[..., 0]
+
+
+def finite_logs(true_logs: np.ndarray) -> np.ndarray:
+    return np.where(
+        np.isneginf(true_logs), np.log(ZERO_PROBABILITY), np.clip(true_logs, -LARGEST_VALUE, 0)
+    )
+
+
+def describe(
+    logs: np.ndarray, probs: np.ndarray, top: np.ndarray, labels: np.ndarray
+) -> dict[str, np.ndarray]:
+    """Confidence, Brier score and entropy of each distribution along the last axis."""
+    return {
+        "confidence": pick(probs, top),
+        "brier": np.einsum("...c,...c->...", probs, probs) - 2 * pick(probs, labels) + 1,
+        "entropy": -np.einsum("...c,...c->...", probs, np.maximum(logs, -1e3)),
+    }
+
+
+def _refuse(wrong: np.ndarray, problem: str, predictions: Predictions, start: int = 0) -> None:
+    if wrong.any():
+        member, example = np.unravel_index(wrong.argmax(), wrong.shape)[:2]
+        raise AnalysisError(
+            f"The prediction of member {predictions.members[member]!r} for example "
+            f"{start + example} (counting from 0) {problem}."
+        )
+
+
+def _check_labels(predictions: Predictions) -> None:
+    labels, classes = predictions.labels, len(predictions.names)
+    if not len(labels):
+        raise AnalysisError("The predictions hold no examples.")
+    unusable = ~(np.abs(labels) < LARGEST_VALUE)
+    if unusable.any():
+        raise AnalysisError(
+            f"The label of example {np.argwhere(unusable)[0, 0]} (counting from 0) is NaN, "
+            "infinite or huge."
+        )
+    if predictions.task == "regression":
+        return
+    if labels.dtype.kind not in "iu":
+        raise AnalysisError(f"Labels must be class indices, but they are {labels.dtype}.")
+    low, high = labels.min(), labels.max()
+    if low >= 1 and high == classes:
+        raise AnalysisError(
+            f"Labels run from {low} to {high} for {classes} classes, so they seem to start at 1. "
+            "Subtract 1: classes are counted from 0."
+        )
+    if low < 0 or high >= classes:
+        raise AnalysisError(
+            f"Label {low if low < 0 else high} is out of range: the predictions have {classes} "
+            f"classes, 0 to {classes - 1}."
+        )

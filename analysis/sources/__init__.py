@@ -1,0 +1,1 @@
+"""Readers that bring predictions from any framework into one shape."""

@@ -1,0 +1,254 @@
+"""Arrays in memory, and the .npz and .npy files that hold them."""
+
+import os
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from tokenize import TokenError
+from typing import Any
+
+import numpy as np
+from scipy.special import log_expit, log_softmax
+
+from analysis.errors import AnalysisError
+from analysis.predictions import CHUNK_VALUES, Kind, Predictions
+
+INPUT_KINDS = ("probs", "logits", "log_probs", "votes", "values")
+_KEYS = (*INPUT_KINDS, "labels", "names", "classes")
+
+
+def from_mapping(arrays: Mapping[str, Any]) -> Predictions:
+    """From `labels`, one of INPUT_KINDS, and optionally members' `names` and `classes`."""
+    kinds = [kind for kind in INPUT_KINDS if kind in arrays]
+    if "labels" not in arrays or len(kinds) != 1:
+        raise AnalysisError(
+            f"Expected `labels` and exactly one of {', '.join(INPUT_KINDS)}, but found: "
+            f"{', '.join(map(str, arrays)) or 'nothing'}."
+        )
+    return from_arrays(
+        arrays[kinds[0]], arrays["labels"], kinds[0], arrays.get("names"), arrays.get("classes")
+    )
+
+
+def from_arrays(
+    outputs: Any, labels: Any, kind: str | None = None, members: Any = None, classes: Any = None
+) -> Predictions:
+    """Checks the shapes. The numbers themselves are checked as they are analysed."""
+    outputs, labels = _array(outputs, "predictions"), _array(labels, "labels")
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
+    _check_axes(outputs, labels)
+    if outputs.ndim == 3 and outputs.shape[2] == 1:
+        outputs = outputs[:, :, 0]
+    kind = kind or _infer_kind(outputs, labels)
+    if kind not in INPUT_KINDS:
+        raise AnalysisError(f"--kind is {kind!r}, but must be one of {', '.join(INPUT_KINDS)}.")
+    size, examples = outputs.shape[:2]
+    members = [f"member {index}" for index in range(size)] if members is None else _names(members)
+    if len(members) != size:
+        raise AnalysisError(f"`names` has {len(members)} entries for {size} members.")
+    names = None if classes is None else _names(classes)
+
+    stored: Kind
+    if kind == "values":
+        stored = "values"
+        outputs = _numbers(outputs, "predictions").reshape(size, examples, -1)
+        labels = _numbers(labels, "labels").reshape(examples, -1).astype(np.float64)
+        if labels.shape[1] != outputs.shape[2]:
+            raise AnalysisError(
+                f"The labels have {labels.shape[1]} targets and the values {outputs.shape[2]}."
+            )
+        names = [f"target {index}" for index in range(labels.shape[1])]
+    elif labels.ndim != 1:
+        raise AnalysisError(
+            f"Labels have shape {list(labels.shape)}, but should be one class per example. "
+            "If they are one-hot, take their argmax."
+        )
+    elif kind == "votes":
+        stored = "votes"
+        outputs, labels, names = _index_votes(outputs, labels)
+    else:
+        stored = "probs" if kind == "probs" else "log_probs"
+        outputs = _numbers(outputs, "predictions")
+        if outputs.ndim == 2:
+            outputs = _two_columns(outputs.astype(np.float64), kind)
+        labels = _index_labels(labels, names)
+        names = names or list(range(outputs.shape[2]))
+        if len(names) != outputs.shape[2]:
+            raise AnalysisError(f"`classes` has {len(names)} names for {outputs.shape[2]} columns.")
+
+    def blocks() -> Iterator[np.ndarray]:
+        step = max(1, CHUNK_VALUES // outputs[:, 0].size)
+        for start in range(0, examples, step):
+            block = outputs[:, start : start + step]
+            with np.errstate(invalid="ignore"):
+                block = log_softmax(block.astype(np.float64), axis=2) if kind == "logits" else block
+            yield block
+
+    return Predictions(stored, list(map(str, members)), names, labels, np.arange(examples), blocks)
+
+
+def read_npz(path: Path) -> Predictions:
+    with _numpy_file(path) as archive:
+        if isinstance(archive, np.ndarray):
+            raise AnalysisError(f"{path} holds a single array. Save it with numpy.savez.")
+        arrays = {key: archive[key] if key in _KEYS else None for key in archive.files}
+    return from_mapping(arrays)
+
+
+def read_npy(path: Path) -> np.ndarray:
+    with _numpy_file(path) as array:
+        if not isinstance(array, np.ndarray):
+            raise AnalysisError(f"{path} is an .npz archive. Rename it, and give it alone.")
+        return array
+
+
+@contextmanager
+def _numpy_file(path: Path) -> Iterator[Any]:
+    try:
+        with path.open("rb") as file:
+            start = file.read(6)
+            if not start.startswith((b"PK", b"\x93NUMPY", b"\x80")):
+                raise AnalysisError(f"{path} is empty or not a NumPy file.")
+            file.seek(0, os.SEEK_SET)
+            yield np.load(file, allow_pickle=False)
+    except AnalysisError:
+        raise
+    except MemoryError as error:
+        raise AnalysisError(f"{path} does not fit in memory. Parquet is streamed.") from error
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error, TokenError) as error:
+        if "pickle" in str(error):
+            raise AnalysisError(
+                f"{path} holds a pickled array, and loading one can run code. Save plain numbers "
+                "or text instead, for example with .astype(float) or .astype(str)."
+            ) from error
+        raise AnalysisError(f"{path} is truncated or damaged: {error}.") from error
+
+
+def _array(values: Any, what: str) -> np.ndarray:
+    try:
+        array = np.asarray(values)
+        if array.dtype == object:  # As pandas hands over text and mixed columns.
+            array = np.array(array.tolist())
+    except ValueError as error:
+        shapes = sorted({np.shape(part) for part in values if hasattr(part, "shape")})
+        raise AnalysisError(f"The {what} have mismatched lengths: {shapes or error}.") from error
+    except (TypeError, RuntimeError) as error:
+        raise AnalysisError(f"The {what} cannot be read as an array: {error}") from error
+    if array.dtype.kind not in "biufUS":
+        raise AnalysisError(f"The {what} must be numbers or text with no gaps, not {array.dtype}.")
+    return np.char.decode(array, "utf-8", "replace") if array.dtype.kind == "S" else array
+
+
+def _names(values: Any) -> list[Any]:
+    return _array(values, "names").ravel().tolist()
+
+
+def _numbers(array: np.ndarray, what: str) -> np.ndarray:
+    if array.dtype.kind != "U":
+        return array
+    try:
+        return array.astype(np.float64)
+    except ValueError as error:
+        raise AnalysisError(f"The {what} must be numbers: {error}.") from error
+
+
+def _check_axes(outputs: np.ndarray, labels: np.ndarray) -> None:
+    shape = list(outputs.shape)
+    if outputs.ndim not in (2, 3) or labels.ndim not in (1, 2) or not outputs.size:
+        raise AnalysisError(
+            f"Predictions have shape {shape} and labels {list(labels.shape)}. Expected "
+            "[members, examples, classes] or [members, examples], with one label per example."
+        )
+    if shape[1] != len(labels):
+        hint = ""
+        if len(labels) in shape:
+            hint = " The axes must be [members, examples, classes]: transpose"
+            hint += ", or add a first axis for a single member." if outputs.ndim == 2 else "."
+        raise AnalysisError(
+            f"Predictions of shape {shape} have {shape[1]} examples, but there are "
+            f"{len(labels)} labels.{hint}"
+        )
+
+
+def _is_whole(array: np.ndarray) -> bool:
+    with np.errstate(invalid="ignore"):
+        return array.dtype.kind != "f" or not (array % 1 > 0).any()
+
+
+def _infer_kind(outputs: np.ndarray, labels: np.ndarray) -> str:
+    if outputs.dtype.kind == "U":
+        return "votes"
+    if not _is_whole(labels):
+        return "values"
+    if outputs.ndim == 3:
+        one_hot = labels.ndim == 2 and np.isin(labels, (0, 1)).all()
+        return "probs" if labels.ndim == 1 or one_hot else "values"
+    binary = len(np.unique(labels)) <= 2
+    if binary and _is_whole(outputs):
+        return "votes"
+    if binary and not ((outputs < 0) | (outputs > 1)).any():
+        return "probs"
+    if not binary and not _is_whole(outputs):
+        return "values"
+    if not binary and (labels.dtype.kind == "U" or len(np.unique(labels)) <= len(labels) / 5):
+        return "votes"
+    raise AnalysisError(
+        "One column per member could be logits, votes or values. Say which with --kind."
+    )
+
+
+def _two_columns(column: np.ndarray, kind: str) -> np.ndarray:
+    """A binary problem's single column is that of class 1."""
+    with np.errstate(all="ignore"):
+        if kind == "probs":
+            return np.stack([1 - column, column], axis=2)
+        if kind == "logits":
+            return np.stack([log_expit(-column), log_expit(column)], axis=2)
+        return np.stack([np.log(-np.expm1(column)), column], axis=2)
+
+
+def _index_labels(labels: np.ndarray, classes: list[Any] | None) -> np.ndarray:
+    distinct, inverse = np.unique(labels, return_inverse=True)
+    positions = {_key(name): index for index, name in enumerate(classes or [])}
+    unknown = [label for label in distinct.tolist() if _key(label) not in positions]
+    if not unknown:
+        return np.array([positions[_key(label)] for label in distinct.tolist()])[inverse]
+    if labels.dtype.kind == "U":
+        raise AnalysisError(
+            f"The label {unknown[0]!r} names no column. Give class indices from 0, or name the "
+            "columns: in a CSV header, or in an array `classes`."
+        )
+    return _whole_numbers(labels, "labels")
+
+
+def _key(name: Any) -> str:
+    return str(int(name)) if isinstance(name, float) and name.is_integer() else str(name)
+
+
+def _whole_numbers(array: np.ndarray, what: str) -> np.ndarray:
+    if not (np.abs(array.astype(np.float64)) < 2**62).all():
+        raise AnalysisError(f"The {what} hold NaN or an infinite value.")
+    if not _is_whole(array):
+        raise AnalysisError(
+            f"The {what} must be classes, but some are fractions. For regression, the "
+            "predictions are `values` (--kind values)."
+        )
+    return array.astype(np.int64)
+
+
+def _index_votes(votes: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, list]:
+    if votes.ndim != 2:
+        raise AnalysisError(f"Votes must be [members, examples], not {list(votes.shape)}.")
+    if (votes.dtype.kind == "U") != (labels.dtype.kind == "U"):
+        raise AnalysisError("Votes and labels must both be text or both be numbers.")
+    if votes.dtype.kind != "U":
+        votes, labels = _whole_numbers(votes, "votes"), _whole_numbers(labels, "labels")
+        if (labels.min(), votes.min(), labels.max()) == (1, 0, votes.max() + 1):
+            raise AnalysisError("The labels start at 1 and the votes at 0. Subtract 1 from labels.")
+        if labels.min() < 0 <= votes.min():
+            raise AnalysisError(f"Label {labels.min()} is out of range: no vote is negative.")
+    names = np.union1d(votes, labels)
+    return np.searchsorted(names, votes), np.searchsorted(names, labels), names.tolist()

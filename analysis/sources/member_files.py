@@ -1,0 +1,135 @@
+"""One CSV or .npy file per member, with the labels in another."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from analysis.errors import AnalysisError
+from analysis.predictions import Predictions
+from analysis.sources.arrays import from_arrays, read_npy
+from analysis.sources.text_tables import TextTable, read_table
+
+SUFFIXES = (".csv", ".tsv", ".txt", ".npy")
+
+
+def files_in(folder: Path) -> list[Path]:
+    """The folder's CSV and .npy files, with member_2 before member_10."""
+    found = [
+        path
+        for path in folder.iterdir()
+        if path.suffix.lower() in SUFFIXES and not path.name.startswith(".")
+    ]
+    return sorted(found, key=lambda path: re.sub(r"\d+", lambda m: m[0].zfill(20), path.name))
+
+
+def read_member_files(
+    paths: list[Path], labels: Any, kind: str | None
+) -> tuple[Predictions, list[str]]:
+    """The predictions, and notes on anything that had to be guessed."""
+    if labels is None:
+        named = [path for path in paths if path.stem.lower() == "labels"]
+        if len(named) != 1:
+            raise AnalysisError("Name the file of true labels with --labels.")
+        labels = named[0]
+    if isinstance(labels, str | Path):
+        # A wildcard such as *.csv often catches the labels too.
+        paths = [path for path in paths if path.resolve() != Path(labels).resolve()]
+        truth = _read(Path(labels))
+    else:
+        truth = TextTable(Path("labels"), np.atleast_1d(labels))
+    if not paths:
+        raise AnalysisError("There are labels, but no file of predictions.")
+    tables = [_read(path) for path in paths]
+    if len(tables) == 1 and tables[0].values.ndim == 3:
+        truth, *_ = _settle_headers([truth, TextTable(paths[0], tables[0].values[0])])[0]
+        return from_arrays(tables[0].values, truth.values, kind), []
+
+    (truth, *tables), notes = _settle_headers([truth, *tables])
+    _check_same_examples([truth, *tables])
+    tables = [_in_column_order(table, tables[0]) for table in tables]
+    if truth.values.ndim == 2 and truth.values.shape[1] > 1:
+        truth = _in_column_order(truth, tables[0])
+    columns = [table.values.reshape(len(truth.values), -1) for table in tables]
+    for table, values in zip(tables, columns, strict=True):
+        if values.shape != columns[0].shape:
+            raise AnalysisError(
+                f"{table.path} has {values.shape[1]} columns, but {paths[0]} has "
+                f"{columns[0].shape[1]}."
+            )
+        if (values.dtype.kind == "U") != (columns[0].dtype.kind == "U"):
+            raise AnalysisError(f"Of {table.path} and {paths[0]}, only one holds numbers.")
+    stems = [path.stem for path in paths]
+    members = stems if len(set(stems)) == len(stems) else [str(path) for path in paths]
+    classes = tables[0].header if columns[0].shape[1] > 1 else None
+    return from_arrays(np.stack(columns), truth.values, kind, members, classes), notes
+
+
+def _read(path: Path) -> TextTable:
+    if not path.is_file():
+        raise AnalysisError(f"There is no file {path}.")
+    if path.suffix.lower() in (".npz", ".parquet"):
+        raise AnalysisError(f"{path} holds a whole ensemble with its labels, so give it alone.")
+    if path.suffix.lower() != ".npy":
+        return read_table(path)
+    values = np.atleast_1d(read_npy(path))
+    if not values.size:
+        raise AnalysisError(f"{path} holds an empty array.")
+    return TextTable(path, values)
+
+
+def _settle_headers(tables: list[TextTable]) -> tuple[list[TextTable], list[str]]:
+    """Decides whether first rows such as "0,1,2" are headers, from the other files' lengths."""
+    lengths = [len(table.values) for table in tables]
+    sure = [len(table.values) for table in tables if table.doubtful is None]
+    notes = []
+    if sure or len(set(lengths)) > 1:
+        examples = min(sure or lengths)
+    else:
+        headed = any(table.likely_header for table in tables) and lengths[0] > 1
+        examples = lengths[0] - headed
+        if not headed:
+            notes.append(
+                "Every file starts with a row that could be a header, and it was read as an "
+                "example. If it is a header, give the column a name."
+            )
+    settled = [
+        table.without_first_row() if table.doubtful and length == examples + 1 else table
+        for table, length in zip(tables, lengths, strict=True)
+    ]
+    return settled, notes
+
+
+def _check_same_examples(tables: list[TextTable]) -> None:
+    truth = tables[0]
+    indexed = next((table for table in tables if table.ids is not None), truth)
+    for table in tables:
+        if len(table.values) != len(truth.values):
+            raise AnalysisError(
+                f"{table.path} has {len(table.values)} rows, but {truth.path} has "
+                f"{len(truth.values)}. Each member's file needs one row per label."
+            )
+    for table in tables:
+        if table.ids is None or indexed.ids is None or np.array_equal(table.ids, indexed.ids):
+            continue
+        # Plain row numbers say nothing: pandas writes them for one file and true ids for another.
+        if not (_counts_up(table.ids) or _counts_up(indexed.ids)) or set(table.ids) == set(
+            indexed.ids
+        ):
+            raise AnalysisError(
+                f"The first columns of {table.path} and {indexed.path} list different examples, "
+                "or the same in another order. Sort the files alike."
+            )
+
+
+def _counts_up(ids: np.ndarray) -> bool:
+    return any(ids.tolist() == [str(i + start) for i in range(len(ids))] for start in (0, 1))
+
+
+def _in_column_order(table: TextTable, model: TextTable) -> TextTable:
+    mine, wanted = table.header, model.header
+    if not mine or not wanted or len(set(mine)) < len(mine) or sorted(mine) != sorted(wanted):
+        return table
+    return replace(table, values=table.values[:, [mine.index(n) for n in wanted]], header=wanted)

@@ -1,0 +1,171 @@
+"""Works out what the user pointed at, and opens it."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from analysis.errors import AnalysisError
+from analysis.predictions import SPLITS, Predictions
+from analysis.sources.arrays import from_arrays, from_mapping, read_npz
+from analysis.sources.member_files import files_in, read_member_files
+from analysis.storage import read_predictions
+
+RUN_FORMAT = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """The predictions to analyse, and whatever came with them.
+
+    Attributes:
+        validation: Examples to fit decisions on; given only beside test predictions.
+        history: The lines of a run's history.jsonl.
+        run: A run's run.json.
+        notes: Warnings from reading.
+    """
+
+    name: str
+    predictions: Predictions
+    validation: Predictions | None = None
+    train: Predictions | None = None
+    history: list[dict[str, Any]] = field(default_factory=list)
+    run: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def is_run_folder(path: Path) -> bool:
+    return (path / "run.json").is_file() or bool(stored_splits(path))
+
+
+def stored_splits(folder: Path) -> list[str]:
+    return [split for split in SPLITS if (folder / "predictions" / f"{split}.parquet").is_file()]
+
+
+def open_source(
+    source: Any, split: str, labels: Any = None, kind: str | None = None, validation: Any = None
+) -> Source:
+    if split not in SPLITS:
+        raise AnalysisError(f"--split is {split!r}, but must be one of {', '.join(SPLITS)}.")
+    opened = _open(source, split, labels, kind)
+    if opened.predictions.split == "test" and split != "test":
+        # The user may declare examples less untouched than their file says, but never more.
+        opened = replace(opened, predictions=replace(opened.predictions, split=split))  # type: ignore[arg-type]
+    if validation is None:
+        return opened
+    fit = _open(validation, "validation", None, kind)
+    _check_companion(fit.predictions, opened.predictions, "validation")
+    _check_distinct(fit.predictions, opened.predictions)
+    return replace(opened, validation=fit.predictions, notes=opened.notes + fit.notes)
+
+
+def _open(source: Any, split: str, labels: Any, kind: str | None) -> Source:
+    if isinstance(source, Predictions):
+        return Source("predictions", source)
+    if isinstance(source, Mapping):
+        arrays = source if labels is None else {**source, "labels": labels}
+        return Source("predictions", from_mapping(arrays))
+    items = list(source) if isinstance(source, list | tuple) else [source]
+    if not items or not all(isinstance(item, str | os.PathLike) for item in items):
+        if labels is None:
+            raise AnalysisError("An array of predictions needs labels=... beside it.")
+        return Source("predictions", from_arrays(source, labels, kind))
+
+    paths = [Path(item).expanduser() for item in items]
+    for path in paths:
+        if not os.path.exists(path):
+            raise AnalysisError(f"There is no file or folder {path}.")
+    first, suffix = paths[0], paths[0].suffix.lower()
+    if len(paths) == 1 and (is_run_folder(first) or suffix in (".npz", ".parquet", ".pq")):
+        if labels is not None or kind is not None:
+            raise AnalysisError(f"{first} has its own labels and kind: drop --labels and --kind.")
+        if first.is_dir():
+            return open_run(first, split)
+        return Source(first.name, read_npz(first) if suffix == ".npz" else read_predictions(first))
+    name = first.name if len(paths) == 1 else f"{first.name} and {len(paths) - 1} more"
+    if len(paths) == 1 and first.is_dir():
+        paths, name = files_in(first), first.resolve().name
+        if not paths:
+            raise AnalysisError(f"{first} is no run folder, and holds no CSV or .npy files.")
+    labels = Path(labels).expanduser() if isinstance(labels, str | os.PathLike) else labels
+    predictions, notes = read_member_files(paths, labels, kind)
+    return Source(name, predictions, notes=notes)
+
+
+def open_run(folder: Path, split: str) -> Source:
+    present = stored_splits(folder)
+    if split not in present:
+        remedy = f"Use --split {present[-1]}." if present else "Has it finished training?"
+        raise AnalysisError(f"This run has no {split} predictions. {remedy}")
+    splits = {}
+    for name in present:
+        if name in (split, "train") or split == "test":
+            found = read_predictions(folder / "predictions" / f"{name}.parquet")
+            if found.split != name:
+                raise AnalysisError(f"predictions/{name}.parquet holds the {found.split} split.")
+            splits[name] = found
+    for name, other in splits.items():
+        _check_companion(other, splits[split], name)
+    notes: list[str] = []
+    run = next(iter(_read_json(folder / "run.json", notes, lines=False)), {})
+    if isinstance(run.get("format"), int) and run["format"] > RUN_FORMAT:
+        raise AnalysisError(
+            f"run.json has format {run['format']}, and this version reads up to {RUN_FORMAT}. "
+            "Upgrade ensemblage."
+        )
+    return Source(
+        name=str(run.get("name") or folder.resolve().name),
+        predictions=splits[split],
+        validation=splits.get("validation") if split == "test" else None,
+        train=splits.get("train"),
+        history=_read_json(folder / "history.jsonl", notes, lines=True),
+        run=run,
+        notes=notes,
+    )
+
+
+def _read_json(path: Path, notes: list[str], lines: bool) -> list[dict[str, Any]]:
+    """The objects in a file that only adorns the report, so damage costs a note and no more."""
+    if not path.is_file():
+        return []
+    text = path.read_text(encoding="utf-8-sig", errors="replace")
+    objects, damaged = [], False
+    for piece in filter(str.strip, text.split("\n") if lines else [text]):
+        try:
+            objects.append(dict(json.loads(piece)))
+        except (ValueError, TypeError):
+            damaged = True
+    if damaged:
+        notes.append(f"{path.name} is damaged, and the report leaves out what could not be read.")
+    return objects
+
+
+def _check_companion(other: Predictions, main: Predictions, split: str) -> None:
+    def outline(each: Predictions) -> str:
+        if each.kind == "votes":
+            return f"{each.size} members' votes"
+        what = "targets" if each.kind == "values" else "classes"
+        return f"{each.size} members and {len(each.names)} {what}"
+
+    if outline(other) != outline(main):
+        raise AnalysisError(
+            f"The {split} predictions have {outline(other)}, but the others {outline(main)}."
+        )
+    if other.members != main.members and sorted(other.members) == sorted(main.members):
+        raise AnalysisError(f"The {split} predictions list the members in another order.")
+
+
+def _check_distinct(fit: Predictions, main: Predictions) -> None:
+    same = np.array_equal(fit.labels, main.labels) and all(
+        np.array_equal(first, second)
+        for (_, first), (_, second) in zip(fit.chunks(), main.chunks(), strict=False)
+    )
+    if same:
+        raise AnalysisError(
+            "The validation predictions are the very ones being analysed. Give other examples, "
+            "or none: then a fifth is set aside."
+        )

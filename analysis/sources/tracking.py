@@ -1,0 +1,108 @@
+"""MLflow runs as sources. No other module of this package imports MLflow."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from analysis.errors import AnalysisError
+from analysis.predictor import ANALYSIS_FILE
+
+if TYPE_CHECKING:
+    from analysis.result import Analysis
+
+SCHEME = "runs:/"
+DEFAULT_URI = "sqlite:///mlflow.db"
+
+
+class TrackedRun:
+    """The run that `runs:/ID` names, in the given store, MLFLOW_TRACKING_URI or ./mlflow.db."""
+
+    def __init__(self, reference: str, tracking_uri: str | None = None) -> None:
+        self.run_id = reference.removeprefix(SCHEME).strip("/")
+        if not self.run_id or "/" in self.run_id:
+            raise AnalysisError(f"{reference} should be runs:/ID, with nothing after the ID.")
+        self.uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or DEFAULT_URI
+        _require_store(self.uri)
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        os.environ.setdefault("MLFLOW_DISABLE_AGENT_HINT", "1")
+        os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+        # MLflow's default would retry an unreachable server for four minutes.
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
+        from mlflow import MlflowClient
+
+        with self._explained("open"):
+            self.client = MlflowClient(self.uri)
+            self.run = self.client.get_run(self.run_id)
+
+    def download(self, folder: Path) -> None:
+        """Fetches what an analysis reads into `folder`, laid out as a run folder."""
+        with self._explained("download from"):
+            present = {each.path for each in self.client.list_artifacts(self.run_id)}
+            for name in present & {"predictions", "history.jsonl", "run.json"}:
+                self.client.download_artifacts(self.run_id, name, str(folder))
+        if "predictions" not in present:
+            raise AnalysisError(f"MLflow run {self.run_id} has no predictions among its artifacts.")
+
+    def log(self, result: "Analysis") -> None:
+        """Logs the figures as metrics, and the analysis and its report as artifacts."""
+        from mlflow.entities import Metric
+        from mlflow.utils.time import get_current_time_millis
+
+        facts, now = result.to_dict(), get_current_time_millis()
+        figures = {
+            **facts["losses"],
+            **facts["metrics"]["ensemble"],
+            "certificates": facts["certificates"],
+        }
+        metrics = [
+            Metric(key, value, now, 0)
+            for key, value in _flatten(figures, f"analysis/{result.split}")
+        ]
+        # Another split must not replace the analysis that holds the certified predictors.
+        subfolder = None if result.split == "test" else f"analysis_{result.split}"
+        with tempfile.TemporaryDirectory() as scratch:
+            result.write_json(Path(scratch, ANALYSIS_FILE))
+            result.write_report(Path(scratch, "report.html"))
+            with self._explained("log to"):
+                self.client.log_artifacts(self.run_id, scratch, subfolder)
+                self.client.log_batch(self.run_id, metrics)
+
+    @contextmanager
+    def _explained(self, action: str) -> Iterator[None]:
+        logger = logging.getLogger("mlflow")
+        level = logger.level
+        logger.setLevel(logging.ERROR)
+        try:
+            yield
+        except Exception as error:  # Each store and artifact plug-in raises its own kinds.
+            cause = " ".join(str(error).split())[:300]
+            raise AnalysisError(f"Cannot {action} MLflow run {self.run_id}: {cause}") from error
+        finally:
+            logger.setLevel(level)
+
+
+def _require_store(uri: str) -> None:
+    """MLflow would create an empty database rather than say that there is none."""
+    if uri.startswith("sqlite:///"):
+        location = uri.removeprefix("sqlite:///").partition("?")[0]
+    elif "://" not in uri and not uri.startswith(("databricks", "file:")):
+        location = uri
+    else:
+        return
+    if not Path(location).exists():
+        raise AnalysisError(
+            f"There is no MLflow store at {uri}. Name yours with --tracking-uri or "
+            "MLFLOW_TRACKING_URI."
+        )
+
+
+def _flatten(figures: dict[str, Any], prefix: str) -> Iterator[tuple[str, float]]:
+    for key, value in figures.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}/{key}")
+        elif isinstance(value, float):
+            yield f"{prefix}/{key}", value

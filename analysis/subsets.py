@@ -1,0 +1,166 @@
+"""The loss of equally weighted subsets: who matters, how few will do, and what more would bring."""
+
+import math
+from collections.abc import Callable, Iterable
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+
+from analysis.scores import Scores
+
+# Takes [S, M] booleans, a row per subset, and returns their [S] main losses.
+SubsetLosses = Callable[[np.ndarray], np.ndarray]
+
+EXHAUSTIVE_SUBSETS = 300  # Per size; enough to try every subset of up to 10 members.
+CURVE_SUBSETS = 70
+CURVE_SIZES = 12
+_BLOCK_VALUES = 1 << 21
+
+
+def subset_losses(scores: Scores) -> SubsetLosses:
+    makers = {"squared": _squared, "cross_entropy": _cross_entropy, "zero_one": _zero_one}
+    return makers[scores.loss](scores)
+
+
+def leave_one_out(losses: SubsetLosses, size: int) -> list[float] | None:
+    """How much the loss rises without each member; negative where the member does harm."""
+    if size == 1:
+        return None
+    return (losses(~np.eye(size, dtype=bool)) - losses(np.ones((1, size), bool))).tolist()
+
+
+def smallest_subset(losses: SubsetLosses, size: int, tolerance: float) -> tuple[np.ndarray, bool]:
+    """The fewest members whose loss is at most (1 + tolerance) times that of all.
+
+    Returns:
+        [M] booleans, and whether every smaller subset was tried. Where there are too many,
+        the best subset so far grows by one member at a time.
+    """
+    everyone = np.ones(size, bool)
+    allowed = losses(everyone[None])[0] * (1 + tolerance + 1e-12)
+    best, exhaustive = ~everyone, True
+    for count in range(1, size):
+        if math.comb(size, count) <= EXHAUSTIVE_SUBSETS:
+            masks = _masks(combinations(range(size), count), size)
+        else:
+            masks, exhaustive = (best | np.eye(size, dtype=bool))[~best], False
+        found = losses(masks)
+        best = masks[found.argmin()]
+        if found.min() <= allowed:
+            return best, exhaustive
+    return everyone, exhaustive
+
+
+def size_curve(losses: SubsetLosses, size: int) -> dict[str, Any]:
+    """Mean, lowest and highest loss over subsets of each size, and the forecast beyond."""
+    spaced = np.geomspace(1, size, CURVE_SIZES).round() if size > CURVE_SIZES else range(1, size)
+    sizes = sorted({int(count) for count in spaced} | {size})
+    rng = np.random.default_rng(0)
+    found = [losses(_balanced_masks(size, count, rng)) for count in sizes]
+    means = [float(each.mean()) for each in found]
+    return {
+        "sizes": sizes,
+        "mean": means,
+        "lowest": [float(each.min()) for each in found],
+        "highest": [float(each.max()) for each in found],
+        "forecast": forecast(sizes, means),
+    }
+
+
+def forecast(sizes: list[int], means: list[float]) -> dict[str, Any] | None:
+    """Extends the curve as limit + slope / size, which is exact for squared loss.
+
+    The line passes through the whole ensemble's loss, and its slope is fitted on the larger half
+    of the sizes, where higher powers of 1 / size matter least. None for one member, or when the
+    limit is negative: such members are not like independent draws.
+    """
+    size = sizes[-1]
+    if size == 1:
+        return None
+    larger = np.array(sizes) >= size // 2
+    steps = 1 / np.array(sizes)[larger] - 1 / size
+    slope = float(steps @ (np.array(means)[larger] - means[-1]) / (steps @ steps))
+    limit = means[-1] - slope / size
+    if limit < 0:
+        return None
+    further = [size * factor for factor in (2, 4, 8)]
+    predicted = [limit + slope / count for count in further]
+    return {"limit": limit, "slope": slope, "sizes": further, "loss": predicted}
+
+
+def _masks(subsets: Iterable[Iterable[int]], size: int) -> np.ndarray:
+    members = np.array([list(subset) for subset in subsets])
+    masks = np.zeros((len(members), size), bool)
+    np.put_along_axis(masks, members, True, axis=1)
+    return masks
+
+
+def _balanced_masks(size: int, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Every subset of `count` members, or a sample that uses each member equally often."""
+    if math.comb(size, count) <= CURVE_SUBSETS:
+        return _masks(combinations(range(size), count), size)
+    windows = np.add.outer(np.arange(size), np.arange(count)) % size
+    rounds = max(1, CURVE_SUBSETS // size)
+    return _masks(np.concatenate([rng.permutation(size)[windows] for _ in range(rounds)]), size)
+
+
+def _squared(scores: Scores) -> SubsetLosses:
+    residuals = scores.features()
+    gram = residuals @ residuals.T / residuals.shape[1]
+
+    def losses(masks: np.ndarray) -> np.ndarray:
+        weights = masks / masks.sum(axis=1, keepdims=True)
+        return np.maximum(((weights @ gram) * weights).sum(axis=1), 0)
+
+    return losses
+
+
+def _cross_entropy(scores: Scores) -> SubsetLosses:
+    logs = scores.true_logs
+    peak = logs.max(axis=0)
+    scaled = np.exp(logs - peak)
+
+    def losses(masks: np.ndarray) -> np.ndarray:
+        totals = np.zeros(len(masks))
+        step = max(1, _BLOCK_VALUES // len(masks))
+        for start in range(0, scores.examples, step):
+            sums = masks.astype(np.float64) @ scaled[:, start : start + step]
+            pooled = np.log(np.maximum(sums, 1e-300))
+            if sums.min() < 1e-300:  # A whole subset far below the best member: redo it in logs.
+                subset, example = np.nonzero(sums < 1e-300)
+                relative = (logs[:, start + example] - peak[start + example]).T
+                chosen = np.where(masks[subset], relative, -np.inf)
+                pooled[subset, example] = np.logaddexp.reduce(chosen, axis=1)
+            totals += pooled.sum(axis=1)
+        return np.maximum(np.log(masks.sum(axis=1)) - peak.mean() - totals / scores.examples, 0)
+
+    return losses
+
+
+def _zero_one(scores: Scores) -> SubsetLosses:
+    errors = scores.errors
+    hopeless = errors.all(axis=0)
+    contested = errors.any(axis=0) & ~hopeless
+    votes, labels = scores.answers[:, contested], scores.labels[contested]
+    # Renumber each example's classes 0, 1, ... in order: ties fall the same way, and counting
+    # votes becomes a small matrix product however many classes there are.
+    order = votes.argsort(axis=0)
+    ordered = np.take_along_axis(votes, order, axis=0)
+    ranks = np.empty_like(votes)
+    np.put_along_axis(
+        ranks, order, (np.diff(ordered, axis=0, prepend=ordered[:1]) > 0).cumsum(0), 0
+    )
+    truth = np.where(votes == labels, ranks, -1).max(axis=0)
+    width = int(ranks.max(initial=0)) + 1
+
+    def losses(masks: np.ndarray) -> np.ndarray:
+        wrong = np.full(len(masks), hopeless.sum())
+        step = max(1, _BLOCK_VALUES // (max(masks.shape) * width))
+        for start in range(0, len(truth), step):
+            ballots = ranks[:, start : start + step, None] == np.arange(width)
+            counts = np.tensordot(masks.astype(np.float32), ballots.astype(np.float32), axes=1)
+            wrong += (counts.argmax(axis=2) != truth[start : start + step]).sum(axis=1)
+        return wrong / scores.examples
+
+    return losses

@@ -1,0 +1,218 @@
+"""The analysis as tables of plain text, for the terminal, the notebook and the report alike."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from analysis.wording import LOSS_NAMES, confidence, counted, loss_value, number, percent, printable
+
+BOUND_NAMES = {
+    "test_set_average": "Clopper-Pearson",
+    "test_set_vote": "Clopper-Pearson",
+    "test_set_cross_entropy": "betting",
+    "test_set_squared": "betting",
+    "pac_bayes_cross_entropy": "PAC-Bayes",
+    "pac_bayes_squared": "PAC-Bayes",
+    "first_order": "first order",
+    "tandem": "tandem",
+    "c_bound": "C-bound",
+    "cctnd": "CCTND",
+    "split_kl": "split-kl",
+    "ccpbb": "CCPBB",
+}
+_METRICS = {
+    "accuracy": "accuracy",
+    "nll": "NLL",
+    "brier": "Brier",
+    "ece": "ECE",
+    "rmse": "RMSE",
+    "mae": "MAE",
+}
+
+
+@dataclass(frozen=True)
+class Table:
+    """Cells are plain text. The first `text_columns` columns hold words, the others numbers."""
+
+    title: str
+    columns: list[str]
+    rows: list[list[str]]
+    note: str = ""
+    text_columns: int = 1
+
+
+def decomposition(facts: dict[str, Any]) -> Table:
+    groups = {"": facts["losses"]}
+    if "given" in facts["losses_at"]:
+        groups[", your weights"] = facts["losses_at"]["given"]
+    rows = []
+    for suffix, losses in groups.items():
+        for loss, parts in losses.items():
+            name = "error rate of the vote" if loss == "zero_one" else LOSS_NAMES[loss]
+            keys = ["ensemble", "member_mean", "diversity", "bound"]
+            rows.append([name + suffix, *(loss_value(loss, parts[key]) for key in keys)])
+            if "diversity_tight" in parts:
+                tight = [number(parts["diversity_tight"]), number(parts["bound_tight"])]
+                rows.append(["  with the tight term", "", "", *tight])
+    examples = counted(facts["examples"], f"{facts['split']} example")
+    times = ", times 4 for the error rate" if "zero_one" in facts["losses"] else ""
+    return Table(
+        f"{counted(facts['size'], 'member')} on {examples}",
+        ["loss", "ensemble", "mean member", "diversity", "bound"],
+        rows,
+        f"Bound = mean member loss - diversity{times}. It holds on these examples, not new ones.",
+    )
+
+
+def training_expression(facts: dict[str, Any]) -> Table | None:
+    train = facts["train"]
+    if train is None or train["pac_bayes_expression"] is None:
+        return None
+    expression = train["pac_bayes_expression"]
+    rows = []
+    for loss, parts in train["losses"].items():
+        values = [parts["member_mean"], parts["diversity"], expression["complexity"]]
+        values.append(expression["values"][loss])
+        rows.append([LOSS_NAMES[loss], *(loss_value(loss, value) for value in values)])
+    return Table(
+        "The paper's PAC-Bayes expression on train: no guarantee",
+        ["loss", "mean member", "diversity", "2KL/n stand-in", "expression"],
+        rows,
+        "The L2 penalty stands in for a KL term that is infinite for trained networks, so the "
+        "loss on new data can be higher than this.",
+    )
+
+
+def direct_certificates(facts: dict[str, Any]) -> Table | None:
+    rows = [
+        [
+            LOSS_NAMES[each["loss"]],
+            each["covers"],
+            f"{each['examples']:,}",
+            loss_value(each["loss"], each["observed"]),
+            loss_value(each["loss"], each["bound"]),
+        ]
+        for each in facts["certificate_details"]
+        if each["name"].startswith("test_set")
+    ]
+    if not rows:
+        return None
+    best = facts["best_certificate"]
+    return Table(
+        f"Direct certificates on test, each at {confidence(facts['delta'])} confidence",
+        ["loss", "predictor", "examples", "observed", "at most"],
+        rows,
+        "They hold if the examples are independent draws that neither trained nor chose the "
+        f"members. The best of all {best['chosen_among']} on the {LOSS_NAMES[best['loss']]}, after "
+        f"the union bound, is {loss_value(best['loss'], best['bound'])} ({best['covers']}).",
+        text_columns=2,
+    )
+
+
+def pac_bayes_certificates(facts: dict[str, Any]) -> Table | None:
+    rows, headings = [], {"uniform": "equal", "optimized": "best", "given": "your"}
+    variants: list[str] = []
+    for each in facts["certificate_details"]:
+        if each["variant"] == "uniform" and not each["name"].startswith("test_set"):
+            bounds = facts["certificates"][each["name"]]
+            variants = list(bounds)
+            values = [loss_value(each["loss"], bound) for bound in bounds.values()]
+            predictor = each["covers"].replace(", equal weights", "")
+            rows.append([BOUND_NAMES[each["name"]], LOSS_NAMES[each["loss"]], predictor, *values])
+    if not rows:
+        return None
+    return Table(
+        f"PAC-Bayes certificates on test, each at {confidence(facts['delta'])} confidence",
+        ["bound", "loss", "predictor", *(f"{headings[variant]} weights" for variant in variants)],
+        rows,
+        "Looser, but valid for all weights at once, so weights may be chosen on these examples.",
+        text_columns=3,
+    )
+
+
+def decisions(facts: dict[str, Any]) -> Table | None:
+    decided, loss = facts["decisions"], facts["loss"]
+    if decided is None:
+        return None
+    score = "rmse" if loss == "squared" else "accuracy"
+    rows = []
+    for name, judged in decided["judged"].items():
+        predictor, change = facts["predictors"][name], judged["change"]
+        label = name
+        if name == "subset":
+            label += f" of {len(decided['subset']['members'])}"
+        if predictor["temperature"] != 1:
+            label += f", T={predictor['temperature']:.2f}"
+        difference = "" if name == "uniform" else loss_value(loss, change["mean"], signed=True)
+        if difference and change["interval"]:
+            margin = change["interval"][1] - change["mean"]
+            difference += f" \N{PLUS-MINUS SIGN} {loss_value(loss, margin)}"
+        rows.append([label, _metric(score, judged), loss_value(loss, judged["loss"]), difference])
+    origin = "validation" if decided["fitted_on"] == "validation" else "randomly set aside"
+    return Table(
+        f"Decisions, judged on {counted(decided['judged_examples'], 'unseen example')}",
+        ["predictor", _METRICS[score], LOSS_NAMES[loss], "change (95%)"],
+        rows,
+        f"Fitted on {decided['fitted_examples']:,} other examples ({origin}).",
+    )
+
+
+def members(facts: dict[str, Any]) -> Table:
+    metrics, decided, loss = facts["metrics"], facts["decisions"], facts["loss"]
+    keys = [key for key in _METRICS if key in metrics["ensemble"]]
+    columns = ["member", *(_METRICS[key] for key in keys)]
+    rows = [
+        [printable(name, 40), *(_metric(key, each) for key in keys)]
+        for name, each in zip(facts["members"], metrics["members"], strict=True)
+    ]
+    notes = []
+    if facts["size"] > 1:
+        columns.append("adds")
+        notes.append(f"Adds: how much the {LOSS_NAMES[loss]} rises without the member.")
+        for row, rise in zip(rows, facts["leave_one_out"], strict=True):
+            row.append(loss_value(loss, rise, signed=True))
+        if decided is not None:
+            columns += ["weight", "subset"]
+            for index, row in enumerate(rows):
+                kept = index in decided["subset"]["members"]
+                row += [f"{decided['weights'][index]:.3f}", "yes" if kept else ""]
+        apart = metrics["ensemble"]["disagreement"]
+        notes.append(
+            f"Two members typically differ by {number(apart)}."
+            if loss == "squared"
+            else f"Two members disagree on {percent(apart)} of the examples."
+        )
+    if split := metrics.get("uncertainty"):
+        notes.append(
+            f"Uncertainty ({'variance' if loss == 'squared' else 'nats'}): "
+            f"{number(split['aleatoric'])} aleatoric, {number(split['epistemic'])} epistemic."
+        )
+    whole = ["ensemble", *(_metric(key, metrics["ensemble"]) for key in keys)]
+    rows.append(whole + [""] * (len(columns) - len(whole)))
+    return Table("Members", columns, rows, " ".join(notes))
+
+
+def targets(facts: dict[str, Any]) -> Table | None:
+    errors = facts["metrics"]["ensemble"].get("rmse_per_target", [])
+    if len(errors) < 2:
+        return None
+    rows = [[printable(n, 40), number(e)] for n, e in zip(facts["names"], errors, strict=True)]
+    note = "Other figures average the squared loss over the targets, each in its own units."
+    return Table("Targets", ["target", "RMSE"], rows, note)
+
+
+def every_table(facts: dict[str, Any]) -> dict[str, Table]:
+    """The tables that apply, in reading order."""
+    makers = (
+        decomposition,
+        targets,
+        direct_certificates,
+        pac_bayes_certificates,
+        members,
+        decisions,
+        training_expression,
+    )
+    return {make.__name__: table for make in makers if (table := make(facts))}
+
+
+def _metric(key: str, metrics: dict[str, Any]) -> str:
+    return percent(metrics[key]) if key == "accuracy" else number(metrics[key])

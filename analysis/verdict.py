@@ -1,0 +1,104 @@
+"""The three answers, in a sentence or two each: how bad, why better, and whom to keep."""
+
+import math
+from typing import Any
+
+from analysis.wording import LOSS_NAMES, confidence, counted, listing, loss_value, number, percent
+
+
+def verdict(facts: dict[str, Any]) -> dict[str, str]:
+    return {"risk": _risk(facts), "gain": _gain(facts), "members": _members(facts)}
+
+
+def headline(facts: dict[str, Any]) -> str:
+    """The accuracy or RMSE of the uniform ensemble."""
+    metrics = facts["metrics"]["ensemble"]
+    if "rmse" in metrics:
+        return f"{facts['split'].capitalize()} RMSE {number(metrics['rmse'])}"
+    return f"{facts['split'].capitalize()} accuracy {percent(metrics['accuracy'])}"
+
+
+def _risk(facts: dict[str, Any]) -> str:
+    lead = facts["lead_certificate"]
+    if lead is None:
+        return f"No certificate: {facts['certificates_withheld']}"
+    loss = lead["loss"]
+    bound = loss_value(loss, lead["bound"])
+    if loss == "squared":
+        bound += f" (RMSE {number(math.sqrt(lead['bound']))})"
+    sentence = (
+        f"With {confidence(facts['delta'])} confidence, the {LOSS_NAMES[loss]} on new data is at "
+        f"most {bound} for this predictor: {lead['covers']}. It was "
+        f"{loss_value(loss, lead['observed'])} on {counted(lead['examples'], 'test example')}."
+    )
+    if facts["loss"] == "cross_entropy" and facts["size"] > 1:
+        vote = facts["certificates"]["test_set_vote"]["uniform"]
+        sentence += f" For the majority vote the bound is {percent(vote)}."
+    return sentence
+
+
+def _gain(facts: dict[str, Any]) -> str:
+    if facts["size"] == 1:
+        return "There is one member, so there is no diversity to gain from."
+    loss = facts["loss"]
+    parts, gap = facts["losses"][loss], facts["against_best_member"]
+    best = parts["best_member"]
+    whole, mean, diversity, single = (
+        loss_value(loss, value)
+        for value in (parts["ensemble"], parts["member_mean"], parts["diversity"], best["loss"])
+    )
+    saving = {
+        "squared": f", and diversity ({diversity}) is exactly the difference",
+        "cross_entropy": (
+            f", and diversity accounts for at least {number(parts.get('diversity_tight'))} of the "
+            "difference"
+        ),
+        "zero_one": f", with diversity {diversity}",
+    }[loss]
+    rival = f"its best member ({listing([facts['members'][best['index']]])}, {single})"
+    low, high = gap["interval"] or (-1, 1)
+    if high < 0:
+        comparison = f"It beats {rival} by more than noise."
+    elif low > 0:
+        comparison = f"It is worse than {rival}: diversity does not make up for the weaker members."
+    else:
+        comparison = f"The difference from {rival} is within noise."
+    return (
+        f"The ensemble's {LOSS_NAMES[loss]} is {whole} against {mean} for the average "
+        f"member{saving}. {comparison}"
+    )
+
+
+def _members(facts: dict[str, Any]) -> str:
+    decisions, size, loss = facts["decisions"], facts["size"], facts["loss"]
+    if size == 1:
+        return "There is nothing to choose among."
+    if decisions is None:
+        return "There are too few held-out examples to choose weights or a subset."
+    kept = [facts["members"][index] for index in decisions["subset"]["members"]]
+    tolerance = f"{100 * decisions['subset']['tolerance']:g}%"
+    place = "validation" if decisions["fitted_on"] == "validation" else "a fifth of the examples"
+    if len(kept) == size:
+        sentences = [f"Keep all {size}: no smaller set came within {tolerance} of them on {place}."]
+    else:
+        sentences = [
+            f"{len(kept)} of {size} ({listing(kept)}) came within {tolerance} of the whole on "
+            f"{place}; on unseen examples that subset {_change(decisions, 'subset', loss)}."
+        ]
+    learned = "weights" if decisions["temperature"] is None else "weights and a temperature"
+    sentences.append(f"Learning {learned} {_change(decisions, 'weighted', loss)}.")
+    if forecast := facts["size_curve"]["forecast"]:
+        sentences.append(
+            f"With {forecast['sizes'][0]} such members, expect about "
+            f"{loss_value(loss, forecast['loss'][0])}."
+        )
+    return " ".join(sentences)
+
+
+def _change(decisions: dict[str, Any], name: str, loss: str) -> str:
+    change = decisions["judged"][name]["change"]
+    low, high = change["interval"] or (-1, 1)
+    amount = loss_value(loss, abs(change["mean"]))
+    if low <= 0 <= high:
+        return f"changes the {LOSS_NAMES[loss]} by no more than noise"
+    return f"{'lowers' if high < 0 else 'raises'} the {LOSS_NAMES[loss]} by {amount}"

@@ -1,0 +1,49 @@
+"""How numbers and users' names are written, in every output."""
+
+from collections.abc import Sequence
+from typing import Any
+
+LOSS_NAMES = {"cross_entropy": "cross-entropy", "zero_one": "error rate", "squared": "squared loss"}
+
+
+def number(value: float | None, signed: bool = False) -> str:
+    """Four decimals near 1, and about four significant digits elsewhere."""
+    if value is None:
+        return "-"
+    sign, size = "+" if signed and value else "", abs(value)
+    if size >= 1e12 or 0 < size < 1e-4:
+        return f"{value:{sign}.2e}"
+    decimals = 0 if size >= 1000 else 2 if size >= 10 else 4
+    return f"{value:{sign},.{decimals}f}"
+
+
+def percent(value: float | None, signed: bool = False) -> str:
+    return "-" if value is None else f"{value:{'+' if signed and value else ''}.2%}"
+
+
+def loss_value(loss: str, value: float | None, signed: bool = False) -> str:
+    return percent(value, signed) if loss == "zero_one" else number(value, signed)
+
+
+def confidence(delta: float) -> str:
+    return f"{100 * (1 - delta):.10g}%" if delta >= 1e-9 else f"1 - {delta:g}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def printable(text: Any, limit: int | None = None) -> str:
+    """Text without control characters, which could steer a terminal or break an SVG."""
+    clean = "".join(c if c.isprintable() else "\N{REPLACEMENT CHARACTER}" for c in str(text))
+    if limit is None or len(clean) <= limit:
+        return clean
+    # Long names tend to differ at their ends.
+    return f"{clean[: limit // 2]}\N{HORIZONTAL ELLIPSIS}{clean[-(limit // 2) + 1 :]}"
+
+
+def listing(names: Sequence[Any], most: int = 6) -> str:
+    shown = [printable(name, 40) for name in names[:most]]
+    if len(names) > most:
+        shown.append(f"{len(names) - most} more")
+    return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
