@@ -1,0 +1,1 @@
+"""Everything that talks to Ray. Training in one process imports none of it."""

@@ -1,0 +1,207 @@
+"""Starts Ray Train workers and their parameter server, and calls them with deadlines."""
+
+import math
+import tempfile
+import threading
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, wait
+from contextlib import ExitStack, contextmanager, suppress
+from multiprocessing import connection
+from typing import Any
+
+import ray
+from ray import cloudpickle
+from ray.train import RunConfig, ScalingConfig
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from members.errors import InputError
+from orchestrator.cluster.remote_worker import Assignment, work
+from orchestrator.cluster.resources import find_room
+from orchestrator.cluster.shipping import ship
+from orchestrator.config import ClusterSettings
+from orchestrator.errors import RunError, WorkerLostError
+from orchestrator.progress import Reporter
+from orchestrator.training.crew import Crew
+from orchestrator.training.job import Job
+from orchestrator.training.links import Address, Link, Listener, set_timeout
+from orchestrator.training.parameter_server import ParameterServer
+
+# Starting processes and importing torch may take this long, however short cluster.timeout is.
+_START_SECONDS = 180.0
+_STOP_SECONDS = 30.0
+
+
+class RayCrew(Crew):
+    """Ray Train places and supervises the workers; calls go over sockets, for their speed."""
+
+    def __init__(self, size: int, timeout: float) -> None:
+        self.size, self.places = size, []
+        self._timeout = timeout
+        self._links: dict[int, Link] = {}
+        self._actors: list[Any] = []
+        self._idle = True
+
+    def gather(self, count: int, listener: Listener, fitting: Future[Any]) -> None:
+        """Waits for every worker to report and to build its members."""
+        places, patience = {}, max(self._timeout, _START_SECONDS)
+        deadline, self._idle = time.monotonic() + patience, False
+        while len(places) < count:
+            if fitting.done():
+                cause = str(fitting.exception()).strip().splitlines()[-1]
+                raise WorkerLostError(f"The workers did not start: {cause}")
+            if time.monotonic() > deadline:
+                missing = ", ".join(str(rank) for rank in range(count) if rank not in places)
+                raise WorkerLostError(f"Worker {missing} did not start within {patience:g} s.")
+            if arrival := listener.accept(patience=0.2):
+                rank, self._links[rank] = arrival
+                try:
+                    places[rank] = self._links[rank].recv()
+                except (OSError, EOFError):
+                    raise WorkerLostError(f"Worker {rank} died as it started.") from None
+                self._actors.append(cloudpickle.loads(places[rank].pop("actor")))
+                places[rank]["members"] = list(range(rank, self.size, count))
+                set_timeout(self._links[rank], patience)
+        self.places = [places[rank] for rank in range(count)]
+        devices = self._ask(dict.fromkeys(range(count), "build"), patience)
+        for place, device in zip(self.places, devices, strict=True):
+            place["device"] = device
+
+    def call_some(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> list[Any]:
+        return self._ask({rank: (method, own) for rank, own in arguments.items()}, self._timeout)
+
+    def dismiss(self) -> None:
+        """Idle workers leave when told. Others may hang, and are killed."""
+        for link in self._links.values():
+            if self._idle:
+                with suppress(OSError):
+                    link.send(None)
+            link.close()
+        if not self._idle:
+            for actor in self._actors:
+                ray.kill(actor)
+
+    def _ask(self, messages: Mapping[int, Any], timeout: float) -> list[Any]:
+        self._idle = False
+        for rank, message in messages.items():
+            try:
+                self._links[rank].send(message)
+            except OSError:
+                raise WorkerLostError(f"{self._name(rank)} died.") from None
+        # Those who wait for a hung worker give up first, which leaves it the only silent one.
+        limit = timeout + 2 + 4 * min(timeout, 1)
+        heard = dict.fromkeys(messages, time.monotonic())
+        answers, stranded = {}, False
+        while heard:
+            ready = connection.wait([self._links[rank] for rank in heard], timeout=0.5)
+            for rank in [rank for rank in heard if self._links[rank] in ready]:
+                kind, content = self._receive(rank)
+                heard[rank] = time.monotonic()
+                if kind != "busy":
+                    answers[rank], stranded = content, stranded or kind == "stranded"
+                    del heard[rank]
+            if heard and time.monotonic() - min(heard.values()) > limit and not ready:
+                silent = [r for r, last in heard.items() if time.monotonic() - last > timeout]
+                names = " and ".join(map(self._name, silent))
+                raise WorkerLostError(f"{names} hung: silent for {timeout:g} s (cluster.timeout).")
+        if stranded:
+            broken = "parameter server died or hung" if self.server else "collective broke down"
+            raise WorkerLostError(f"The {broken}.")
+        self._idle = True
+        return [answers[rank] for rank in sorted(answers)]
+
+    def _receive(self, rank: int) -> tuple[str, Any]:
+        try:
+            kind, content = self._links[rank].recv()
+        except (OSError, EOFError):
+            raise WorkerLostError(f"{self._name(rank)} died.") from None
+        if kind == "refused":
+            raise InputError(content)
+        if kind == "raised":
+            raise RunError(f"{self._name(rank)} raised an error.\n{content.rstrip()}")
+        return kind, content
+
+    def _name(self, rank: int) -> str:
+        place = self.places[rank]
+        return f"Worker {rank} (process {place['pid']} on {place['node']})"
+
+
+@contextmanager
+def ray_crew(
+    job: Job, cluster: ClusterSettings, reporter: Reporter, recovering: bool
+) -> Iterator[Crew]:
+    count, needs = find_room(cluster, recovering)
+    exchanging = job.is_joint and count > 1
+    via = f", through the {cluster.exchange.replace('_', ' ')}" if exchanging else ""
+    reporter.note(f"Starting {count} Ray worker{'s' * (count > 1)}{via}.")
+    host, crew = ray.util.get_node_ip_address(), RayCrew(len(job.specs), cluster.timeout)
+    with ExitStack() as stack:
+        storage = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        fitting: Future[Any] = Future()
+        # Ray Train frees the workers' resources as it ends, and a restart needs them.
+        stack.callback(lambda: fitting.running() and wait([fitting], _STOP_SECONDS))
+        listener = Listener(host)
+        stack.callback(listener.close)
+        server = None
+        if exchanging and cluster.exchange == "parameter_server":
+            server, pid = stack.enter_context(_parameter_server(job, count, host))
+            crew.server = {"node": host, "pid": pid}
+        stack.callback(crew.dismiss)
+        assignment = Assignment(ship(job), cluster, int(needs["CPU"]), listener.address, server)
+        trainer = _trainer(assignment, count, needs, storage, exchanging and server is None)
+        threading.Thread(target=_fit, args=(trainer, fitting), daemon=True).start()
+        crew.gather(count, listener, fitting)
+        yield crew
+
+
+@contextmanager
+def _parameter_server(job: Job, workers: int, host: str) -> Iterator[tuple[Address, int]]:
+    # Beside the driver: a node that it shares with nobody else is one more that could fail.
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    actor_class: Any = ray.remote(num_cpus=0, scheduling_strategy=here)(ParameterServer)
+    actor = actor_class.remote(job.objective.term, len(job.specs), workers)
+    try:
+        try:
+            listening = ray.get(actor.listen.remote(host), timeout=_START_SECONDS)
+        except ray.exceptions.RayError as error:
+            cause = str(error).strip().splitlines()[-1]
+            raise WorkerLostError(f"The parameter server did not start: {cause}") from None
+        actor.serve.remote()
+        yield listening
+    finally:
+        ray.kill(actor)
+
+
+def _trainer(
+    assignment: Assignment, count: int, needs: dict[str, float], storage: str, collective: bool
+) -> Any:
+    options: dict[str, Any] = {
+        "train_loop_config": {"assignment": assignment},
+        "scaling_config": ScalingConfig(
+            num_workers=count,
+            use_gpu="GPU" in needs,
+            resources_per_worker=needs,
+            placement_strategy="SPREAD",
+        ),
+        # Ray Train stores nothing of ours: the driver writes every file.
+        "run_config": RunConfig(name=f"ensemblage-{uuid.uuid4().hex}", storage_path=storage),
+    }
+    if not collective:
+        from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+        return DataParallelTrainer(work, **options)
+    from ray.train.torch import TorchConfig, TorchTrainer
+
+    # NCCL refuses two ranks on one GPU.
+    backend = "nccl" if needs.get("GPU") == 1 else "gloo"
+    group = TorchConfig(backend=backend, timeout_s=math.ceil(assignment.cluster.timeout))
+    return TorchTrainer(work, torch_config=group, **options)
+
+
+def _fit(trainer: Any, fitting: Future[Any]) -> None:
+    fitting.set_running_or_notify_cancel()
+    try:
+        fitting.set_result(trainer.fit())
+    except BaseException as error:
+        fitting.set_exception(error)

@@ -1,0 +1,113 @@
+"""What each worker needs, and whether the cluster has it."""
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+
+from orchestrator.cluster.session import is_embedded, started_here
+from orchestrator.config import ClusterSettings
+from orchestrator.errors import ConfigError, RunError
+from orchestrator.machine import available_cpus
+
+Resources = Mapping[str, float]
+# Long enough for Ray to hand out resources that are free, or about to be.
+_GRACE_SECONDS = 10.0
+
+
+def worker_needs(cluster: ClusterSettings, nodes: Sequence[Resources], alone: bool) -> dict[str, float]:
+    """One worker's resources. `alone` means that this run has the machine to itself."""
+    cpus, gpus = (sum(node.get(name, 0) for node in nodes) for name in ("CPU", "GPU"))
+    workers = max(1, cluster.workers)
+    needs = {"CPU": cluster.cpus_per_worker or (max(1, cpus // workers) if alone else 1)}
+    if cluster.gpus_per_worker:
+        needs["GPU"] = cluster.gpus_per_worker
+    elif cluster.device == "cuda" or (cluster.device == "auto" and gpus):
+        sharing = math.ceil(workers / gpus) if gpus and not cluster.wait else 1
+        needs["GPU"] = math.floor(1e4 / sharing) / 1e4
+    return needs
+
+
+def capacity(needs: Resources, nodes: Sequence[Resources]) -> int:
+    """How many such workers the nodes hold when nothing else runs."""
+
+    def fits(node: Resources, name: str) -> int:
+        if name == "GPU":  # A worker's fraction cannot span two devices.
+            return int(node.get(name, 0)) * math.floor(1 / needs[name] + 1e-9)
+        return math.floor(node.get(name, 0) / needs[name] + 1e-9)
+
+    return sum(min(fits(node, name) for name in needs) for node in nodes)
+
+
+def this_machine() -> dict[str, float]:
+    import torch
+
+    return {"CPU": available_cpus(), "GPU": torch.cuda.device_count()}
+
+
+def live_nodes() -> list[Resources]:
+    import ray
+
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def check_this_machine(cluster: ClusterSettings) -> None:
+    """Refuses, before an embedded Ray starts, what it could never schedule."""
+    if is_embedded(cluster):
+        nodes = [this_machine()]
+        _check_fits(cluster.workers, worker_needs(cluster, nodes, alone=True), nodes, "this machine")
+
+
+def find_room(cluster: ClusterSettings, recovering: bool) -> tuple[int, dict[str, float]]:
+    """How many workers to start, and what each takes. After a failure, fewer will do."""
+    nodes = live_nodes()
+    needs = worker_needs(cluster, nodes, alone=started_here())
+    if not recovering:
+        if not cluster.wait:
+            _check_fits(cluster.workers, needs, nodes, "the cluster")
+        if _can_reserve(cluster.workers, needs, max(cluster.wait, _GRACE_SECONDS)):
+            return cluster.workers, needs
+        raise RunError(
+            f"{cluster.workers} workers of {describe(needs)} each did not become free within "
+            f"{max(cluster.wait, _GRACE_SECONDS):g} s. Raise cluster.wait to wait longer."
+        )
+    deadline = time.monotonic() + max(cluster.wait, cluster.timeout)
+    while True:
+        count = max(1, min(cluster.workers, capacity(needs, live_nodes())))
+        for fewer in range(count, 0, -1):
+            if _can_reserve(fewer, needs, _GRACE_SECONDS):
+                return fewer, needs
+            if capacity(needs, live_nodes()) < fewer - 1:
+                break
+        if time.monotonic() > deadline:
+            raise RunError(f"No node with {describe(needs)} is left. Pass --resume when one is.")
+
+
+def describe(resources: Resources) -> str:
+    return " and ".join(f"{amount:g} {name}" for name, amount in resources.items())
+
+
+def _check_fits(workers: int, needs: Resources, nodes: Sequence[Resources], where: str) -> None:
+    room = capacity(needs, nodes)
+    if room < workers:
+        total = {name: sum(node.get(name, 0) for node in nodes) for name in needs}
+        waiting = ", or set cluster.wait for an autoscaler" if where == "the cluster" else ""
+        raise ConfigError(
+            f"cluster.workers={workers} needs {describe(needs)} each, but {where} has "
+            f"{describe(total)}, room for {room}. Ask for fewer or smaller workers{waiting}."
+        )
+
+
+def _can_reserve(count: int, needs: Resources, seconds: float) -> bool:
+    """Ray Train would wait for ever; a trial reservation also wakes an autoscaler."""
+    from ray.util import placement_group, remove_placement_group
+
+    group = placement_group([dict(needs) for _ in range(count)], strategy="SPREAD")
+    try:
+        deadline = time.monotonic() + seconds
+        # In short waits, between which Ctrl-C gets through.
+        while not group.wait(1):
+            if time.monotonic() > deadline:
+                return False
+        return True
+    finally:
+        remove_placement_group(group)

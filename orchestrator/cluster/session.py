@@ -1,0 +1,186 @@
+"""Joins a Ray cluster, or starts one that stays on this machine and leaves nothing behind."""
+
+import logging
+import os
+import secrets
+import shutil
+import signal
+import site
+import socket
+import sys
+import tempfile
+import threading
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import chdir, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from orchestrator.config import ClusterSettings
+from orchestrator.errors import ConfigError
+from orchestrator.machine import available_cpus
+
+REAL_HOME = "ENSEMBLAGE_REAL_HOME"
+# Ray reads some of these on import, so they are set before it.
+_DEFAULTS = {
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+}
+_STAY_HOME = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Even with statistics off Ray posts once; a word that is no URL fails before any socket opens.
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+}
+# A socket's path may have 107 bytes, and Ray appends about 65 to its folder.
+_LONGEST_TEMPORARY_FOLDER = 22
+
+
+def is_embedded(cluster: ClusterSettings) -> bool:
+    """Whether `ray_session` would start a Ray of its own."""
+    running = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    return not running and (cluster.address or os.environ.get("RAY_ADDRESS") or "local") == "local"
+
+
+def started_here() -> bool:
+    """Whether the Ray in use is an embedded one."""
+    return REAL_HOME in os.environ
+
+
+def return_home() -> None:
+    """Gives a process of the embedded Ray the user's home folder back, with its caches."""
+    if started_here():
+        os.environ["HOME"] = os.environ[REAL_HOME]
+
+
+@contextmanager
+def ray_session(cluster: ClusterSettings, verbose: bool = False) -> Iterator[None]:
+    """Uses the Ray that this process has already joined, if any, and then leaves it running."""
+    defaults = {name: os.environ.get(name, value) for name, value in _DEFAULTS.items()}
+    with environment(defaults), warnings.catch_warnings():
+        if not verbose:
+            warnings.filterwarnings("ignore", module=r"ray(\.|$)")
+        if is_embedded(cluster):
+            with _embedded(verbose):
+                yield
+            return
+        import ray
+
+        if ray.is_initialized():
+            yield
+            return
+        address = cluster.address or os.environ["RAY_ADDRESS"]
+        _check_address(address)
+        try:
+            _init(verbose, address=address)
+        except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
+            cause = " ".join(str(error).split())[:300]
+            raise ConfigError(f"Cannot join the Ray cluster at {address}: {cause}") from None
+        try:
+            yield
+        finally:
+            ray.shutdown()
+
+
+@contextmanager
+def environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+@contextmanager
+def _embedded(verbose: bool) -> Iterator[None]:
+    short = len(tempfile.gettempdir()) <= _LONGEST_TEMPORARY_FOLDER
+    folder = Path(tempfile.mkdtemp(prefix="ray-", dir=None if short else "/tmp"))
+    # Without this file in its home, a Ray head asks cloud metadata addresses where it runs.
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    private_home = {"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase()}
+    # Ray keeps the first token it reads, so every session of this process uses the same one.
+    token = {"RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN", _TOKEN)}
+    earlier = set(psutil.Process().children(recursive=True))
+    with environment(_STAY_HOME | token | {REAL_HOME: str(Path.home())}):
+        import ray
+        from ray._private import ray_constants
+
+        # In case the user imported Ray before the variable was set.
+        reaches_out, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+        heads: set[psutil.Process] = set()
+        try:
+            # Workers search the folder that Ray starts in first, where a user's own
+            # analysis.py or members.py would hide our packages.
+            with environment(private_home), chdir(folder):
+                try:
+                    _init(
+                        verbose,
+                        address="local",
+                        num_cpus=available_cpus(),
+                        include_dashboard=False,
+                        _temp_dir=str(folder),
+                    )
+                finally:
+                    heads = set(psutil.Process().children()) - earlier
+            yield
+        finally:
+            started = set(heads)
+            for head in heads:
+                with suppress(psutil.Error):
+                    started.update(head.children(recursive=True))
+            ray.shutdown()
+            for process in started:
+                with suppress(psutil.Error):
+                    process.kill()
+            psutil.wait_procs([p for p in started if _is_running(p)], timeout=0.5)
+            ray_constants.ENABLE_RAY_CLUSTER = reaches_out
+            if not verbose:
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+_TOKEN = secrets.token_hex(32)
+
+
+def _init(verbose: bool, **options: object) -> None:
+    import ray
+
+    level = logging.INFO if verbose else logging.CRITICAL
+    handler = signal.getsignal(signal.SIGTERM)
+    ray.init(logging_level=level, log_to_driver=verbose, **options)
+    for name in ("ray", "ray.train", "ray.tune", "ray.data"):
+        logging.getLogger(name).setLevel(level)
+    # Ray installs a handler that would exit before the last checkpoint is written.
+    if threading.current_thread() is threading.main_thread() and handler is not None:
+        signal.signal(signal.SIGTERM, handler)
+
+
+def _check_address(address: str) -> None:
+    """Ray itself retries an address that nobody answers at for minutes."""
+    if "://" in address:
+        raise ConfigError(
+            f"cluster.address={address} is not a head's HOST:PORT. To train from outside the "
+            "cluster, use ensemblage submit."
+        )
+    host, _, port = address.rpartition(":")
+    if host and port.isdecimal():
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        except (OSError, OverflowError) as error:
+            raise ConfigError(f"No Ray head answers at {address}: {error}.") from None
+
+
+def _is_running(process: psutil.Process) -> bool:
+    try:
+        return bool(process.status() != psutil.STATUS_ZOMBIE)
+    except psutil.Error:
+        return False

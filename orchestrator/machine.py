@@ -1,0 +1,31 @@
+"""What this machine offers."""
+
+import math
+import os
+from pathlib import Path
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def available_cpus(cgroup: Path = _CGROUP) -> int:
+    """The cores that this process may use, within its affinity and its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        try:
+            quota, period = map(int, " ".join((cgroup / f).read_text() for f in files).split())
+        except (OSError, ValueError):
+            continue
+        if quota > 0:
+            return max(1, min(cores, math.floor(quota / period)))
+    return cores
+
+
+def in_temporary_copy(path: Path) -> bool:
+    """Whether the path lies in Ray's copy of a job's folder, which ends with the job."""
+    return {"runtime_resources", "working_dir_files"} <= set(path.resolve().parts)
+
+
+def lasting(path: str | Path) -> Path:
+    """The absolute path for a result. Inside a Ray job, relative means under ~/ensemblage."""
+    base = Path.home() / "ensemblage" if in_temporary_copy(Path.cwd()) else Path.cwd()
+    return (base / Path(path).expanduser()).resolve()

@@ -1,0 +1,85 @@
+"""Keeps a copy of a local folder at a URI, through PyArrow's file systems."""
+
+import posixpath
+from pathlib import Path
+
+from pyarrow import ArrowException, fs
+
+from orchestrator.errors import ConfigError, RunError
+
+# These vouch for other files, so they arrive after them.
+_LAST = ("manifest.json", "model.json", "run.json")
+
+
+class Mirror:
+    def __init__(self, uri: str) -> None:
+        self.uri = uri
+        self.is_behind = False
+        self._pushed: dict[str, tuple[int, int] | None] = {}
+        try:
+            self._store, root = fs.FileSystem.from_uri(uri)
+            self._root = root.rstrip("/")
+            found = self._store.get_file_info(fs.FileSelector(self._root, True, recursive=True))
+        except (ArrowException, OSError) as error:
+            raise ConfigError(f"Cannot open {uri}: {_first_line(error)}") from None
+        self._found = [posixpath.relpath(info.path, self._root) for info in found if info.is_file]
+
+    def names(self) -> list[str]:
+        """The files that were there at the start."""
+        return self._found
+
+    def pull(self, folder: Path) -> None:
+        for name in self._found:
+            file = folder / name
+            if not file.resolve().is_relative_to(folder.resolve()):
+                continue
+            file.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                _copy(self._store, f"{self._root}/{name}", fs.LocalFileSystem(), str(file))
+            except (ArrowException, OSError) as error:
+                raise RunError(f"Cannot read {name} at {self.uri}: {_first_line(error)}") from None
+            self._pushed[name] = _stamp(file)
+
+    def push(self, folder: Path) -> None:
+        """Uploads what changed, and only then deletes what is gone."""
+        names = [file.relative_to(folder) for file in folder.rglob("*") if file.is_file()]
+        visible = [n.as_posix() for n in names if not any(p.startswith(".") for p in n.parts)]
+        order = {name: position for position, name in enumerate(_LAST, start=1)}
+        self.is_behind = True
+        try:
+            for name in sorted(visible, key=lambda name: order.get(posixpath.basename(name), 0)):
+                stamp, target = _stamp(folder / name), f"{self._root}/{name}"
+                if stamp is not None and self._pushed.get(name) != stamp:
+                    if self._store.type_name not in ("s3", "gcs"):
+                        self._store.create_dir(posixpath.dirname(target))
+                    _copy(fs.LocalFileSystem(), str(folder / name), self._store, target)
+                    self._pushed[name] = stamp
+            for name in sorted(set(self._pushed) - set(visible)):
+                self._store.delete_file(f"{self._root}/{name}")
+                del self._pushed[name]
+        except (ArrowException, OSError) as error:
+            raise RunError(
+                f"Cannot write to {self.uri}: {_first_line(error)} The results so far are in {folder}."
+            ) from None
+        self.is_behind = False
+
+
+def _copy(source: fs.FileSystem, source_path: str, target: fs.FileSystem, target_path: str) -> None:
+    with (
+        source.open_input_stream(source_path, compression=None) as reading,
+        target.open_output_stream(target_path, compression=None) as writing,
+    ):
+        while block := reading.read(8 << 20):
+            writing.write(block)
+
+
+def _stamp(file: Path) -> tuple[int, int] | None:
+    try:
+        status = file.stat()
+    except FileNotFoundError:
+        return None
+    return status.st_mtime_ns, status.st_size
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0].rstrip(".") + "."

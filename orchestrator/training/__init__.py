@@ -1,0 +1,1 @@
+"""The training loop, the same for one process and for many."""

@@ -1,0 +1,82 @@
+"""Checkpoints: a file per member, made valid by a manifest of their hashes, written last."""
+
+import dataclasses
+import hashlib
+import json
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from orchestrator.errors import ConfigError
+from orchestrator.run_folder import write_whole
+from orchestrator.training.history import Standing
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+
+
+def save_checkpoint(root: Path, standing: Standing, members: Iterable[bytes], keep: int) -> None:
+    partial = root / ".partial"
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        hashes = []
+        for index, packed in enumerate(members):
+            write_whole(_member_file(partial, index), packed)
+            hashes.append(hashlib.sha256(packed).hexdigest())
+        content = {"members": hashes, "standing": dataclasses.asdict(standing)}
+        manifest = {"format": FORMAT, "sha256": _digest(content), **content}
+        write_whole(partial / MANIFEST, json.dumps(manifest).encode())
+        final = root / f"step-{standing.step:09d}"
+        shutil.rmtree(final, ignore_errors=True)
+        partial.rename(final)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    # Any checkpoint later than this one was passed over as damaged.
+    kept = [folder for folder in _newest_first(root) if folder.name <= final.name][:keep]
+    for folder in set(_newest_first(root)) - set(kept):
+        (folder / MANIFEST).unlink(missing_ok=True)
+        shutil.rmtree(folder)
+
+
+def load_checkpoint(
+    root: Path, warn: Callable[[str], None]
+) -> tuple[Standing, Iterator[bytes]] | None:
+    """The newest whole checkpoint, with each member's state read as it is needed."""
+    folders = _newest_first(root)
+    for position, folder in enumerate(folders, start=1):
+        try:
+            standing, files = _verify(folder)
+        except ConfigError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            instead = "the one before" if position < len(folders) else "the start"
+            warn(f"Checkpoint {folder.name} is damaged ({error}). Going back to {instead}.")
+        else:
+            return standing, map(Path.read_bytes, files)
+    return None
+
+
+def _verify(folder: Path) -> tuple[Standing, list[Path]]:
+    manifest = json.loads((folder / MANIFEST).read_bytes())
+    if manifest["format"] > FORMAT:
+        raise ConfigError(f"{folder} was written by a newer Ensemblage. Upgrade to resume it.")
+    if _digest({key: manifest[key] for key in ("members", "standing")}) != manifest["sha256"]:
+        raise ValueError(f"{MANIFEST} has changed")
+    files = [_member_file(folder, index) for index in range(len(manifest["members"]))]
+    for file, expected in zip(files, manifest["members"], strict=True):
+        with file.open("rb") as stream:
+            if hashlib.file_digest(stream, "sha256").hexdigest() != expected:
+                raise ValueError(f"{file.name} has changed")
+    return Standing.from_json(manifest["standing"]), files
+
+
+def _digest(content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def _member_file(folder: Path, index: int) -> Path:
+    return folder / f"member-{index}.safetensors"
+
+
+def _newest_first(root: Path) -> list[Path]:
+    return sorted(root.glob("step-*"), reverse=True)

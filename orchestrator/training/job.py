@@ -1,0 +1,128 @@
+"""Turns a config and its data into the job that every worker receives."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from members import references
+from members.building import default_model, find_factory
+from members.data.base import Data, Split
+from members.errors import InputError
+from members.group import Workshop
+from members.objective import Objective
+from members.probing import settle
+from members.seeds import derive_seed
+from members.specs import MemberSpec, OptimizerSpec, Recipe
+from members.weights import read_starting_weights
+from orchestrator.config import Config, MemberSettings
+from orchestrator.errors import ConfigError
+from orchestrator.training.schedule import Schedule
+
+_PROBE_EXAMPLES = 8
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Job:
+    specs: list[MemberSpec]
+    workshop: Workshop
+    objective: Objective
+    schedule: Schedule
+    splits: dict[str, Split]
+    class_weights: np.ndarray | None
+
+    @property
+    def is_joint(self) -> bool:
+        return self.objective.diversity != 0 and len(self.specs) > 1
+
+
+def plan_job(config: Config, data: Data) -> tuple[Job, Config]:
+    """The job, and the config with every `auto` and relative path resolved.
+
+    Builds and tries each model here, so that bad input shows before any worker starts.
+    """
+    config = config.model_copy(deep=True)
+    config.data = config.data.absolute()
+    _check_against_data(config, data)
+    kinds = config.ensemble.kinds()
+    for kind in kinds:
+        kind.model = default_model(data.info) if kind.model == "auto" else kind.model
+        kind.model = references.absolute(kind.model)
+        kind.weights = kind.weights and str(Path(kind.weights).expanduser().resolve())
+    workshop = Workshop(
+        data.info,
+        {kind.model: find_factory(kind.model) for kind in kinds},
+        {k.weights: read_starting_weights(Path(k.weights)) for k in kinds if k.weights},
+    )
+    train = data.splits["train"]
+    example = train.inputs(np.arange(min(len(train), _PROBE_EXAMPLES)))
+    specs: list[MemberSpec] = []
+    for kind in kinds:
+        fuse = _either(kind.fuse, config.ensemble.fuse)
+        recipe = settle(
+            Recipe(kind.model, kind.model_args, _optimizer(kind, config), kind.weights or None),
+            workshop,
+            example,
+            count=kind.count,
+            batch_size=config.train.batch_size,
+            fuse=None if fuse == "auto" else bool(fuse),
+        )
+        kind.fuse = recipe.fuse
+        for index in range(len(specs), len(specs) + kind.count):
+            source = 0 if config.ensemble.init == "identical" else index
+            seeds = derive_seed(config.seed, "init", source), derive_seed(config.seed, "run", index)
+            specs.append(MemberSpec(index, recipe, *seeds))
+    if not config.ensemble.members:
+        resolved = kinds[0].model_dump(include={"model", "weights", "fuse"})
+        config.ensemble = config.ensemble.model_copy(update=resolved)
+    wanted = config.objective
+    objective = Objective(data.info.task, wanted.diversity, wanted.measure, wanted.label_smoothing)
+    schedule = Schedule(config.train, len(train), config.seed)
+    job = Job(specs, workshop, objective, schedule, data.splits, _class_weights(config, data))
+    return job, config
+
+
+def _either(own: T | None, general: T) -> T:
+    return general if own is None else own
+
+
+def _optimizer(kind: MemberSettings, config: Config) -> OptimizerSpec:
+    return OptimizerSpec(
+        name=_either(kind.optimizer, config.train.optimizer),
+        lr=_either(kind.lr, config.train.lr),
+        momentum=_either(kind.momentum, config.train.momentum),
+        l2=_either(kind.l2, config.objective.l2),
+        weight_decay=_either(kind.weight_decay, config.train.weight_decay),
+        clip=config.train.clip,
+    )
+
+
+def _check_against_data(config: Config, data: Data) -> None:
+    if len(data.splits["train"]) < 2:
+        raise InputError("Training needs at least 2 examples.")
+    if config.train.patience is not None and not len(data.splits["validation"]):
+        raise ConfigError("train.patience needs validation data. Raise data.validation.")
+    for key in ("class_weights", "label_smoothing"):
+        if data.info.task == "regression" and getattr(config.objective, key):
+            raise ConfigError(f"objective.{key} is for classification, but the task is regression.")
+
+
+def _class_weights(config: Config, data: Data) -> np.ndarray | None:
+    wanted = config.objective.class_weights
+    if not wanted:
+        return None
+    if wanted == "balanced":
+        counts = np.bincount(data.splits["train"].targets, minlength=data.info.outputs)
+        return counts.sum() / len(counts) / np.maximum(counts, 1)
+    labels = [str(name) for name in data.info.names]
+    weights = np.ones(len(labels))
+    for label, weight in wanted.items():
+        if str(label) not in labels:
+            raise ConfigError(
+                f"objective.class_weights names '{label}', but the labels are "
+                f"{', '.join(labels[:20])}."
+            )
+        weights[labels.index(str(label))] = weight
+    return weights
