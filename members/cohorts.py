@@ -56,7 +56,9 @@ class PlainCohort(Cohort):
         self._calls: list[Callable[..., Any]] = [
             torch.compile(module) if compiled else module for module in modules
         ]
-        self.optimizer = Optimizer(recipe.optimizer, [p for own in self._trained for p in own.values()])
+        self.optimizer = Optimizer(
+            recipe.optimizer, [p for own in self._trained for p in own.values()]
+        )
 
     def forward(self, inputs: Inputs, seeds: Sequence[int]) -> Tensor:
         outputs = []

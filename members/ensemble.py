@@ -108,8 +108,7 @@ class TrainedEnsemble:
     def outputs(self, inputs: Inputs) -> np.ndarray:
         """[M, n, C] log-probabilities, or values in the targets' own units."""
         raw = [
-            call_model(module, private_copy(inputs), self.info.outputs)
-            for module in self.modules
+            call_model(module, private_copy(inputs), self.info.outputs) for module in self.modules
         ]
         outputs = Objective(self.info.task).outputs(torch.stack(raw))
         return in_own_units(outputs.cpu().numpy(), self.info)
@@ -125,5 +124,7 @@ def _read_description(folder: Path) -> dict[str, Any]:
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{file} is damaged.") from None
     if version > FORMAT:
-        raise InputError(f"{file} has format {version}, from a newer Ensemblage. Upgrade to open it.")
+        raise InputError(
+            f"{file} has format {version}, from a newer Ensemblage. Upgrade to open it."
+        )
     return description

@@ -38,6 +38,23 @@ def register(function: Callable[..., Any], name: str | None = None) -> str:
     return f"{LOCAL}:{name}"
 
 
+def reference_to(function: Callable[..., Any]) -> str:
+    """A reference that other processes can follow if there is one, else a registered one."""
+    if hasattr(function, "state_dict") and not isinstance(function, type):
+        raise InputError(
+            "Pass the model's class, or a function that builds it, instead of a built model: "
+            "each member needs weights of its own."
+        )
+    module = sys.modules.get(getattr(function, "__module__", None) or "")
+    name, file = getattr(function, "__name__", ""), getattr(module, "__file__", None)
+    if module and file and module.__name__ != "__main__" and vars(module).get(name) is function:
+        if _is_installed(Path(file)) or _imported_from(Path.cwd(), module.__name__, Path(file)):
+            return f"{module.__name__}:{name}"
+        if not module.__package__ and file.endswith(".py"):
+            return f"{file}:{name}"
+    return register(function)
+
+
 def resolve(reference: str) -> Callable[..., Any]:
     place, _, name = reference.rpartition(":")
     if place == LOCAL:
@@ -71,7 +88,7 @@ def user_modules() -> list[ModuleType]:
         if name.partition(".")[0] not in _OUR_PACKAGES | {"__main__"}
         and isinstance(file := getattr(module, "__dict__", {}).get("__file__"), str)
         and Path(file).is_absolute()
-        and not {"site-packages", "dist-packages"} & set(Path(file).parts)
+        and not _is_installed(Path(file))
         and any(_imported_from(root, name, Path(file)) for root in roots)
     ]
 
@@ -87,6 +104,10 @@ def search_in(folder: Path | str) -> None:
         if str(folder) not in paths:
             paths.append(str(folder))
     importlib.invalidate_caches()
+
+
+def _is_installed(file: Path) -> bool:
+    return bool({"site-packages", "dist-packages"} & set(file.parts))
 
 
 def _imported_from(root: Path, name: str, file: Path) -> bool:

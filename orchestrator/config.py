@@ -99,7 +99,9 @@ class ObjectiveSettings(Section):
 
 class TrainSettings(Section):
     epochs: int = _key(100, "Passes over the training data.", ge=1)
-    batch_size: int = _key(128, "Examples per step; a last batch of one joins the one before.", ge=1)
+    batch_size: int = _key(
+        128, "Examples per step; a last batch of one joins the one before.", ge=1
+    )
     optimizer: OptimizerName = _key("adam", "`sgd` uses Nesterov momentum.")
     lr: float = _key(5e-3, "Learning rate of each member, whatever their number.", gt=0)
     momentum: float = _key(0.9, "SGD's momentum, or Adam's first beta.", ge=0, lt=1)

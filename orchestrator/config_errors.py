@@ -10,11 +10,15 @@ from pydantic.fields import FieldInfo
 from orchestrator.config import Config
 
 
-def config_keys(model: type[BaseModel] = Config, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+def config_keys(
+    model: type[BaseModel] = Config, prefix: str = ""
+) -> Iterator[tuple[str, FieldInfo]]:
     """Every dotted key with its field; N stands for a position in a list."""
     for name, field in model.model_fields.items():
         if _is_section(field.annotation):
-            yield from config_keys(typing.cast(type[BaseModel], field.annotation), f"{prefix}{name}.")
+            yield from config_keys(
+                typing.cast(type[BaseModel], field.annotation), f"{prefix}{name}."
+            )
             continue
         yield prefix + name, field
         for inner in filter(_is_section, typing.get_args(field.annotation)):

@@ -4,6 +4,7 @@ import codecs
 import copy
 import datetime
 import io
+import os
 import re
 import warnings
 from collections.abc import Iterable, Mapping
@@ -22,6 +23,9 @@ from orchestrator.errors import ConfigError
 MAX_BYTES = 256 * 1024
 MAX_VALUES = 50_000
 MAX_DEPTH = 20
+_NAMES_A_FILE = re.compile(
+    r"data\.(source|validation|test)|ensemble\.(members\.\d+\.)?(model|weights)"
+)
 ConfigSource = str | Path | Mapping[str, Any]
 
 
@@ -45,6 +49,12 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
         raise ConfigError(explain(error)) from None
 
 
+def split_arguments(first: str, rest: list[str]) -> tuple[ConfigSource, list[str]]:
+    """The config and the overrides of a command line, which may hold overrides alone."""
+    is_override = re.match(r"[\w.]+=", first) and not os.path.exists(first)
+    return ({}, [first, *rest]) if is_override else (first, rest)
+
+
 def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
     overrides = {}
     for word in words:
@@ -58,15 +68,20 @@ def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
     return overrides
 
 
-def dump_config(config: Config) -> str:
-    """YAML that `load_config` reads back, without the tracking server's password."""
-    tree = config.model_dump()
+def public_settings(config: Config) -> dict[str, Any]:
+    """The config without the tracking server's password, and without a sweep that is none."""
+    tree = config.model_dump(exclude=None if config.sweep.space else {"sweep"})
     tree["tracking"]["uri"] = config.tracking.uri and without_password(config.tracking.uri)
+    return tree
+
+
+def dump_config(config: Config) -> str:
+    """YAML that `load_config` reads back."""
     yaml, text = YAML(typ="safe", pure=True), io.StringIO()
     yaml.default_flow_style = False
     yaml.representer.sort_base_mapping_type_on_output = False
     yaml.representer.ignore_aliases = lambda _: True
-    yaml.dump(_plain(tree, "The config"), text)
+    yaml.dump(_plain(public_settings(config), "The config"), text)
     return text.getvalue()
 
 
@@ -142,6 +157,7 @@ def _parse(text: str, origin: str) -> Any:
 def _plain(tree: Any, origin: str) -> Any:
     """A copy made of dicts, lists and scalars, within the limits even once aliases expand."""
     seen = 0
+    named: dict[str, Any] = {}
 
     def visit(node: Any, depth: int) -> Any:
         nonlocal seen
@@ -154,6 +170,11 @@ def _plain(tree: Any, origin: str) -> Any:
             return [visit(value, depth + 1) for value in node]
         if isinstance(node, Path | datetime.date):
             return str(node)
+        if callable(node):
+            reference = references.reference_to(node)
+            if named.setdefault(reference, node) is not node:
+                raise ConfigError(f"Two different functions are called {reference}. Rename one.")
+            return reference
         return node.tolist() if hasattr(node, "tolist") else node
 
     return visit(tree, 0)
@@ -187,9 +208,7 @@ def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
 def _look_beside(tree: dict[str, Any], folder: Path) -> None:
     """A file that is not in the working folder may lie beside the config that names it."""
     for key, value in flatten(tree).items():
-        names_file = key.endswith((".source", "_source", ".model", ".weights"))
-        if names_file and key.startswith(("data.", "ensemble.")) and isinstance(value, str):
+        if _NAMES_A_FILE.fullmatch(key) and isinstance(value, str):
             file = value.rpartition(":")[0] if references.is_reference(value) else value
-            if "\0" not in file and len(file) < 250 and file:
-                if not Path(file).exists() and (folder / file).exists():
-                    _assign(tree, key, str(folder / value))
+            if file and not os.path.exists(file) and os.path.exists(folder / file):
+                _assign(tree, key, str(folder / value))

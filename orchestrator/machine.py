@@ -1,5 +1,6 @@
 """What this machine offers."""
 
+import importlib.metadata
 import math
 import os
 from pathlib import Path
@@ -9,7 +10,9 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 def available_cpus(cgroup: Path = _CGROUP) -> int:
     """The cores that this process may use, within its affinity and its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         try:
             quota, period = map(int, " ".join((cgroup / f).read_text() for f in files).split())
@@ -29,3 +32,10 @@ def lasting(path: str | Path) -> Path:
     """The absolute path for a result. Inside a Ray job, relative means under ~/ensemblage."""
     base = Path.home() / "ensemblage" if in_temporary_copy(Path.cwd()) else Path.cwd()
     return (base / Path(path).expanduser()).resolve()
+
+
+def version_of(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None

@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -35,7 +35,7 @@ def write_whole(path: Path, content: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
-def fresh_name(stem: str) -> str:
+def _fresh_name(stem: str) -> str:
     """A path under runs/ that holds nothing yet."""
     name = base = f"runs/{stem}-{time.strftime('%Y%m%d-%H%M%S')}"
     for number in range(2, 10_000):
@@ -95,26 +95,40 @@ class RunFolder:
             self._mirror.push(self.path)
 
 
-def check_unused(out: str | Path) -> None:
-    """Refuses a local folder with anything in it; `open_folder` does the same for a URI."""
+def check_destination(out: str | Path, resume: bool) -> None:
+    """Refuses a local folder that holds anything but a run to resume."""
     if is_uri(out):
         return
     path = lasting(out)
+    if in_temporary_copy(path):
+        raise ConfigError(f"--out {out} would be deleted with the job. Name a shared path or URI.")
+    if resume and (path / "config.yaml").exists():
+        return
     if path.is_file():
         raise ConfigError(f"--out {out} is a file. Name a folder.")
     _refuse_names(out, [entry.name for entry in path.glob("*")])
 
 
 @contextmanager
-def open_folder(out: str | Path, resume: bool) -> Iterator[RunFolder]:
-    """Claims the folder for this process. A mirrored one is staged in a temporary folder."""
+def open_folder(
+    out: str | Path | None, resume: bool, name: str = "run", existing: bool = False
+) -> Iterator[RunFolder]:
+    """Claims the folder for this process, or a new one called `name` and the time.
+
+    A mirrored one is staged in a temporary folder.
+    """
+    out = _fresh_name(name) if out is None else out
     if not is_uri(out):
+        if existing and not (lasting(out) / "run.json").is_file():
+            raise ConfigError(f"{out} holds no run.")
         with _claim(out, resume) as path:
             yield RunFolder(path)
         return
     from orchestrator.mirror import Mirror
 
     mirror = Mirror(str(out))
+    if existing and "run.json" not in mirror.names():
+        raise ConfigError(f"{out} holds no run.")
     if not (resume and "config.yaml" in mirror.names()):
         _refuse_names(out, mirror.names())
     staging = Path(tempfile.mkdtemp(prefix="ensemblage-"))
@@ -130,10 +144,7 @@ def open_folder(out: str | Path, resume: bool) -> Iterator[RunFolder]:
 @contextmanager
 def _claim(out: str | Path, resume: bool) -> Iterator[Path]:
     path = lasting(out)
-    if in_temporary_copy(path):
-        raise ConfigError(f"--out {out} would be deleted with the job. Name a shared path or URI.")
-    if not (resume and (path / "config.yaml").exists()):
-        check_unused(out)
+    check_destination(out, resume)
     with ExitStack() as stack:
         try:
             path.mkdir(parents=True, exist_ok=True)
@@ -142,7 +153,14 @@ def _claim(out: str | Path, resume: bool) -> Iterator[Path]:
             raise ConfigError(f"Another process is working in {out}.") from None
         except OSError as error:
             raise ConfigError(f"Cannot write to {out}: {error.strerror}.") from None
-        yield path
+        try:
+            yield path
+        finally:
+            # Input that was refused leaves no folder behind.
+            if [entry.name for entry in path.glob("*")] == [".lock"]:
+                with suppress(OSError):
+                    (path / ".lock").unlink()
+                    path.rmdir()
 
 
 def _refuse_names(out: str | Path, names: list[str]) -> None:

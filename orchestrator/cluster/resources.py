@@ -14,7 +14,9 @@ Resources = Mapping[str, float]
 _GRACE_SECONDS = 10.0
 
 
-def worker_needs(cluster: ClusterSettings, nodes: Sequence[Resources], alone: bool) -> dict[str, float]:
+def worker_needs(
+    cluster: ClusterSettings, nodes: Sequence[Resources], alone: bool
+) -> dict[str, float]:
     """One worker's resources. `alone` means that this run has the machine to itself."""
     cpus, gpus = (sum(node.get(name, 0) for node in nodes) for name in ("CPU", "GPU"))
     workers = max(1, cluster.workers)
@@ -54,7 +56,9 @@ def check_this_machine(cluster: ClusterSettings) -> None:
     """Refuses, before an embedded Ray starts, what it could never schedule."""
     if is_embedded(cluster):
         nodes = [this_machine()]
-        _check_fits(cluster.workers, worker_needs(cluster, nodes, alone=True), nodes, "this machine")
+        _check_fits(
+            cluster.workers, worker_needs(cluster, nodes, alone=True), nodes, "this machine"
+        )
 
 
 def find_room(cluster: ClusterSettings, recovering: bool) -> tuple[int, dict[str, float]]:

@@ -56,7 +56,9 @@ class LocalCrew(Crew):
         self._worker = Worker(job, 0, 1, device, exchange)
         self.size = len(job.specs)
         members = list(range(self.size))
-        self.places = [{"node": "local", "pid": os.getpid(), "device": str(device), "members": members}]
+        self.places = [
+            {"node": "local", "pid": os.getpid(), "device": str(device), "members": members}
+        ]
 
     def call_some(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> list[Any]:
         return [getattr(self._worker, method)(*arguments[0])]

@@ -60,7 +60,9 @@ def set_timeout(link: Link, seconds: float | None) -> None:
     with socket.socket(fileno=socket.dup(link.fileno())) as view:
         view.setblocking(True)
         for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
-            view.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", int(whole), int(part * 1e6)))
+            view.setsockopt(
+                socket.SOL_SOCKET, option, struct.pack("ll", int(whole), int(part * 1e6))
+            )
 
 
 def _as_link(connected: socket.socket) -> Link:

@@ -68,7 +68,9 @@ class Loop:
                 if self.saved_step == standing.step:
                     interrupts.raise_if_received()
             latest = standing.history[-1] if standing.history else None
-            self._reporter.advance(standing.step, schedule.total_steps, schedule.settings.epochs, latest)
+            self._reporter.advance(
+                standing.step, schedule.total_steps, schedule.settings.epochs, latest
+            )
             if losses is not None:
                 yield losses
 
@@ -115,7 +117,9 @@ class Loop:
     def _train_a_stretch(self) -> None:
         standing, schedule, job = self.standing, self._job.schedule, self._job
         start = standing.step
-        stop = start + min(self._stride, schedule.steps_per_epoch - start % schedule.steps_per_epoch)
+        stop = start + min(
+            self._stride, schedule.steps_per_epoch - start % schedule.steps_per_epoch
+        )
         stretches = self._crew.call("train", start, stop)
         slowest = max(stretch.seconds for stretch in stretches)
         fitting = int(_STRETCH_SECONDS * (stop - start) / max(slowest, 1e-6))

@@ -8,6 +8,7 @@ from orchestrator.config_files import flatten
 from orchestrator.errors import ConfigError
 
 _MAY_CHANGE = ("cluster.", "checkpoint.", "tracking.", "sweep.", "train.compile")
+_PLACES = ("data.source", "data.validation", "data.test")
 
 
 def with_stored_fusing(config: Config, stored: Config) -> Config:
@@ -27,7 +28,7 @@ def check_continues(config: Config, stored: Config, same_data: bool) -> None:
         value, old = now.get(key), before.get(key)
         if key.startswith(_MAY_CHANGE) or key.endswith(".fuse") or _same(key, value, old):
             continue
-        moved = key.startswith("data.") and key.endswith("source") and same_data
+        moved = key in _PLACES and same_data
         if not moved and key.removeprefix("data.") not in DataSettings.INCIDENTAL:
             raise ConfigError(
                 f"Cannot resume: {key} is {value!r}, but the run began with {old!r}. "

@@ -1,10 +1,10 @@
 """One run from start to end: its folder, its restarts and its final status."""
 
 import errno
-import importlib.metadata
 import uuid
-from collections.abc import Generator, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from pathlib import Path
 from typing import Any
 
 from members.data.base import Data
@@ -12,6 +12,7 @@ from orchestrator.config import Config
 from orchestrator.config_files import dump_config, load_config
 from orchestrator.errors import RunError, WorkerLostError
 from orchestrator.interrupts import Interrupts
+from orchestrator.machine import version_of
 from orchestrator.progress import Reporter
 from orchestrator.run_folder import RunFolder, write_whole
 from orchestrator.training.crew import Crew, local_crew, local_device
@@ -23,7 +24,8 @@ from orchestrator.training.resuming import check_continues, with_stored_fusing
 class Run:
     """Checks everything and fills in the folder when made; trains as `epochs` is iterated.
 
-    A folder that already holds a run is continued.
+    A folder that already holds a run is continued. `conclude` is given the folder once the
+    predictions are in it, and before the run counts as finished.
     """
 
     def __init__(
@@ -33,15 +35,18 @@ class Run:
         folder: RunFolder,
         reporter: Reporter,
         verbose: bool = False,
+        conclude: Callable[[Path], object] = lambda _: None,
     ) -> None:
         self._data, self._folder, self._reporter, self._verbose = data, folder, reporter, verbose
-        self._cut_short = False
+        self._cut_short, self._conclude = False, conclude
         file, record = folder.path / "config.yaml", folder.record()
         stored = load_config(file) if record else None
-        self._job, self.config = plan_job(with_stored_fusing(config, stored) if stored else config, data)
+        self._job, self.config = plan_job(
+            with_stored_fusing(config, stored) if stored else config, data
+        )
         if stored is not None:
             check_continues(self.config, stored, record["fingerprint"] == data.fingerprint)
-        self.is_trained = record.get("status") == "finished"
+        self.is_trained = record.get("status") in ("finished", "stopped")
         if self.is_trained:
             return
         if self.config.cluster.workers:
@@ -54,16 +59,18 @@ class Run:
             write_whole(file, dump_config(self.config).encode())
             folder.update(
                 id=record.get("id", uuid.uuid4().hex),
-                name=record.get("name", folder.location.partition("?")[0].rstrip("/").rpartition("/")[2]),
+                name=record.get(
+                    "name", folder.location.partition("?")[0].rstrip("/").rpartition("/")[2]
+                ),
                 status="running",
                 error=None,
                 fingerprint=data.fingerprint,
-                versions={name: _version(name) for name in ("ensemblage", "torch")},
+                versions={name: version_of(name) for name in ("ensemblage", "torch")},
             )
         folder.publish()
 
     def cut_short(self) -> None:
-        """Makes `epochs` write its outputs and end, instead of training another epoch."""
+        """Makes `epochs` write its outputs and end as "stopped", instead of training on."""
         self._cut_short = True
 
     def epochs(self, interrupts: Interrupts | None = None) -> Generator[dict[str, Any], None, None]:
@@ -72,12 +79,11 @@ class Run:
             return
         interrupts = interrupts or Interrupts()
         try:
-            with self._explaining_full_disk(), ExitStack() as stack:
-                if self.config.cluster.workers:
-                    from orchestrator.cluster.session import ray_session
-
-                    stack.enter_context(ray_session(self.config.cluster, self._verbose))
-                yield from self._attempts(interrupts)
+            with self._explaining_full_disk():
+                with self._session():
+                    yield from self._attempts(interrupts)
+                self._conclude(self._folder.path)
+                self._folder.update(status="stopped" if self._cut_short else "finished")
         except BaseException as error:
             failed = isinstance(error, Exception)
             with suppress(OSError, RunError):
@@ -88,6 +94,14 @@ class Run:
                 self._folder.publish()
             raise
         self.is_trained = True
+        self._folder.publish()
+
+    def _session(self) -> AbstractContextManager[None]:
+        if not self.config.cluster.workers:
+            return nullcontext()
+        from orchestrator.cluster.session import ray_session
+
+        return ray_session(self.config.cluster, self._verbose)
 
     def _attempts(self, interrupts: Interrupts) -> Iterator[dict[str, Any]]:
         failures, yielded, restarts = 0, 0, 0
@@ -105,7 +119,7 @@ class Run:
                             if self._cut_short:
                                 break
                         loop.checkpoint()
-                    self._finish(loop)
+                    self._export(loop)
                 return
             except WorkerLostError as error:
                 interrupts.raise_if_received()
@@ -122,7 +136,7 @@ class Run:
 
         return ray_crew(self._job, self.config.cluster, self._reporter, recovering)
 
-    def _finish(self, loop: Loop) -> None:
+    def _export(self, loop: Loop) -> None:
         standing = loop.standing
         if standing.best_epoch is not None:
             self._reporter.note(
@@ -131,7 +145,6 @@ class Run:
             )
         loop.export(self._data)
         self._folder.update(
-            status="finished",
             epochs=len(standing.history),
             best_epoch=standing.best_epoch,
             timing=standing.timing(self._job.schedule.examples),
@@ -148,10 +161,3 @@ class Run:
                 f"The disk that holds {self._folder.path} is full. Earlier checkpoints are whole: "
                 "free some space and pass --resume."
             ) from None
-
-
-def _version(distribution: str) -> str | None:
-    try:
-        return importlib.metadata.version(distribution)
-    except importlib.metadata.PackageNotFoundError:
-        return None

@@ -1,0 +1,17 @@
+import sys
+from pathlib import Path
+
+
+def main() -> None:
+    # `python -m` searches the working folder first, where a user's analysis.py would hide ours.
+    here, home = Path.cwd().resolve(), Path(__file__).resolve().parents[1]
+    if here != home:
+        first = [entry for entry in sys.path if Path(entry).resolve() != here]
+        sys.path[:] = first + [entry for entry in sys.path if entry not in first]
+    from orchestrator.cli import app
+
+    app(prog_name="ensemblage")
+
+
+if __name__ == "__main__":
+    main()

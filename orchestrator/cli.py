@@ -1,0 +1,60 @@
+"""The `ensemblage` command. Exit status: 0 done, 2 the input is wrong, 1 the run failed."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from analysis.errors import AnalysisError
+from members.errors import InputError
+from orchestrator.commands.analyze import analyze
+from orchestrator.commands.train import train
+from orchestrator.commands.upload import upload
+from orchestrator.errors import ConfigError, RunError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from orchestrator.machine import version_of
+
+        print(f"ensemblage {version_of('ensemblage')}")
+        raise typer.Exit
+
+
+@app.callback()
+def ensemblage(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Train neural-network ensembles on Ray, and learn how good they are and why."""
+
+
+def _with_exit_status(command: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(command)
+    def run(*arguments: Any, **options: Any) -> None:
+        try:
+            command(*arguments, **options)
+        except (ConfigError, InputError, AnalysisError) as error:
+            _fail(error, 2)
+        except RunError as error:
+            _fail(error, 1)
+        except KeyboardInterrupt as interrupt:
+            raise typer.Exit(getattr(interrupt, "exit_status", 130)) from None
+
+    return run
+
+
+def _fail(error: Exception, status: int) -> NoReturn:
+    from orchestrator.progress import printable
+
+    print(printable(f"Error: {error}"), file=sys.stderr)
+    raise typer.Exit(status)
+
+
+for _command in (train, analyze, upload):
+    app.command()(_with_exit_status(_command))

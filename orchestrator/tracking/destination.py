@@ -1,0 +1,49 @@
+"""Where runs are logged. Imports no MLflow."""
+
+import os
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from orchestrator.config import TrackingSettings
+from orchestrator.config_files import without_password
+from orchestrator.errors import ConfigError
+from orchestrator.machine import lasting
+
+_SQLITE = "sqlite:///"
+
+
+@dataclass(frozen=True)
+class Destination:
+    uri: str
+    experiment: str
+
+    @property
+    def database(self) -> Path | None:
+        """The file of an embedded SQLite store."""
+        is_sqlite = self.uri.startswith(_SQLITE)
+        return Path(self.uri.removeprefix(_SQLITE).partition("?")[0]) if is_sqlite else None
+
+    @property
+    def shown(self) -> str:
+        return without_password(self.uri)
+
+    def how_to_open(self, experiment_id: str, run_id: str) -> str:
+        if self.uri.startswith(("http://", "https://")):
+            return f"{self.shown.rstrip('/')}/#/experiments/{experiment_id}/runs/{run_id}"
+        return f"mlflow ui --backend-store-uri {shlex.quote(self.shown)}"
+
+
+def find_destination(settings: TrackingSettings) -> Destination | None:
+    """None if tracking is off."""
+    uri = settings.uri or os.environ.get("MLFLOW_TRACKING_URI") or f"{_SQLITE}mlflow.db"
+    if uri.lower() == "none":
+        return None
+    if uri.startswith(_SQLITE):
+        file, mark, options = uri.removeprefix(_SQLITE).partition("?")
+        uri = f"{_SQLITE}{lasting(file)}{mark}{options}"
+    elif ":/" not in uri and uri != "databricks" and settings.uri:
+        raise ConfigError(
+            f"tracking.uri={uri} is no store. Write http://HOST:PORT, sqlite:///FILE or none."
+        )
+    return Destination(uri, settings.experiment)

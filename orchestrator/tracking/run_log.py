@@ -1,0 +1,172 @@
+"""Brings an MLflow run up to date with its folder. Doing so twice adds nothing."""
+
+import json
+import re
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from orchestrator.config_files import flatten, load_config, public_settings
+from orchestrator.run_folder import RunFolder
+
+ID_TAG = "ensemblage.id"
+_STATUS = {
+    "running": "RUNNING",
+    "finished": "FINISHED",
+    "failed": "FAILED",
+    "interrupted": "KILLED",
+    "stopped": "KILLED",
+}
+_FILES = (
+    "analysis.json",
+    "best.yaml",
+    "history.jsonl",
+    "report.html",
+    "run.json",
+    "trials.parquet",
+)
+_LONGEST_VALUE = 5000
+
+
+class RunLog:
+    """One run or sweep. A sweep's trials, in trials/*, become its children."""
+
+    def __init__(self, client: Any, experiment: str, path: Path, parent: str | None = None) -> None:
+        self._client, self._experiment, self._parent = client, experiment, parent
+        self._folder = RunFolder(path)
+        self._children: dict[Path, RunLog] = {}
+        self._tags: dict[str, str] = {}
+        self.run_id = ""
+
+    def sync(self, abandoned: bool = False, again: bool = False) -> None:
+        """`abandoned`: nothing trains here any more. `again`: resend a finished run's files."""
+        record = self._folder.record()
+        if not record:
+            return
+        if not self.run_id:
+            self._open(record)
+        self._log_tags(record)
+        self._log_history()
+        for file in sorted(self._folder.path.glob("trials/*/run.json")):
+            if file not in self._children:
+                self._children[file] = RunLog(
+                    self._client, self._experiment, file.parent, self.run_id
+                )
+            self._children[file].sync(abandoned, again)
+        status = _STATUS[record["status"]]
+        if status == "RUNNING" and abandoned:
+            status = "KILLED"
+        if status == self._status and not again:
+            return
+        if status == "RUNNING":
+            self._client.update_run(self.run_id, status=status)
+        else:
+            # The status comes last, and so vouches for the rest.
+            if record["status"] in ("finished", "stopped"):
+                self._log_results(record)
+            self._client.set_terminated(self.run_id, status)
+        self._status = status
+
+    def _open(self, record: dict[str, Any]) -> None:
+        from mlflow.entities import Param
+
+        if not re.fullmatch(r"\w+", record["id"]):
+            raise ValueError(f"the id in {self._folder.path / 'run.json'} is damaged")
+        query = f"tags.`{ID_TAG}` = '{record['id']}'"
+        if found := self._client.search_runs([self._experiment], query, max_results=1):
+            run = found[0]
+        else:
+            tags = {ID_TAG: record["id"]}
+            if self._parent:
+                tags["mlflow.parentRunId"] = self._parent
+            run = self._client.create_run(self._experiment, tags=tags, run_name=record["name"])
+        config = self._folder.path / "config.yaml"
+        settings = flatten(public_settings(load_config(config)))
+        # MLflow refuses to change a parameter; config.yaml shows those that a resume changed.
+        params = {_key(key): _text(value) for key, value in settings.items()}
+        new = [Param(key, value) for key, value in params.items() if key not in run.data.params]
+        self._client.log_batch(run.info.run_id, params=new)
+        self._client.log_artifact(run.info.run_id, str(config))
+        self._epochs, self._status = int(run.data.metrics.get("epoch", 0)), run.info.status
+        self._tags, self.run_id = dict(run.data.tags), run.info.run_id
+
+    def _log_tags(self, record: dict[str, Any]) -> None:
+        from mlflow.entities import RunTag
+
+        facts = {key: record.get(key) for key in ("status", "error", "workers", "restarts")}
+        tags = {f"ensemblage.{key}": _text(value) for key, value in facts.items()}
+        tags |= {f"version.{name}": _text(v) for name, v in record.get("versions", {}).items()}
+        changed = [RunTag(k, v) for k, v in tags.items() if self._tags.get(k, "null") != v]
+        if changed:
+            self._client.log_batch(self.run_id, tags=changed)
+        self._tags |= tags
+
+    def _log_history(self) -> None:
+        from mlflow.entities import Metric
+
+        epochs = self._folder.history(skip=self._epochs)
+        metrics = [
+            Metric(name, value, int(epoch["time"] * 1000), epoch["epoch"])
+            for epoch in epochs
+            for name, value in _curves(epoch)
+        ]
+        if metrics:
+            self._client.log_batch(self.run_id, metrics=metrics)
+            self._epochs = epochs[-1]["epoch"]
+
+    def _log_results(self, record: dict[str, Any]) -> None:
+        from mlflow.entities import Metric
+
+        path, now = self._folder.path, int(time.time() * 1000)
+        results = {f"timing/{name}": value for name, value in record.get("timing", {}).items()}
+        results |= record.get("results", {})
+        if (path / "analysis.json").exists():
+            results |= _figures(json.loads((path / "analysis.json").read_bytes()))
+        metrics = [Metric(_key(name), value, now, 0) for name, value in results.items()]
+        self._client.log_batch(self.run_id, metrics=metrics)
+        for name in _FILES:
+            if (path / name).exists():
+                self._client.log_artifact(self.run_id, str(path / name))
+        if (path / "predictions").is_dir():
+            self._client.log_artifacts(self.run_id, str(path / "predictions"), "predictions")
+        # Of a sweep, only the winner's weights are worth their space.
+        trained = path / "best" if (path / "best").is_dir() else path
+        if self._parent is None and (trained / "model").is_dir():
+            self._log_model(trained)
+
+    def _log_model(self, trained: Path) -> None:
+        from orchestrator.mlflow_model import save_mlflow_model
+
+        with tempfile.TemporaryDirectory() as scratch:
+            save_mlflow_model(trained, Path(scratch, "model"))
+            self._client.log_artifacts(self.run_id, str(Path(scratch, "model")), "model")
+
+
+def _curves(epoch: dict[str, Any]) -> Iterator[tuple[str, float]]:
+    for split in ("train", "validation"):
+        losses = dict(epoch.get(split, {}))
+        for index, loss in enumerate(losses.pop("members", [])):
+            yield f"{split}/member_{index}", loss
+        for name, value in losses.items():
+            yield f"{split}/{name}", value
+    yield "lr", epoch["lr"]
+    # Last, since it tells a later sync where to go on.
+    yield "epoch", epoch["epoch"]
+
+
+def _figures(facts: dict[str, Any]) -> dict[str, float]:
+    figures = (
+        facts["losses"] | facts["metrics"]["ensemble"] | {"certificates": facts["certificates"]}
+    )
+    flat = flatten(figures, f"analysis/{facts['split']}/")
+    return {key.replace(".", "/"): value for key, value in flat.items() if type(value) is float}
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[^\w./ -]|\.(?=[./]|$)|/(?=[./]|$)", "_", name)[:250]
+
+
+def _text(value: Any) -> str:
+    return (value if isinstance(value, str) else json.dumps(value))[:_LONGEST_VALUE]

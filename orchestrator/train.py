@@ -1,0 +1,145 @@
+"""Trains one ensemble: from a config to a finished, analysed and logged run folder."""
+
+import os
+import re
+import shlex
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from members.data.settings import MEMORY
+from orchestrator.config import Config
+from orchestrator.config_files import ConfigSource, load_config
+from orchestrator.errors import ConfigError
+from orchestrator.interrupts import Interrupts
+from orchestrator.progress import ConsoleReporter, Reporter
+from orchestrator.run_folder import RunFolder, check_destination, open_folder
+from orchestrator.tracking.destination import find_destination
+from orchestrator.tracking.tracker import tracked
+
+if TYPE_CHECKING:
+    from analysis import Analysis
+    from members.data.base import Data
+
+
+@dataclass(frozen=True)
+class Result:
+    """A finished run. `load`, `predict` and `analyze` take it in place of its folder."""
+
+    folder: str
+    analysis: "Analysis"
+    mlflow_run_id: str | None
+
+    def __fspath__(self) -> str:
+        return self.folder
+
+    def _repr_html_(self) -> str:
+        return self.analysis._repr_html_()
+
+
+def train(
+    config: ConfigSource | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    data: Any = None,
+    out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    quiet: bool = False,
+    verbose: bool = False,
+) -> Result:
+    """Trains an ensemble, as `ensemblage train` does.
+
+    Args:
+        config: A YAML file, the name of a shipped config, or a dict with nested or dotted keys.
+            In a dict, a model may be the class or function itself.
+        overrides: Values by dotted key, which replace the config's.
+        data: In place of `data.source`: a DataFrame, an (X, y) pair, a map-style Dataset, or a
+            dict of those keyed by "train", "validation" and "test".
+        out: The run's folder or object-store URI; by default a new folder under runs/.
+        resume: Continue the run in `out`, if there is one.
+        quiet: Print no progress and no warnings.
+        verbose: Also show what Ray and MLflow print.
+
+    Raises:
+        ValueError: The config, data or model is wrong; the message names the cause.
+        RuntimeError: The run failed.
+    """
+    settings, place = prepare(config, overrides, data, out, resume)
+    destination = find_destination(settings.tracking)
+    reporter = Reporter() if quiet else ConsoleReporter()
+    interrupts = Interrupts()
+    with interrupts.handled(), open_folder(place, resume, name=default_name(settings)) as folder:
+        from analysis import analyze
+        from analysis.runs import analyze_run
+        from analysis.sources.source import stored_splits
+        from orchestrator.training.run import Run
+
+        analyses: list[Analysis] = []
+        run = Run(
+            settings,
+            load_and_tell(settings, data, reporter),
+            folder,
+            reporter,
+            verbose,
+            conclude=lambda path: analyses.append(analyze_run(path)),
+        )
+        if run.is_trained:
+            reporter.note(f"{folder.location} is already trained.")
+            analyses.append(analyze(folder.path, stored_splits(folder.path)[-1]))
+        with (
+            tracked(folder, destination, reporter, verbose),
+            telling_how_to_resume(folder, reporter),
+        ):
+            for _ in run.epochs(interrupts):
+                pass
+        return Result(folder.location, analyses[0], folder.record().get("mlflow", {}).get("run_id"))
+
+
+def prepare(
+    config: ConfigSource | None,
+    overrides: Mapping[str, Any] | None,
+    data: Any,
+    out: str | os.PathLike[str] | None,
+    resume: bool,
+) -> tuple[Config, str | None]:
+    """The config and the output's place, after every check that needs no slow import."""
+    in_memory = {} if data is None else {"data.source": MEMORY}
+    if resume and isinstance(config, str | Path) and Path(config, "config.yaml").is_file():
+        config = Path(config, "config.yaml")
+    if resume and out is None:
+        if not (isinstance(config, str | Path) and Path(config).with_name("run.json").is_file()):
+            raise ConfigError("--resume needs --out, or the run's folder in place of the config.")
+        out = Path(config).resolve().parent
+    settings = load_config(config or {}, {**(overrides or {}), **in_memory})
+    settings.data.check()
+    place = None if out is None else os.fspath(out)
+    if place is not None:
+        check_destination(place, resume)
+    return settings, place
+
+
+def load_and_tell(settings: Config, data: Any, reporter: Reporter) -> "Data":
+    from members.data.loading import load_data
+
+    loaded = load_data(settings.data, data)
+    for note in loaded.notes:
+        reporter.note(note)
+    for warning in loaded.warnings:
+        reporter.warn(warning)
+    return loaded
+
+
+def default_name(settings: Config) -> str:
+    stem = Path(settings.data.source.rpartition(":")[2]).stem
+    return re.sub(r"[^\w-]+", "-", stem).strip("-")[:40] or "run"
+
+
+@contextmanager
+def telling_how_to_resume(folder: RunFolder, reporter: Reporter) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        reporter.note(f"Interrupted. To go on, add: --out {shlex.quote(folder.location)} --resume")
+        raise
