@@ -1,0 +1,169 @@
+import csv
+import gzip
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from members.errors import InputError
+
+
+def saved(frame, **options):
+    return frame.to_csv(**{"index": False, "lineterminator": "\n", **options})
+
+
+def respelled(frame, spell, **options):
+    return saved(frame.assign(income=frame["income"].map(spell)), **options)
+
+
+def with_line(text, place, line):
+    lines = text.splitlines()
+    return "\n".join([*lines[:place], line, *lines[place:]]) + "\n"
+
+
+def german(value):
+    return f"{value:,.2f}".translate(str.maketrans(",.", ".,"))
+
+
+ORDINARY = {
+    "semicolons": lambda f: saved(f, sep=";"),
+    "tabs": lambda f: saved(f, sep="\t"),
+    "pipes": lambda f: saved(f, sep="|"),
+    "spaces": lambda f: saved(f, sep=" ", na_rep="NA"),
+    "spaces after separators": lambda f: saved(f).replace(",", ", "),
+    "spaces around separators": lambda f: saved(f).replace(",", " , "),
+    "all quoted": lambda f: saved(f, quoting=csv.QUOTE_ALL),
+    "trailing separators": lambda f: saved(f).replace("\n", ",\n"),
+    "excel's hint": lambda f: "sep=;\n" + saved(f, sep=";"),
+    "crlf": lambda f: saved(f, lineterminator="\r\n"),
+    "cr": lambda f: saved(f, lineterminator="\r").encode(),
+    "no last line end": lambda f: saved(f).rstrip(),
+    "bom": lambda f: saved(f).encode("utf-8-sig"),
+    "cp1252": lambda f: saved(f).encode("cp1252"),
+    "utf-16": lambda f: saved(f, sep="\t").encode("utf-16"),
+    "utf-16 without bom": lambda f: saved(f).encode("utf-16-le"),
+    "empty rows": lambda f: "\n" + with_line(saved(f), 9, "\n,,,,") + "\n,,,,\n",
+    "title": lambda f: "Customers, May 2024\n\n" + saved(f),
+    "padded title": lambda f: "Customers;;;;\nExported;today;;;\n;;;;\n" + saved(f, sep=";"),
+    "title that names the target": lambda f: "bought\n" + saved(f),
+    "remarks": lambda f: "# exported\n" + with_line(saved(f), 9, "# checked"),
+    "repeated header": lambda f: with_line(saved(f), 30, ",".join(f.columns)),
+    "total": lambda f: saved(f) + "Total,123456,,,\n",
+    "footer": lambda f: saved(f) + "\nSource: our survey\n",
+    "pandas index": lambda f: saved(f, index=True),
+    "r row names": lambda f: saved(f.set_axis(f.index + 1), index=True, index_label=False),
+    "NA": lambda f: saved(f, na_rep="NA"),
+    "?": lambda f: saved(f, na_rep="?"),
+    "#N/A": lambda f: saved(f, na_rep="#N/A"),
+    "decimal commas": lambda f: saved(f, sep=";", decimal=","),
+    "quoted decimal commas": lambda f: saved(f, decimal=","),
+    "thousands": lambda f: respelled(f, "{:,.2f}".format),
+    "german thousands": lambda f: respelled(f, german, sep=";", decimal=","),
+    "spaced thousands": lambda f: respelled(f, lambda v: f"{v:,.2f}".replace(",", "\u202f")),
+    "currency": lambda f: respelled(f, "${:,.2f}".format),
+    "exponents": lambda f: respelled(f, "{:.8E}".format),
+    "plus signs": lambda f: respelled(f, "{:+}".format),
+    "typographic minus": lambda f: saved(f).replace("-", "\u2212"),
+    "accountants' minus": lambda f: re.sub(r"-([\d.]+)", r"(\1)", saved(f)),
+}
+
+
+@pytest.mark.parametrize("variant", ORDINARY)
+def test_ordinary_variant_gives_the_clean_result(load, people, variant):
+    clean = load(people, target="bought")
+    found = load(ORDINARY[variant](people), target="bought")
+    assert found.fingerprint == clean.fingerprint
+    assert found.preprocessor.to_json()["columns"] == clean.preprocessor.to_json()["columns"]
+
+
+def test_cells_keep_their_values(load, batch):
+    text = 'a;b;c;y\n1.234,5;12%;"x;""y""";1,5\n-2;0,5%;z;2\n'
+    data = load(text, target="y", scaling="none", validation=0, test=0)
+    expected = [[1234.5, 0.12, 1, 0], [-2, 0.005, 0, 1]]
+    np.testing.assert_allclose(batch(data.splits["train"]), expected, rtol=1e-6)
+    assert data.splits["train"].targets.tolist() == [[1.5], [2]]
+    assert data.preprocessor.encoder.columns[2].categories == ['x;"y"', "z"]
+
+
+@pytest.mark.parametrize("target", [-1, 4, "4"])
+@pytest.mark.parametrize("title", ["", "Customers\n"])
+def test_without_a_header_the_target_is_a_position(load, people, target, title):
+    found = load(title + saved(people, header=False), target=target)
+    assert found.fingerprint == load(people, target="bought").fingerprint
+
+
+def test_header_is_found_when_the_target_is_a_position(load, people):
+    assert load(saved(people), target=-1).fingerprint == load(people, target=-1).fingerprint
+
+
+def test_header_of_years_can_be_declared(load):
+    text = "2020,2021,2022\n" + "".join(f"{n * 3 % 7},{n * n},{n / 4}\n" for n in range(20))
+    assert sum(map(len, load(text, target=-1, header=True).splits.values())) == 20
+
+
+def test_compressed_file_and_parquet(load, people, tmp_path):
+    (tmp_path / "t.csv.gz").write_bytes(gzip.compress(saved(people).encode()))
+    people.astype({"city": "category"}).to_parquet(tmp_path / "t.parquet")
+    clean = load(people, target="bought").fingerprint
+    assert load(tmp_path / "t.csv.gz", target="bought").fingerprint == clean
+    assert load(tmp_path / "t.parquet", target="bought").fingerprint == clean
+
+
+def test_declared_layout_overrides_the_inferred(load, people):
+    people["city"] = people["city"].replace({"Köln": "Łódź", "São Paulo": "Brno"})
+    raw = ("a:b:c:d:bought\n" + saved(people, sep=":", na_rep="-999")).encode("cp1250")
+    found = load(raw, target="bought", separator=":", skip_lines=1, encoding="cp1250", missing=-999)
+    assert found.fingerprint == load(people, target="bought").fingerprint
+    assert "Łódź" in found.preprocessor.encoder.columns[2].categories
+
+
+def test_number_that_reads_two_ways_needs_the_decimal_mark(load, batch):
+    text = "a;y\n1,234;u\n5,678;v\n"
+    with pytest.raises(InputError, match=r"line 2.*'1,234'.*1234 or 1\.234.*data\.decimal"):
+        load(text, target="y", validation=0, test=0)
+    for mark, first in ((".", 1234), (",", 1.234)):
+        data = load(text, target="y", decimal=mark, scaling="none", validation=0, test=0)
+        assert batch(data.splits["train"])[0, 0] == pytest.approx(first)
+
+
+BROKEN = {
+    "is empty": lambda f: "\n\n",
+    "header and no rows": lambda f: saved(f[:0]),
+    "line 10: 4 cells where the table has 5": lambda f: with_line(saved(f), 9, "1,2,Oslo,yes"),
+    "line 10: 6 cells": lambda f: with_line(saved(f), 9, "1,2,5,Oslo,3,yes"),
+    "line 10: a quotation mark": lambda f: with_line(saved(f), 9, '1,2,"Oslo,3,yes'),
+    "line 10: column 'income' holds '12o'": lambda f: with_line(saved(f), 9, "1,12o,Oslo,3,yes"),
+    "line 10: column 'income' holds 'inf'": lambda f: with_line(saved(f), 9, "1,inf,Oslo,3,yes"),
+    "several columns called 'age'": lambda f: saved(f.rename(columns={"city": "age"})),
+    "Did you mean 'bougt'": lambda f: saved(f.rename(columns={"bought": "bougt"})),
+    "no header": lambda f: saved(f, header=False),
+    "workbook": lambda f: b"PK\x03\x04 a spreadsheet",
+    "not a CSV": lambda f: f.to_json(orient="records", lines=True),
+    "not readable Parquet": lambda f: b"PAR1 cut short",
+}
+
+
+@pytest.mark.parametrize("cause", BROKEN)
+def test_broken_file_names_the_cause(load, people, cause):
+    with pytest.raises(InputError, match=re.escape(cause)) as caught:
+        load(BROKEN[cause](people), target="bought")
+    assert "\n" not in str(caught.value)
+
+
+def test_line_breaks_inside_a_cell(load, people):
+    people["city"] = people["city"].replace({"Oslo": "Oslo,\nNorway"})
+    assert load(saved(people), target="bought").fingerprint == load(people, target=-1).fingerprint
+
+
+@pytest.mark.parametrize("form", ["%Y-%m-%d", "%d.%m.%Y", "%m/%d/%Y", "%d/%m/%Y", "%d %b %Y"])
+def test_dates_become_days(load, batch, form):
+    days = pd.date_range("2024-01-05", periods=20, freq="5D")
+    text = saved(pd.DataFrame({"day": days.strftime(form), "y": np.arange(20) / 3}))
+    data = load(text, target="y", scaling="none", validation=0, test=0)
+    assert batch(data.splits["train"])[:, 0].tolist() == list(range(19727, 19827, 5))
+
+
+def test_dates_that_do_not_tell_day_from_month(load):
+    with pytest.raises(InputError, match="no date tells day from month"):
+        load("day,y\n" + "".join(f"0{n}/02/2024,{n}.5\n" for n in range(1, 9)), target="y")
