@@ -7,7 +7,7 @@ demo: install
 	$(BIN)/ensemblage train quickstart
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,0 +1,40 @@
+import itertools
+import subprocess
+import sys
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+
+@pytest.fixture
+def fit(tmp_path):
+    """Trains without report or tracking, and returns the run's folder."""
+    from members.data.loading import load_data
+    from orchestrator.progress import Reporter
+    from orchestrator.run_folder import open_folder
+    from orchestrator.train import prepare
+    from orchestrator.training.run import Run
+
+    numbers = itertools.count()
+    small = {"data.source": "digits", "data.limit": 200, "train.epochs": 2, "train.batch_size": 32}
+
+    def fit(overrides=None, data=None):
+        out = tmp_path / f"run-{next(numbers)}"
+        config, _ = prepare(small | {"cluster.device": "cpu"}, overrides, data, out, False)
+        with open_folder(out, resume=False) as folder:
+            list(Run(config, load_data(config.data, data), folder, Reporter()).epochs())
+        return folder
+
+    return fit
+
+
+@pytest.fixture
+def ensemblage_command(tmp_path):
+    """Runs the command in a fresh process, in the test's own folder."""
+
+    def run(*words, **options):
+        command = [sys.executable, "-m", "ensemblage", *map(str, words)]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, **options)
+
+    return run
