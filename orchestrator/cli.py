@@ -10,6 +10,7 @@ import typer
 from analysis.errors import AnalysisError
 from members.errors import InputError
 from orchestrator.commands.analyze import analyze
+from orchestrator.commands.predict import predict
 from orchestrator.commands.train import train
 from orchestrator.commands.upload import upload
 from orchestrator.errors import ConfigError, RunError
@@ -56,5 +57,5 @@ def _fail(error: Exception, status: int) -> NoReturn:
     raise typer.Exit(status)
 
 
-for _command in (train, analyze, upload):
+for _command in (train, analyze, predict, upload):
     app.command()(_with_exit_status(_command))

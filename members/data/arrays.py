@@ -43,6 +43,8 @@ class ArrayEncoder(Encoder):
 
     kind: Literal["array"] = "array"
     shape: list[int]
+    dtype: str = "float64"
+    """Of the training array, for the signature of a served model."""
     mean: list[float]
     scale: list[float]
     integers: bool = False
@@ -50,16 +52,17 @@ class ArrayEncoder(Encoder):
 
     @classmethod
     def fit(cls, array: np.ndarray, rows: np.ndarray, settings: DataSettings) -> Self:
-        shape = list(array.shape[1:])
+        shape, dtype = list(array.shape[1:]), array.dtype.name
         if settings.scaling == "none":
-            return cls(shape=shape, mean=[0], scale=[1], integers=array.dtype.kind in "iu")
+            integers = array.dtype.kind in "iu"
+            return cls(shape=shape, dtype=dtype, mean=[0], scale=[1], integers=integers)
         require_memory(len(rows) * math.prod(shape) * 8, "Scaling the array")
         train = np.ma.masked_invalid(array[rows].astype(np.float64), copy=False)
         values = train if train.mask.any() else train.data
         axes = {2: (0,), 4: (0, 2, 3)}.get(array.ndim)
         mean, spread = (np.ma.filled(f(axis=axes), 0).ravel() for f in (values.mean, values.std))
         scale = np.where(spread > 1e-12 * np.abs(mean), spread, 1)
-        return cls(shape=shape, mean=mean.tolist(), scale=scale.tolist())
+        return cls(shape=shape, dtype=dtype, mean=mean.tolist(), scale=scale.tolist())
 
     def input_shape(self) -> Any:
         return self.shape

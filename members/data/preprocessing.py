@@ -1,7 +1,7 @@
 """The preprocessing that travels with a model, and turns new inputs into batches."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -14,7 +14,7 @@ from members.data import datasets
 from members.data.arrays import ArrayEncoder, as_array
 from members.data.base import Split
 from members.data.files import LabelledImages, NamedArrays, open_path
-from members.data.findings import Findings, listed
+from members.data.findings import Findings, listed, quoted
 from members.data.image_encoder import ImageEncoder
 from members.data.images import ImageFiles, ImagePixels
 from members.data.settings import MEMORY, DataSettings
@@ -38,8 +38,20 @@ class Prepared:
     split: Split
     """The examples in the order given. Its targets are placeholders."""
     warnings: list[str]
+    columns: Table | None = None
+    """The input as it was read, or what is known of each image."""
     files: list[str] | None = None
     """Each example's file, for a folder of images."""
+
+    def kept(self, keys: Sequence[str]) -> dict[str, Any]:
+        """The columns that tell the examples apart: their files, and those asked for."""
+        found: dict[str, Any] = {} if self.files is None else {"file": self.files}
+        for key in keys:
+            if self.columns is None:
+                raise InputError(f"Cannot keep {quoted(key)}: this input has no columns.")
+            name = self.columns.find(key, "keep")
+            found[name] = self.columns.columns[name].to_pandas(integer_object_nulls=True)
+        return found
 
 
 @dataclass
@@ -70,13 +82,14 @@ class Preprocessor:
         settings = DataSettings(source=MEMORY, memory_gb=0)
         if isinstance(raw, str | os.PathLike):
             raw = self._open(os.fspath(raw), settings, findings)
-        files = None
+        files = columns = None
         if isinstance(raw, LabelledImages):
             if isinstance(raw.images, ImageFiles):
                 files = raw.columns.columns["file"].to_pylist()
             inputs: Any = raw.images
+            columns = raw.columns
         elif isinstance(self.encoder, TableEncoder):
-            inputs = _as_table(raw)
+            inputs = columns = _as_table(raw)
             inputs.missing = self.encoder.reading["missing"]
         elif isinstance(self.encoder, ImageEncoder):
             inputs = _as_images(raw, self.encoder)
@@ -87,7 +100,7 @@ class Preprocessor:
         if len(inputs) == 0:
             raise InputError("The input has no rows.")
         split = self.encoder.encode(inputs, np.arange(len(inputs)), settings, findings)
-        return Prepared(split, findings.warnings, files)
+        return Prepared(split, findings.warnings, columns, files)
 
     def _open(self, place: str, settings: DataSettings, findings: Findings) -> Any:
         if references.is_reference(place):

@@ -1,0 +1,90 @@
+"""Finds the trained model behind a folder, an object-store URI or `runs:/ID`."""
+
+import os
+import shutil
+from pathlib import Path
+
+from analysis.predictor import ANALYSIS_FILE
+from members.errors import InputError
+
+INSIDE_MLFLOW_MODEL = "artifacts/run"
+"""Where an MLflow model keeps model/ and analysis.json."""
+
+_DESCRIPTION = "model/model.json"
+# A run, a sweep's winner, and an MLflow model.
+_PLACES = ("", "best/", f"{INSIDE_MLFLOW_MODEL}/")
+
+
+def is_remote(source: str) -> bool:
+    return source.startswith("runs:/") or "://" in source
+
+
+def find_run(source: str) -> Path:
+    """The local folder that holds model/ and analysis.json."""
+    folder = Path(source).expanduser()
+    if not os.path.exists(folder):
+        raise InputError(f"There is no run at {source}.")
+    for place in _PLACES:
+        if (folder / place / _DESCRIPTION).is_file():
+            return folder / place
+    if folder.name == "model" and (folder / "model.json").is_file():
+        return folder.parent
+    if (folder / "run.json").is_file():
+        raise _unfinished(source)
+    raise InputError(f"{source} is no run folder. Name the --out of `ensemblage train` or `sweep`.")
+
+
+def download_run(source: str, into: Path, tracking_uri: str | None) -> Path:
+    """Like find_run, after fetching the model and nothing else into an empty folder."""
+    if source.startswith("runs:/"):
+        return _from_mlflow(source.rstrip("/").removesuffix("/model"), into, tracking_uri)
+    return _from_store(source, into)
+
+
+def _from_mlflow(source: str, into: Path, tracking_uri: str | None) -> Path:
+    from analysis.sources.tracking import TrackedRun
+
+    run = TrackedRun(source, tracking_uri)
+    try:
+        present = {each.path for each in run.client.list_artifacts(run.run_id)}
+        for name in present & {"model", ANALYSIS_FILE}:
+            run.client.download_artifacts(run.run_id, name, str(into))
+    except Exception as error:  # Each store and artifact plug-in raises its own kinds.
+        cause = " ".join(str(error).split())[:300]
+        raise InputError(f"Cannot download from MLflow run {run.run_id}: {cause}") from error
+    folder = into / "model" / INSIDE_MLFLOW_MODEL
+    if not (folder / _DESCRIPTION).is_file():
+        parent = run.run.data.tags.get("mlflow.parentRunId")
+        remedy = f"Its sweep, runs:/{parent}, has the winner's." if parent else "Did it finish?"
+        raise InputError(f"MLflow run {run.run_id} holds no trained model. {remedy}")
+    # `analyze runs:/ID` renews the run's own analysis. That of a sweep is about its trials.
+    if ANALYSIS_FILE in present and "trials.parquet" not in present:
+        shutil.copyfile(into / ANALYSIS_FILE, folder / ANALYSIS_FILE)
+    return folder
+
+
+def _from_store(uri: str, into: Path) -> Path:
+    from pyarrow import ArrowException, fs
+
+    shown = uri.partition("?")[0]
+    try:
+        store, root = fs.FileSystem.from_uri(uri)
+        roots = (f"{root.rstrip('/')}/{place}" for place in _PLACES)
+        root = next((r for r in roots if store.get_file_info(r + _DESCRIPTION).is_file), None)
+        if root is None:
+            raise InputError(f"There is no trained model at {shown}. Did the run finish?")
+        files = store.get_file_info(fs.FileSelector(f"{root}model", recursive=True))
+        for info in (*files, store.get_file_info(root + ANALYSIS_FILE)):
+            copy = (into / info.path.removeprefix(root)).resolve()
+            if info.is_file and copy.is_relative_to(into.resolve()):
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                with store.open_input_stream(info.path, None) as stream, copy.open("wb") as file:
+                    shutil.copyfileobj(stream, file, 8 << 20)
+    except (ArrowException, OSError) as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"Cannot read {shown}: {cause}") from None
+    return into
+
+
+def _unfinished(source: str) -> InputError:
+    return InputError(f"{source} holds no trained model yet. Finish it with --resume.")
