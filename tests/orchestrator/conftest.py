@@ -2,8 +2,6 @@ import itertools
 import subprocess
 import sys
 
-import numpy as np
-import pyarrow.parquet as pq
 import pytest
 
 
@@ -38,3 +36,14 @@ def ensemblage_command(tmp_path):
         return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, **options)
 
     return run
+
+
+@pytest.fixture
+def outputs():
+    """[M, N, C] stored outputs of a run's members."""
+    from analysis.storage import read_predictions
+
+    def outputs(folder, split="test"):
+        return read_predictions(folder.path / "predictions" / f"{split}.parquet").outputs()
+
+    return outputs

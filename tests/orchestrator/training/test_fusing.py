@@ -1,0 +1,70 @@
+"""Fused members train as plain ones do."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from members.errors import InputError
+from orchestrator.config_files import load_config
+
+
+class Gated(nn.Module):
+    def __init__(self, in_features, outputs):
+        super().__init__()
+        self.value, self.gate = nn.Linear(in_features, 8, bias=False), nn.Linear(in_features, 8)
+        self.norm, self.drop, self.head = nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, outputs)
+
+    def forward(self, x):
+        return self.head(self.drop(self.norm(self.value(x)) * self.gate(x).sigmoid()))
+
+
+class Branching(Gated):
+    def forward(self, x):
+        outputs = super().forward(x)
+        return outputs if outputs.sum().item() > 0 else -outputs
+
+
+class Noisy(Gated):
+    def forward(self, x):
+        return super().forward(x + self.training * torch.randn_like(x))
+
+
+def images():
+    rng = np.random.default_rng(0)
+    return rng.normal(size=(60, 1, 16, 16)).astype(np.float32), np.arange(60) % 3
+
+
+def stored_choice(folder):
+    return load_config(folder.path / "config.yaml").ensemble.fuse
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adam"])
+@pytest.mark.parametrize(
+    "model",
+    [
+        {"model_args": {"hidden": [8, 8]}},
+        {"model_args": {"hidden": [8], "batch_norm": True, "dropout": 0.3, "activation": "tanh"}},
+        {"model": Gated},
+    ],
+    ids=["mlp", "noisy mlp", "own module"],
+)
+def test_fused_members_train_as_plain_ones(fit, outputs, model, optimizer):
+    given = {"ensemble": model, "train": {"optimizer": optimizer, "clip": 0.5}}
+    fused, plain = fit(given), fit(given | {"ensemble.fuse": False})
+    assert (stored_choice(fused), stored_choice(plain)) == (True, False)
+    np.testing.assert_allclose(outputs(fused), outputs(plain), atol=1e-5, rtol=0)
+
+
+def test_convolutions_are_fused_only_on_request(fit, outputs):
+    given = {"ensemble": {"size": 2, "model": "lenet5"}, "train.optimizer": "sgd"}
+    plain, fused = fit(given, images()), fit(given | {"ensemble.fuse": True}, images())
+    assert (stored_choice(fused), stored_choice(plain)) == (True, False)
+    np.testing.assert_allclose(outputs(fused), outputs(plain), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("model", [Branching, Noisy])
+def test_a_model_that_cannot_be_fused_falls_back(fit, model):
+    assert stored_choice(fit({"ensemble.model": model})) is False
+    with pytest.raises(InputError, match="cannot be fused"):
+        fit({"ensemble": {"model": model, "fuse": True}})
