@@ -11,6 +11,7 @@ from analysis.errors import AnalysisError
 from members.errors import InputError
 from orchestrator.commands.analyze import analyze
 from orchestrator.commands.predict import predict
+from orchestrator.commands.submit import logs, status, stop, submit
 from orchestrator.commands.train import train
 from orchestrator.commands.upload import upload
 from orchestrator.errors import ConfigError, RunError
@@ -50,12 +51,12 @@ def _with_exit_status(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def _fail(error: Exception, status: int) -> NoReturn:
+def _fail(error: Exception, exit_status: int) -> NoReturn:
     from orchestrator.progress import printable
 
     print(printable(f"Error: {error}"), file=sys.stderr)
-    raise typer.Exit(status)
+    raise typer.Exit(exit_status)
 
 
-for _command in (train, analyze, predict, upload):
+for _command in (train, analyze, predict, submit, status, logs, stop, upload):
     app.command()(_with_exit_status(_command))

@@ -1,0 +1,1 @@
+"""Runs a command on a cluster, through the Ray Jobs API."""

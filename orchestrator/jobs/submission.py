@@ -1,0 +1,139 @@
+"""Turns a `train` or `sweep` command line into a Ray job."""
+
+import os
+import secrets
+import shlex
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+
+from orchestrator.config import Config
+from orchestrator.config_files import (
+    dump_config,
+    load_config,
+    parse_overrides,
+    split_arguments,
+    without_password,
+)
+from orchestrator.errors import ConfigError
+from orchestrator.jobs.bundle import START_SCRIPT, write_bundle
+from orchestrator.jobs.client import STOP_SECONDS, JobServer
+from orchestrator.jobs.user_files import UserFiles
+from orchestrator.progress import Reporter
+from orchestrator.run_folder import is_uri
+from orchestrator.tracking.destination import find_destination
+
+
+@dataclass(frozen=True)
+class Command:
+    name: str
+    config: str
+    overrides: Sequence[str]
+    options: dict[str, Any]
+    """By flag, such as --out."""
+
+    def words(self, arguments: Sequence[str]) -> list[str]:
+        given = {flag: value for flag, value in self.options.items() if value not in (None, False)}
+        flags = [flag if value is True else f"{flag}={value}" for flag, value in given.items()]
+        return [self.name, *arguments, *flags]
+
+
+def submit(
+    address: str | None,
+    command: Command,
+    include: Sequence[Path],
+    variables: Sequence[str],
+    runtime_env_file: Path | None,
+    reporter: Reporter,
+) -> tuple[JobServer, str]:
+    """Checks all that can be checked here, then starts the job and returns its id."""
+    runtime_env, files = _runtime_env(runtime_env_file, variables), UserFiles()
+    for path in include:
+        files.add(path, "--include")
+    arguments = [command.config, *command.overrides]
+    shown = without_password(shlex.join(command.words(arguments)))
+    config = None if _is_on_the_cluster(command.config) else _read_config(command)
+    if tracking := _tracking_server(config):
+        # As a variable, since its password belongs in neither the upload nor the job's log.
+        runtime_env["env_vars"].setdefault("MLFLOW_TRACKING_URI", tracking)
+    if config is not None:
+        if config.tracking.uri and tracking:
+            runtime_env["env_vars"]["MLFLOW_TRACKING_URI"], config.tracking.uri = tracking, None
+        if config.data.cache and not Path(config.data.cache).expanduser().is_absolute():
+            config.data.cache = f"~/ensemblage/{config.data.cache}"
+        config = load_config(files.take_from(config.model_dump()))
+    with tempfile.TemporaryDirectory() as scratch:
+        archive = Path(scratch, "job.zip")
+        shipped = write_bundle(archive, files.files, dump_config(config) if config else "")
+        server, job = JobServer(address), f"{command.name}-{secrets.token_hex(4)}"
+        if config is not None:
+            _warn_of_the_head(command, config, reporter)
+        words = command.words([shipped] if config else arguments)
+        entrypoint = shlex.join(["exec", "sh", START_SCRIPT, *words])
+        server.submit(job, entrypoint, runtime_env | {"working_dir": str(archive)}, shown)
+        size = archive.stat().st_size / 2**20
+    own = f"{len(files.files):,} of your files" if files.files else "its config"
+    reporter.note(f"Submitted job {job} to {server.shown}, with {own} ({size:.1f} MiB).")
+    return server, job
+
+
+def _is_on_the_cluster(config: str) -> bool:
+    """An absolute path that is no file here: a config there, or the folder of a run to resume."""
+    return os.path.isabs(config) and not os.path.isfile(config)
+
+
+def _read_config(command: Command) -> Config:
+    source, words = split_arguments(command.config, list(command.overrides))
+    if isinstance(source, str) and os.path.isdir(source) and command.options.get("--resume"):
+        raise ConfigError(
+            f"Name the run to resume by its absolute path on the cluster, not {source}."
+        )
+    if isinstance(source, str) and os.path.isfile(source):
+        source = os.path.relpath(source)  # What lies beside it is then relative, and so travels.
+    if command.options.get("--resume") and not command.options.get("--out"):
+        raise ConfigError("--resume needs --out, or the run's folder in place of the config.")
+    config = load_config(source, parse_overrides(words))
+    find_destination(config.tracking)
+    return config
+
+
+def _tracking_server(config: Config | None) -> str | None:
+    uri = (config and config.tracking.uri) or os.environ.get("MLFLOW_TRACKING_URI") or ""
+    return uri if is_uri(uri) and not uri.startswith(("sqlite:", "file:")) else None
+
+
+def _warn_of_the_head(command: Command, config: Config, reporter: Reporter) -> None:
+    out = command.options.get("--out") or "runs"
+    if not is_uri(out) and not Path(out).expanduser().is_absolute():
+        reporter.warn(
+            f"The results go to ~/ensemblage/{out} on the head node, and last only as long as its "
+            "disk. To keep them, give --out a shared path or an object-store URI."
+        )
+    if command.name == "train" and not config.cluster.workers:
+        reporter.warn(
+            "cluster.workers=0 trains on the head node alone. Raise it to use the others."
+        )
+
+
+def _runtime_env(file: Path | None, variables: Sequence[str]) -> dict[str, Any]:
+    try:
+        given = {} if file is None else YAML(typ="safe", pure=True).load(file) or {}
+        env_vars = {str(name): str(value) for name, value in (given.get("env_vars") or {}).items()}
+    except OSError as error:
+        raise ConfigError(f"{file} cannot be read: {error.strerror}.") from None
+    except (YAMLError, AttributeError):
+        raise ConfigError(f"{file} is not a Ray runtime environment in YAML.") from None
+    if "working_dir" in given:
+        raise ConfigError(f"{file} sets working_dir, which submit makes. Add files with --include.")
+    for variable in variables:
+        name, equals, value = variable.partition("=")
+        if not name or (not equals and name not in os.environ):
+            raise ConfigError(f"--env {name}: no such variable is set here. Write NAME=VALUE.")
+        env_vars[name] = value if equals else os.environ[name]
+    # Ray would kill a stopped job after 3 s, before it has a checkpoint and its MLflow status.
+    return given | {"env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(STOP_SECONDS)} | env_vars}

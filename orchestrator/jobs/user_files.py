@@ -1,0 +1,119 @@
+"""Finds the user's files that a job needs: what its config names, and what that code imports."""
+
+import ast
+import importlib.util
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from members import references
+from members.data.settings import local_path
+from orchestrator.errors import ConfigError
+
+PACKAGES = ("analysis", "ensemblage", "members", "orchestrator")
+_DATA_KEYS = ("source", "validation", "test")
+
+
+class UserFiles:
+    """Code always travels. Other files do if their path is relative."""
+
+    def __init__(self) -> None:
+        self.files: dict[Path, Path] = {}
+        """Each file's content, by the absolute path at which the job will look for it."""
+        self._followed: set[Path] = set()
+
+    def take_from(self, node: Any, key: str = "") -> Any:
+        """Adds what a config names, sweep space included, and returns it as the job reads it."""
+        if key.endswith("_args") or "_args." in key:
+            return node
+        if isinstance(node, dict):
+            return {k: self.take_from(v, f"{key}.{k}".lstrip(".")) for k, v in node.items()}
+        if isinstance(node, list):
+            return [self.take_from(item, key) for item in node]
+        name = key.rpartition(".")[2]
+        if not isinstance(node, str) or name not in (*_DATA_KEYS, "model", "weights"):
+            return node
+        if references.is_reference(node):
+            return self._take_code(node, key)
+        path = None if name == "model" or "://" in node else local_path(node)
+        if path is not None and not path.is_absolute():
+            self.add(path, key)
+        return node
+
+    def add(self, path: Path, asked_by: str) -> None:
+        if not path.exists():
+            raise ConfigError(
+                f"{asked_by}: {path} does not exist here. A relative path is uploaded; an absolute "
+                "one is read on the cluster."
+            )
+        self.files |= {Path(os.path.abspath(file)): file for file in files_in(path)}
+
+    def _take_code(self, reference: str, key: str) -> str:
+        place, _, name = reference.rpartition(":")
+        if not place.endswith(".py"):
+            self._take_module(place, [Path.cwd()])
+            return reference
+        file = Path(place).expanduser()
+        if file.is_absolute() and not file.exists():
+            return reference
+        self.add(file, key)
+        self._follow(file.resolve(), [file.resolve().parent, Path.cwd()])
+        return f"{os.path.relpath(file.resolve())}:{name}"
+
+    def _follow(self, file: Path, folders: list[Path], at: Path | None = None) -> None:
+        if file in self._followed:
+            return
+        self._followed.add(file)
+        self.files[at or file] = file
+        for module in _imports(file):
+            self._take_module(module, folders)
+
+    def _take_module(self, module: str, folders: list[Path]) -> None:
+        """A package travels with all of its Python files."""
+        top = module.partition(".")[0]
+        if top in PACKAGES or top in sys.stdlib_module_names:
+            return
+        nearby = [folder / name for folder in folders for name in (top, f"{top}.py")]
+        found = [(path, path.parent) for path in nearby if path.exists()]
+        # What this machine finds through an editable install, the job finds in its working folder.
+        for path, folder in found or [(path, Path.cwd()) for path in _editable(top)]:
+            for file in files_in(path):
+                if file.suffix == ".py":
+                    self._follow(file, folders, at=folder / file.relative_to(path.parent))
+
+
+def files_in(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """The file itself, or a folder's files, through links and without the hidden ones."""
+    if path.is_file():
+        yield path
+    elif path.is_dir() and path.resolve() not in above:
+        for entry in sorted(path.iterdir()):
+            if not entry.name.startswith(".") and entry.name != "__pycache__":
+                yield from files_in(entry, (*above, path.resolve()))
+
+
+def _imports(file: Path) -> Iterator[str]:
+    """Read, never run: this machine may lack what the file imports."""
+    try:
+        tree = ast.parse(file.read_bytes())
+    except (OSError, SyntaxError, ValueError):
+        return
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            yield node.module
+
+
+def _editable(top: str) -> list[Path]:
+    try:
+        spec = importlib.util.find_spec(top)
+    except (ImportError, ValueError):
+        return []
+    if spec is None:
+        return []
+    places = spec.submodule_search_locations or [spec.origin or ""]
+    paths = [Path(place) for place in places if os.path.isabs(place)]
+    return [path for path in paths if not {"site-packages", "dist-packages"} & set(path.parts)]
