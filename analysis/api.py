@@ -1,5 +1,6 @@
 """The entry point: from any source of predictions to an Analysis."""
 
+import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ from analysis.errors import AnalysisError
 from analysis.options import Options
 from analysis.pipeline import analyze_source
 from analysis.result import Analysis
+from analysis.sources.object_store import download_run, is_uri
 from analysis.sources.source import open_source
 from analysis.sources.tracking import SCHEME, TrackedRun
 
@@ -30,9 +32,9 @@ def analyze(
     """Decomposes, certifies and explains an ensemble from its members' predictions.
 
     Args:
-        source: A run folder; "runs:/ID", to which the results are logged back; a .parquet or
-            .npz file; a list or folder of one CSV or .npy file per member; a dict like the .npz;
-            or an array with axes [members, examples, classes].
+        source: A run folder or its URI; "runs:/ID", to which the results are logged back; a
+            .parquet or .npz file; a list or folder of one CSV or .npy file per member; a dict
+            like the .npz; or an array with axes [members, examples, classes].
         split: Which of a run's splits to analyse, or what other predictions are. Only "test"
             is certified.
         labels: The true labels, as an array or a file, where the source has none.
@@ -50,14 +52,18 @@ def analyze(
         AnalysisError: The predictions or options are wrong; the message names the cause.
     """
     options = Options(delta, target_range, floor, tolerance, weights)
-    if not (isinstance(source, str) and source.startswith(SCHEME)):
-        return analyze_source(open_source(source, split, labels, kind, validation), options)
-    run = TrackedRun(source, tracking_uri)
+
+    def analysed(opened: Any) -> Analysis:
+        return analyze_source(open_source(opened, split, labels, kind, validation), options)
+
+    location = os.fsdecode(source) if isinstance(source, str | os.PathLike) else ""
+    if not (location.startswith(SCHEME) or is_uri(location)):
+        return analysed(source)
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch, run.run_id)
-        folder.mkdir()
-        run.download(folder)
-        result = analyze_source(open_source(folder, split, labels, kind, validation), options)
+        if not location.startswith(SCHEME):
+            return analysed(download_run(location, Path(scratch)))
+        run = TrackedRun(location, tracking_uri)
+        result = analysed(run.download(Path(scratch)))
     try:
         run.log(result)
     except AnalysisError as error:  # A read-only store should not cost the analysis.

@@ -55,8 +55,8 @@ def reason_to_withhold(predictions: Predictions, options: Options) -> str | None
         return "the test rows come in groups, and every bound needs independent examples."
     if predictions.task == "regression" and options.target_range is None:
         return (
-            "squared loss has no bound until the target's range is known. Give it to `ensemblage "
-            "analyze` as --range LOW HIGH, from what you know of the target, not from this sample."
+            "squared loss has no bound until the target's range is known. Run ensemblage analyze "
+            "with --range LOW HIGH, from what you know of the target and not from this sample."
         )
     return None
 

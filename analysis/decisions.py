@@ -10,13 +10,12 @@ from scipy.special import logsumexp
 from analysis.bounds.majority_vote import JointErrors, minimise_moment_bound, second_order
 from analysis.metrics import paired_difference, summarise
 from analysis.outcomes import Outcome
-from analysis.predictions import Predictions
+from analysis.predictions import MIN_FIT_EXAMPLES, Predictions
 from analysis.predictor import Predictor
 from analysis.scores import Scan, Scores, pick, scan
 from analysis.simplex import minimise_over_weights
 from analysis.subsets import leave_one_out, smallest_subset, subset_losses
 
-MIN_FIT_EXAMPLES = 8
 # The temperature needs whole probability rows, so it sees at most this many numbers.
 TEMPERATURE_VALUES = 1 << 24
 
@@ -64,7 +63,7 @@ def learn(
 ) -> tuple[dict[str, Predictor], dict[str, Any]]:
     """The learned predictors by name, and the part of `decisions` that describes them."""
     scores, losses = fit.scores, subset_losses(fit.scores)
-    chosen, exhaustive = smallest_subset(losses, scores.size, tolerance)
+    chosen, exhaustive = smallest_subset(scores, losses, tolerance)
     weighted = replace(uniform, weights=tuple(fit_weights(scores, delta)))
     predictors = {
         "weighted": weighted,

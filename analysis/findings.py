@@ -8,7 +8,7 @@ from scipy.special import entr
 
 from analysis.decomposition import pairwise_diversity
 from analysis.scores import ZERO_PROBABILITY, Scan, Scores
-from analysis.wording import LOSS_NAMES, counted, listing, loss_value
+from analysis.wording import LOSS_NAMES, counted, listing, loss_value, printable
 
 # With fewer examples, luck would set off the warnings about members.
 FEW_EXAMPLES = 30
@@ -16,10 +16,14 @@ FEW_EXAMPLES = 30
 Found = Iterator[tuple[str, str]]
 
 
-def find_warnings(facts: dict[str, Any], scan: Scan, notes: list[str]) -> list[dict[str, str]]:
-    """Each warning's stable `code` and its `message`."""
+def find_warnings(
+    facts: dict[str, Any], scan: Scan, notes: list[str], from_training: Any
+) -> list[dict[str, str]]:
+    """Each warning's stable `code` and its `message`. `from_training` is as run.json has it."""
     scores = scan.scores
     found = [("input", note) for note in notes]
+    if isinstance(from_training, list):
+        found += [("training_data", printable(message)) for message in from_training]
     found += _identical(facts, scores)
     if scores.examples >= FEW_EXAMPLES:
         found += [*_at_chance(facts, scores), *_cancelling(facts, scores), *_lost_diversity(facts)]

@@ -30,6 +30,16 @@ def calibration_error(confidence: np.ndarray, correct: np.ndarray) -> float:
     return float(np.average(gaps, weights=bins["examples"]))
 
 
+def error_by_spread(variances: np.ndarray, losses: np.ndarray) -> dict[str, list]:
+    """RMSE in up to ten equal groups of examples, from least to most disagreement."""
+    groups = np.array_split(np.argsort(variances), np.clip(len(losses) // 20, 1, 10))
+    return {
+        "spread": [float(np.sqrt(variances[group].mean())) for group in groups],
+        "rmse": [float(np.sqrt(losses[group].mean())) for group in groups],
+        "examples": [len(group) for group in groups],
+    }
+
+
 def paired_difference(losses: np.ndarray, reference: np.ndarray) -> dict[str, Any]:
     """Mean of losses - reference on the same examples, with a 95% Student interval."""
     gaps = losses.astype(np.float64) - reference
@@ -81,7 +91,9 @@ def measure(scan: Scan, ensemble: Outcome, differences: np.ndarray) -> dict[str,
     metrics: dict[str, Any] = {"ensemble": whole, "members": members}
     if scores.loss == "squared":
         aleatoric = float(ensemble["squared"].mean())
-        epistemic = float(scores.answers.var(axis=0).mean())
+        variances = scores.answers.var(axis=0).mean(axis=1)
+        epistemic = float(variances.mean())
+        metrics["error_by_spread"] = error_by_spread(variances, ensemble["squared"])
     elif scores.loss == "cross_entropy":
         aleatoric = float(np.mean([member["entropy"] for member in members]))
         epistemic = max(0.0, whole["entropy"] - aleatoric)

@@ -53,7 +53,7 @@ def analyze_source(source: Source, options: Options) -> Analysis:
     regression = loss == "squared"
     disagreement = np.sqrt(2 * diversity) if regression else pairwise_disagreement(scores.answers)
     of_subsets = subset_losses(scores)
-    best = scores.member_losses(losses[loss]["best_member"]["index"])
+    best = scores.example_losses(np.array([losses[loss]["best_member"]["index"]]))
     facts: dict[str, Any] = {
         "format": ANALYSIS_FORMAT,
         "name": source.name,
@@ -80,7 +80,7 @@ def analyze_source(source: Source, options: Options) -> Analysis:
         "train": _on_train(source, scores),
         "zero_probabilities": seen.zeros,
     }
-    facts["warnings"] = find_warnings(facts, seen, source.notes)
+    facts["warnings"] = find_warnings(facts, seen, source.notes, source.run.get("warnings"))
     facts["verdict"] = verdict(facts)
     return Analysis(facts, source.history, source.run)
 

@@ -11,6 +11,8 @@ Split = Literal["train", "validation", "test"]
 KINDS = ("probs", "log_probs", "votes", "values")
 SPLITS = ("train", "validation", "test")
 
+# The fewest examples that weights, a temperature or a subset are fitted on.
+MIN_FIT_EXAMPLES = 8
 # Numbers per chunk: small enough that its float64 temporaries stay near the CPU's cache.
 CHUNK_VALUES = 1 << 20
 

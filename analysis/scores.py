@@ -4,10 +4,12 @@ from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
+from scipy.special import logsumexp
 
 from analysis import decomposition
 from analysis.errors import AnalysisError
 from analysis.predictions import Predictions
+from analysis.predictor import Predictor
 
 # What a true-class probability of exactly 0 counts as, so that cross-entropy stays finite.
 ZERO_PROBABILITY = 1e-12
@@ -59,13 +61,16 @@ class Scores:
             return decomposition.cross_entropy_features(self.true_logs)
         return self.errors.reshape(self.size, -1).astype(np.float64)
 
-    def member_losses(self, member: int) -> np.ndarray:
-        """[N] main losses of one member."""
+    def example_losses(self, members: np.ndarray) -> np.ndarray:
+        """[N] main losses of the equally weighted ensemble of the members at these positions."""
         if self.loss == "cross_entropy":
-            return -self.true_logs[member]
+            return np.log(len(members)) - logsumexp(self.true_logs[members], axis=0)
         if self.loss == "squared":
-            return ((self.answers[member] - self.labels) ** 2).mean(axis=1)
-        return (self.answers[member] != self.labels).astype(np.float64)
+            return ((self.answers[members].mean(axis=0) - self.labels) ** 2).mean(axis=1)
+        rho = np.full(len(members), 1 / len(members))
+        voter = Predictor("classification", tuple(rho), rule="vote")
+        winners = decomposition.vote_winners(voter, self.answers[members])
+        return (winners != self.labels).astype(np.float64)
 
     def decompose(self, rho: np.ndarray) -> dict[str, dict]:
         """Every loss that applies, the main one first."""

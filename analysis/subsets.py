@@ -15,6 +15,7 @@ SubsetLosses = Callable[[np.ndarray], np.ndarray]
 EXHAUSTIVE_SUBSETS = 300  # Per size; enough to try every subset of up to 10 members.
 CURVE_SUBSETS = 70
 CURVE_SIZES = 12
+_MARGIN = 1.645  # Standard errors: a one-sided 95% test.
 _BLOCK_VALUES = 1 << 21
 
 
@@ -30,15 +31,20 @@ def leave_one_out(losses: SubsetLosses, size: int) -> list[float] | None:
     return (losses(~np.eye(size, dtype=bool)) - losses(np.ones((1, size), bool))).tolist()
 
 
-def smallest_subset(losses: SubsetLosses, size: int, tolerance: float) -> tuple[np.ndarray, bool]:
+def smallest_subset(
+    scores: Scores, losses: SubsetLosses, tolerance: float
+) -> tuple[np.ndarray, bool]:
     """The fewest members whose loss is at most (1 + tolerance) times that of all.
 
+    The best of many subsets is flattered by luck, so it must pass by a margin of its own noise.
+
     Returns:
-        [M] booleans, and whether every smaller subset was tried. Where there are too many,
-        the best subset so far grows by one member at a time.
+        [M] booleans, and whether the best subset of each size was found among all. Where there
+        are too many, the best subset so far grows by one member at a time.
     """
+    size = scores.size
     everyone = np.ones(size, bool)
-    allowed = losses(everyone[None])[0] * (1 + tolerance + 1e-12)
+    allowed = scores.example_losses(np.arange(size)) * (1 + tolerance + 1e-9)
     best, exhaustive = ~everyone, True
     for count in range(1, size):
         if math.comb(size, count) <= EXHAUSTIVE_SUBSETS:
@@ -47,8 +53,10 @@ def smallest_subset(losses: SubsetLosses, size: int, tolerance: float) -> tuple[
             masks, exhaustive = (best | np.eye(size, dtype=bool))[~best], False
         found = losses(masks)
         best = masks[found.argmin()]
-        if found.min() <= allowed:
-            return best, exhaustive
+        if found.min() <= allowed.mean():
+            excess = scores.example_losses(np.flatnonzero(best)) - allowed
+            if excess.mean() + _MARGIN * excess.std(ddof=1) / np.sqrt(len(excess)) <= 0:
+                return best, exhaustive
     return everyone, exhaustive
 
 

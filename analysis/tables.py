@@ -3,7 +3,16 @@
 from dataclasses import dataclass
 from typing import Any
 
-from analysis.wording import LOSS_NAMES, confidence, counted, loss_value, number, percent, printable
+from analysis.wording import (
+    LOSS_NAMES,
+    confidence,
+    counted,
+    loss_change,
+    loss_value,
+    number,
+    percent,
+    printable,
+)
 
 BOUND_NAMES = {
     "test_set_average": "Clopper-Pearson",
@@ -47,9 +56,9 @@ def decomposition(facts: dict[str, Any]) -> Table:
     rows = []
     for suffix, losses in groups.items():
         for loss, parts in losses.items():
-            name = "error rate of the vote" if loss == "zero_one" else LOSS_NAMES[loss]
             keys = ["ensemble", "member_mean", "diversity", "bound"]
-            rows.append([name + suffix, *(loss_value(loss, parts[key]) for key in keys)])
+            values = [loss_value(loss, parts[key]) for key in keys]
+            rows.append([_loss_name(loss) + suffix, *values])
             if "diversity_tight" in parts:
                 tight = [number(parts["diversity_tight"]), number(parts["bound_tight"])]
                 rows.append(["  with the tight term", "", "", *tight])
@@ -60,6 +69,25 @@ def decomposition(facts: dict[str, Any]) -> Table:
         ["loss", "ensemble", "mean member", "diversity", "bound"],
         rows,
         f"Bound = mean member loss - diversity{times}. It holds on these examples, not new ones.",
+    )
+
+
+def against_best_member(facts: dict[str, Any]) -> Table | None:
+    if facts["size"] == 1:
+        return None
+    rows = []
+    for loss, parts in facts["losses"].items():
+        best = parts["best_member"]
+        needed = parts["member_mean"] - best["loss"] / parts["alpha"]
+        values = [parts["total_variance"], parts["mean_covariance"], parts["diversity"], needed]
+        answers = ["yes" if best[key] else "no" for key in ("beaten_by_bound", "beaten")]
+        rows.append([_loss_name(loss), *(loss_value(loss, value) for value in values), *answers])
+    return Table(
+        "Is there enough diversity to beat the best member?",
+        ["loss", "variance", "covariance", "diversity", "needed", "enough", "beats it"],
+        rows,
+        "Diversity = total variance - mean covariance between members. More than is needed "
+        "proves a win on these examples; the ensemble can also win with less.",
     )
 
 
@@ -142,10 +170,12 @@ def decisions(facts: dict[str, Any]) -> Table | None:
             label += f" of {len(decided['subset']['members'])}"
         if predictor["temperature"] != 1:
             label += f", T={predictor['temperature']:.2f}"
-        difference = "" if name == "uniform" else loss_value(loss, change["mean"], signed=True)
+        difference = "" if name == "uniform" else loss_change(loss, change["mean"], judged["loss"])
         if difference and change["interval"]:
             margin = change["interval"][1] - change["mean"]
-            difference += f" \N{PLUS-MINUS SIGN} {loss_value(loss, margin)}"
+            difference += (
+                f" \N{PLUS-MINUS SIGN} {loss_change(loss, margin, judged['loss']).lstrip('+')}"
+            )
         rows.append([label, _metric(score, judged), loss_value(loss, judged["loss"]), difference])
     origin = "validation" if decided["fitted_on"] == "validation" else "randomly set aside"
     return Table(
@@ -169,7 +199,7 @@ def members(facts: dict[str, Any]) -> Table:
         columns.append("adds")
         notes.append(f"Adds: how much the {LOSS_NAMES[loss]} rises without the member.")
         for row, rise in zip(rows, facts["leave_one_out"], strict=True):
-            row.append(loss_value(loss, rise, signed=True))
+            row.append(loss_change(loss, rise, facts["losses"][loss]["ensemble"]))
         if decided is not None:
             columns += ["weight", "subset"]
             for index, row in enumerate(rows):
@@ -205,6 +235,7 @@ def every_table(facts: dict[str, Any]) -> dict[str, Table]:
     makers = (
         decomposition,
         targets,
+        against_best_member,
         direct_certificates,
         pac_bayes_certificates,
         members,
@@ -212,6 +243,10 @@ def every_table(facts: dict[str, Any]) -> dict[str, Table]:
         training_expression,
     )
     return {make.__name__: table for make in makers if (table := make(facts))}
+
+
+def _loss_name(loss: str) -> str:
+    return "error rate of the vote" if loss == "zero_one" else LOSS_NAMES[loss]
 
 
 def _metric(key: str, metrics: dict[str, Any]) -> str:

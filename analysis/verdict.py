@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from analysis.predictions import MIN_FIT_EXAMPLES
 from analysis.wording import LOSS_NAMES, confidence, counted, listing, loss_value, number, percent
 
 
@@ -22,18 +23,24 @@ def _risk(facts: dict[str, Any]) -> str:
     lead = facts["lead_certificate"]
     if lead is None:
         return f"No certificate: {facts['certificates_withheld']}"
-    loss = lead["loss"]
-    bound = loss_value(loss, lead["bound"])
-    if loss == "squared":
-        bound += f" (RMSE {number(math.sqrt(lead['bound']))})"
+    sure = f"With {confidence(facts['delta'])} confidence"
+    examples = counted(lead["examples"], "test example")
+    if lead["loss"] == "squared":
+        low, high = facts["predictors"][lead["predictor"]]["clip"]
+        return (
+            f"{sure}, the squared loss on new data is at most {number(lead['bound'])} (RMSE "
+            f"{number(math.sqrt(lead['bound']))}) for the plain average of the members, each "
+            f"clipped to [{low:g}, {high:g}]. It was {number(lead['observed'])} on {examples}."
+        )
+    rule = "majority vote" if facts["kind"] == "votes" else "plain average"
+    subject = "the model" if facts["size"] == 1 else f"the members' {rule}"
     sentence = (
-        f"With {confidence(facts['delta'])} confidence, the {LOSS_NAMES[loss]} on new data is at "
-        f"most {bound} for this predictor: {lead['covers']}. It was "
-        f"{loss_value(loss, lead['observed'])} on {counted(lead['examples'], 'test example')}."
+        f"{sure}, {subject} errs on at most {percent(lead['bound'])} of new data. It erred on "
+        f"{percent(lead['observed'])} of {examples}."
     )
     if facts["loss"] == "cross_entropy" and facts["size"] > 1:
         vote = facts["certificates"]["test_set_vote"]["uniform"]
-        sentence += f" For the majority vote the bound is {percent(vote)}."
+        sentence += f" For their majority vote the bound is {percent(vote)}."
     return sentence
 
 
@@ -74,23 +81,30 @@ def _members(facts: dict[str, Any]) -> str:
     if size == 1:
         return "There is nothing to choose among."
     if decisions is None:
-        return "There are too few held-out examples to choose weights or a subset."
+        return (
+            f"Choosing weights or a subset takes at least {5 * MIN_FIT_EXAMPLES} held-out examples."
+        )
     kept = [facts["members"][index] for index in decisions["subset"]["members"]]
     tolerance = f"{100 * decisions['subset']['tolerance']:g}%"
     place = "validation" if decisions["fitted_on"] == "validation" else "a fifth of the examples"
     if len(kept) == size:
-        sentences = [f"Keep all {size}: no smaller set came within {tolerance} of them on {place}."]
-    else:
         sentences = [
-            f"{len(kept)} of {size} ({listing(kept)}) came within {tolerance} of the whole on "
-            f"{place}; on unseen examples that subset {_change(decisions, 'subset', loss)}."
+            f"Keep all {size}: no smaller set was clearly within {tolerance} of them on {place}."
+        ]
+    else:
+        dropped = [name for name in facts["members"] if name not in kept]
+        fewer = 0 < len(dropped) < len(kept)
+        which = f"all but {listing(dropped, 4)}" if fewer else listing(kept, 4)
+        sentences = [
+            f"{len(kept)} of {size} ({which}) came within {tolerance} of the whole on {place}. "
+            f"On unseen examples that subset {_change(decisions, 'subset', loss)}."
         ]
     learned = "weights" if decisions["temperature"] is None else "weights and a temperature"
     sentences.append(f"Learning {learned} {_change(decisions, 'weighted', loss)}.")
     if forecast := facts["size_curve"]["forecast"]:
         sentences.append(
-            f"With {forecast['sizes'][0]} such members, expect about "
-            f"{loss_value(loss, forecast['loss'][0])}."
+            f"Growing to {forecast['sizes'][0]} such members should bring the plain ensemble to "
+            f"about {loss_value(loss, forecast['loss'][0])}."
         )
     return " ".join(sentences)
 

@@ -1,5 +1,6 @@
 """How numbers and users' names are written, in every output."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,6 +26,13 @@ def loss_value(loss: str, value: float | None, signed: bool = False) -> str:
     return percent(value, signed) if loss == "zero_one" else number(value, signed)
 
 
+def loss_change(loss: str, value: float, of: float) -> str:
+    """A signed change in a loss of size `of`, to as many decimals, so that a column lines up."""
+    if loss != "zero_one" and 1e-2 <= of < 10 and abs(value) < 1e-4:
+        return f"{value:+z.4f}"
+    return loss_value(loss, value, signed=True)
+
+
 def confidence(delta: float) -> str:
     return f"{100 * (1 - delta):.10g}%" if delta >= 1e-9 else f"1 - {delta:g}"
 
@@ -40,6 +48,10 @@ def printable(text: Any, limit: int | None = None) -> str:
         return clean
     # Long names tend to differ at their ends.
     return f"{clean[: limit // 2]}\N{HORIZONTAL ELLIPSIS}{clean[-(limit // 2) + 1 :]}"
+
+
+def without_passwords(text: str) -> str:
+    return re.sub(r"(://[^/:@\s]*):[^@\s]*@", r"\1:***@", text)
 
 
 def listing(names: Sequence[Any], most: int = 6) -> str:

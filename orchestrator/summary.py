@@ -24,7 +24,8 @@ def print_analysis(result: "Analysis", brief: bool = False) -> None:
     console.print(Text(headline(facts), style="bold"))
     for answer in [facts["verdict"]["risk"]] if brief else facts["verdict"].values():
         console.print(Text(answer), soft_wrap=not console.is_terminal)
-    print_warnings(result)
+    # Training has already said what it found in the data.
+    print_warnings(result, without="training_data" if brief else None)
 
 
 def print_table(table: tables.Table) -> None:
@@ -45,11 +46,12 @@ def print_table(table: tables.Table) -> None:
     console.print()
 
 
-def print_warnings(result: "Analysis") -> None:
+def print_warnings(result: "Analysis", without: str | None = None) -> None:
     console = _console(stderr=True)
     for warning in result.warnings:
-        line = Text.assemble(("Warning: ", "yellow"), warning["message"])
-        console.print(line, soft_wrap=not console.is_terminal)
+        if warning["code"] != without:
+            line = Text.assemble(("Warning: ", "yellow"), warning["message"])
+            console.print(line, soft_wrap=not console.is_terminal)
 
 
 def _console(stderr: bool = False) -> Console:

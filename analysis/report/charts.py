@@ -98,7 +98,7 @@ def heat_map(
     )
     for axis, names in ((axes.xaxis, columns), (axes.yaxis, rows)):
         shown = range(0, len(names), -(-len(names) // 16))
-        axis.set_ticks(shown, [printable(names[index], 24) for index in shown])
+        axis.set_ticks(shown, [printable(names[index], 32) for index in shown])
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
     if max(values.shape) > 8:

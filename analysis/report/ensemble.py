@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from analysis.report import plots
+from analysis.report import plots, uncertainty_plots
 from analysis.report.page import Section, render_page
 from analysis.tables import Table, every_table
 from analysis.wording import LOSS_NAMES, confidence, counted, number, percent, printable
@@ -22,7 +22,9 @@ def report_page(facts: dict[str, Any], history: list[dict[str, Any]], run: dict[
         Section(
             "Where the gain comes from",
             charts=[plots.decomposition(facts), plots.pairwise(facts)],
-            tables=[tables["decomposition"], tables.get("targets")],
+            tables=[
+                tables.get(name) for name in ("decomposition", "targets", "against_best_member")
+            ],
         ),
         Section(
             "Training",
@@ -40,7 +42,14 @@ def report_page(facts: dict[str, Any], history: list[dict[str, Any]], run: dict[
             charts=[plots.size_curve(facts), plots.contributions(facts)],
             tables=[tables["members"], tables.get("decisions")],
         ),
-        Section("Calibration", charts=[plots.reliability(facts), plots.uncertainty(facts)]),
+        Section(
+            "Uncertainty",
+            charts=[
+                uncertainty_plots.reliability(facts),
+                uncertainty_plots.error_by_spread(facts),
+                uncertainty_plots.split(facts),
+            ],
+        ),
     ]
     outputs = len(facts["names"])
     what = counted(outputs, "target") if facts["task"] == "regression" else f"{outputs:,} classes"
@@ -75,7 +84,7 @@ def _key_figures(facts: dict[str, Any]) -> list[tuple[str, str]]:
     parts = facts["losses"][loss]
     if facts["size"] > 1 and parts["member_mean"] > 0:
         change = parts["ensemble"] / parts["member_mean"] - 1
-        figures.append((f"{change:+.1%}", f"{LOSS_NAMES[loss]} against the mean member"))
+        figures.append((f"{change:+z.1%}", f"{LOSS_NAMES[loss]} vs mean member"))
     return figures
 
 

@@ -19,7 +19,7 @@ from analysis.report.charts import (
 )
 from analysis.report.page import Chart
 from analysis.tables import BOUND_NAMES
-from analysis.wording import LOSS_NAMES, confidence, loss_value, number, percent, printable
+from analysis.wording import LOSS_NAMES, confidence, loss_value, printable
 
 Facts = dict[str, Any]
 
@@ -58,21 +58,22 @@ def pairwise(facts: Facts) -> Chart | None:
         return None
     values = np.array(facts["pairwise"]["diversity"])
     np.fill_diagonal(values, np.nan)
-    names = [printable(name, 20) for name in facts["members"]]
+    names = [printable(name, 26) for name in facts["members"]]
+    columns = names
+    if sum(map(len, names)) > 48:  # Too wide to stand side by side, so rows get numbers.
+        columns = [str(index) for index in range(len(names))]
+        names = [f"{name}  {index}" for index, name in enumerate(names)]
     # Cells are narrow, so a common power of ten moves into the caption.
     largest = float(np.nanmax(values))
     unit = 10.0 ** (3 * np.floor(np.log10(largest) / 3 + 1 / 3)) if largest > 0 else 1.0
 
     def paint(axes: Axes) -> None:
-        heat_map(axes, values, names, names, lambda value: f"{value / unit:.3g}")
-        for label in axes.get_xticklabels():
-            label.set(rotation=30, ha="right", rotation_mode="anchor")
+        heat_map(axes, values, names, columns, lambda value: f"{value / unit:.3g}")
 
-    room = label_room(names)
     scale = "" if unit == 1 else f", in units of {unit:g}"
     caption = f"Darker pairs differ more{scale}. The mean over all cells, the zero diagonal "
     caption += "included, is the ensemble's diversity."
-    return Chart("Pairwise diversity", draw(paint, left=room, bottom=0.15 + room / 2), caption)
+    return Chart("Pairwise diversity", draw(paint, left=label_room(names), bottom=0.35), caption)
 
 
 def certificates(facts: Facts, loss: str) -> Chart | None:
@@ -145,16 +146,20 @@ def contributions(facts: Facts) -> Chart | None:
         return None
     rises, loss = np.array(facts["leave_one_out"]), facts["loss"]
     order = np.argsort(-rises)
-    caption = "Members to the left of zero make the equally weighted ensemble worse."
+    caption = f"Members left of zero make the ensemble worse. Bars are on {facts['split']}."
     if len(order) > 16:
         order = np.concatenate([order[:8], order[-8:]])
         caption += " These are the 8 most and 8 least useful."
-    names = [printable(facts["members"][index], 20) for index in order]
+    names = [printable(facts["members"][index], 26) for index in order]
 
     def paint(axes: Axes) -> None:
         colours = [GREEN if rise > 0 else ORANGE for rise in rises[order]]
         axes.barh(range(len(order)), rises[order], 0.62, color=colours)
         axes.axvline(0, color=INK, linewidth=0.8)
+        if decided := facts["decisions"]:
+            fitted = np.array(decided["leave_one_out"])[order]
+            where = "validation" if decided["fitted_on"] == "validation" else "the fitted fifth"
+            axes.plot(fitted, range(len(order)), "D", color=INK, mec="white", label=f"on {where}")
         axes.set_yticks(range(len(order)), names)
         axes.set_xlabel(f"rise in {LOSS_NAMES[loss]} without the member")
         axes.xaxis.set_major_formatter(tick_format(loss == "zero_one"))
@@ -162,50 +167,6 @@ def contributions(facts: Facts) -> Chart | None:
         axes.grid(axis="x")
 
     return Chart("What each member adds", draw(paint, left=label_room(names)), caption)
-
-
-def reliability(facts: Facts) -> Chart | None:
-    curves = facts["metrics"].get("reliability")
-    if curves is None:
-        return None
-
-    def paint(axes: Axes) -> None:
-        axes.plot([0, 1], [0, 1], ":", color=INK, linewidth=1)
-        for name, colour in (("members", GREY), ("ensemble", BLUE)):
-            bins = curves[name]
-            areas = 8 + 110 * np.sqrt(np.array(bins["examples"]) / sum(bins["examples"]))
-            points = bins["confidence"], bins["accuracy"]
-            axes.plot(*points, color=colour, linewidth=1.2, label=name)
-            axes.scatter(*points, areas, color=colour, zorder=3, clip_on=False)
-        axes.set(xlim=(0, 1.02), ylim=(0, 1.03), xlabel="confidence", ylabel="accuracy")
-        axes.grid()
-
-    metrics = facts["metrics"]
-    typical = float(np.mean([member["ece"] for member in metrics["members"]]))
-    caption = (
-        "Points below the diagonal are overconfident; larger ones hold more examples. ECE is "
-        f"{percent(metrics['ensemble']['ece'])}, against {percent(typical)} for the mean member."
-    )
-    return Chart("Reliability", draw(paint), caption)
-
-
-def uncertainty(facts: Facts) -> Chart | None:
-    split = facts["metrics"].get("uncertainty")
-    if facts["loss"] != "cross_entropy":
-        return None
-    names = ["aleatoric", "epistemic", "total"]
-
-    def paint(axes: Axes) -> None:
-        lengths, starts = [split[name] for name in names], [0, split["aleatoric"], 0]
-        drawn = axes.barh(range(3), lengths, 0.5, left=starts, color=[GREY, GREEN, BLUE])
-        axes.bar_label(drawn, [number(length) for length in lengths], padding=4)
-        axes.set_yticks(range(3), names)
-        axes.set(xlim=(0, 1.2 * split["total"] or 1), xlabel="entropy (nats)")
-        axes.invert_yaxis()
-        axes.grid(axis="x")
-
-    caption = "Aleatoric is the doubt each member has; epistemic is what their disagreement adds."
-    return Chart("Uncertainty", draw(paint, left=label_room(names)), caption)
 
 
 def training(facts: Facts, history: list[Facts], best_epoch: Any) -> list[Chart | None]:

@@ -19,17 +19,16 @@ INPUT_KINDS = ("probs", "logits", "log_probs", "votes", "values")
 _KEYS = (*INPUT_KINDS, "labels", "names", "classes")
 
 
-def from_mapping(arrays: Mapping[str, Any]) -> Predictions:
+def from_mapping(arrays: Mapping[str, Any], kind: str | None = None) -> Predictions:
     """From `labels`, one of INPUT_KINDS, and optionally members' `names` and `classes`."""
-    kinds = [kind for kind in INPUT_KINDS if kind in arrays]
+    kinds = [name for name in INPUT_KINDS if name in arrays]
     if "labels" not in arrays or len(kinds) != 1:
         raise AnalysisError(
             f"Expected `labels` and exactly one of {', '.join(INPUT_KINDS)}, but found: "
             f"{', '.join(map(str, arrays)) or 'nothing'}."
         )
-    return from_arrays(
-        arrays[kinds[0]], arrays["labels"], kinds[0], arrays.get("names"), arrays.get("classes")
-    )
+    names = arrays.get("names"), arrays.get("classes")
+    return from_arrays(arrays[kinds[0]], arrays["labels"], kind or kinds[0], *names)
 
 
 def from_arrays(
@@ -90,12 +89,11 @@ def from_arrays(
     return Predictions(stored, list(map(str, members)), names, labels, np.arange(examples), blocks)
 
 
-def read_npz(path: Path) -> Predictions:
+def read_npz(path: Path) -> dict[str, Any]:
     with _numpy_file(path) as archive:
         if isinstance(archive, np.ndarray):
             raise AnalysisError(f"{path} holds a single array. Save it with numpy.savez.")
-        arrays = {key: archive[key] if key in _KEYS else None for key in archive.files}
-    return from_mapping(arrays)
+        return {key: archive[key] if key in _KEYS else None for key in archive.files}
 
 
 def read_npy(path: Path) -> np.ndarray:

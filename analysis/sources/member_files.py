@@ -1,6 +1,7 @@
 """One CSV or .npy file per member, with the labels in another."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -34,18 +35,17 @@ def read_member_files(
         if len(named) != 1:
             raise AnalysisError("Name the file of true labels with --labels.")
         labels = named[0]
-    if isinstance(labels, str | Path):
+    if isinstance(labels, Path):
         # A wildcard such as *.csv often catches the labels too.
-        paths = [path for path in paths if path.resolve() != Path(labels).resolve()]
-        truth = _read(Path(labels))
+        paths = [path for path in paths if path.resolve() != labels.resolve()]
+        truth = _read(labels)
     else:
         truth = TextTable(Path("labels"), np.atleast_1d(labels))
     if not paths:
         raise AnalysisError("There are labels, but no file of predictions.")
     tables = [_read(path) for path in paths]
     if len(tables) == 1 and tables[0].values.ndim == 3:
-        truth, *_ = _settle_headers([truth, TextTable(paths[0], tables[0].values[0])])[0]
-        return from_arrays(tables[0].values, truth.values, kind), []
+        return from_arrays(tables[0].values, _labels_for(truth, tables[0].values), kind), []
 
     (truth, *tables), notes = _settle_headers([truth, *tables])
     _check_same_examples([truth, *tables])
@@ -65,6 +65,18 @@ def read_member_files(
     members = stems if len(set(stems)) == len(stems) else [str(path) for path in paths]
     classes = tables[0].header if columns[0].shape[1] > 1 else None
     return from_arrays(np.stack(columns), truth.values, kind, members, classes), notes
+
+
+def read_labels(path: Path, outputs: Any) -> np.ndarray:
+    """The labels in a file, for `outputs` that hold every member."""
+    return _labels_for(_read(path), outputs)
+
+
+def _labels_for(truth: TextTable, outputs: Any) -> np.ndarray:
+    with suppress(TypeError, LookupError):  # Wrong shapes get their message later.
+        if truth.doubtful and len(truth.values) == len(outputs[0]) + 1:
+            return truth.values[1:]
+    return truth.values
 
 
 def _read(path: Path) -> TextTable:

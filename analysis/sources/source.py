@@ -7,12 +7,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from analysis.errors import AnalysisError
 from analysis.predictions import SPLITS, Predictions
-from analysis.sources.arrays import from_arrays, from_mapping, read_npz
-from analysis.sources.member_files import files_in, read_member_files
+from analysis.sources.arrays import INPUT_KINDS, from_arrays, from_mapping, read_npz
+from analysis.sources.member_files import files_in, read_labels, read_member_files
+from analysis.sources.overlap import check_overlap
 from analysis.storage import read_predictions
 
 RUN_FORMAT = 1
@@ -57,43 +56,64 @@ def open_source(
         opened = replace(opened, predictions=replace(opened.predictions, split=split))  # type: ignore[arg-type]
     if validation is None:
         return opened
+    if opened.predictions.split == "train":
+        raise AnalysisError("--validation needs held-out predictions to judge on, not train.")
     fit = _open(validation, "validation", None, kind)
     _check_companion(fit.predictions, opened.predictions, "validation")
-    _check_distinct(fit.predictions, opened.predictions)
-    return replace(opened, validation=fit.predictions, notes=opened.notes + fit.notes)
+    notes = opened.notes + fit.notes + check_overlap(fit.predictions, opened.predictions)
+    return replace(opened, validation=fit.predictions, notes=notes)
 
 
 def _open(source: Any, split: str, labels: Any, kind: str | None) -> Source:
+    labels = _path(labels) if isinstance(labels, str | os.PathLike) else labels
     if isinstance(source, Predictions):
         return Source("predictions", source)
     if isinstance(source, Mapping):
-        arrays = source if labels is None else {**source, "labels": labels}
-        return Source("predictions", from_mapping(arrays))
+        return Source("predictions", _from_named_arrays(source, labels, kind))
     items = list(source) if isinstance(source, list | tuple) else [source]
     if not items or not all(isinstance(item, str | os.PathLike) for item in items):
         if labels is None:
             raise AnalysisError("An array of predictions needs labels=... beside it.")
+        labels = read_labels(labels, source) if isinstance(labels, Path) else labels
         return Source("predictions", from_arrays(source, labels, kind))
 
-    paths = [Path(item).expanduser() for item in items]
-    for path in paths:
-        if not os.path.exists(path):
-            raise AnalysisError(f"There is no file or folder {path}.")
+    paths = [_path(item) for item in items]
     first, suffix = paths[0], paths[0].suffix.lower()
-    if len(paths) == 1 and (is_run_folder(first) or suffix in (".npz", ".parquet", ".pq")):
+    if len(paths) == 1 and (is_run_folder(first) or suffix in (".parquet", ".pq")):
         if labels is not None or kind is not None:
             raise AnalysisError(f"{first} has its own labels and kind: drop --labels and --kind.")
-        if first.is_dir():
-            return open_run(first, split)
-        return Source(first.name, read_npz(first) if suffix == ".npz" else read_predictions(first))
+        return (
+            open_run(first, split)
+            if first.is_dir()
+            else Source(first.name, read_predictions(first))
+        )
+    if len(paths) == 1 and suffix == ".npz":
+        return Source(first.name, _from_named_arrays(read_npz(first), labels, kind))
     name = first.name if len(paths) == 1 else f"{first.name} and {len(paths) - 1} more"
     if len(paths) == 1 and first.is_dir():
         paths, name = files_in(first), first.resolve().name
         if not paths:
             raise AnalysisError(f"{first} is no run folder, and holds no CSV or .npy files.")
-    labels = Path(labels).expanduser() if isinstance(labels, str | os.PathLike) else labels
     predictions, notes = read_member_files(paths, labels, kind)
     return Source(name, predictions, notes=notes)
+
+
+def _path(location: str | os.PathLike) -> Path:
+    path = Path(os.path.expanduser(os.fsdecode(location)))
+    if not os.path.exists(path):
+        raise AnalysisError(f"There is no file or folder {path}.")
+    return path
+
+
+def _from_named_arrays(arrays: Mapping[str, Any], labels: Any, kind: str | None) -> Predictions:
+    """`labels` and `kind`, where given, overrule what the arrays are called."""
+    arrays = dict(arrays)
+    present = [name for name in INPUT_KINDS if name in arrays]
+    if len(present) == 1 and isinstance(labels, Path):
+        labels = read_labels(labels, arrays[present[0]])
+    if labels is not None:
+        arrays["labels"] = labels
+    return from_mapping(arrays, kind)
 
 
 def open_run(folder: Path, split: str) -> Source:
@@ -157,15 +177,3 @@ def _check_companion(other: Predictions, main: Predictions, split: str) -> None:
         )
     if other.members != main.members and sorted(other.members) == sorted(main.members):
         raise AnalysisError(f"The {split} predictions list the members in another order.")
-
-
-def _check_distinct(fit: Predictions, main: Predictions) -> None:
-    same = np.array_equal(fit.labels, main.labels) and all(
-        np.array_equal(first, second)
-        for (_, first), (_, second) in zip(fit.chunks(), main.chunks(), strict=False)
-    )
-    if same:
-        raise AnalysisError(
-            "The validation predictions are the very ones being analysed. Give other examples, "
-            "or none: then a fifth is set aside."
-        )

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from analysis.errors import AnalysisError
 from analysis.predictor import ANALYSIS_FILE
+from analysis.wording import without_passwords
 
 if TYPE_CHECKING:
     from analysis.result import Analysis
@@ -23,7 +25,7 @@ class TrackedRun:
 
     def __init__(self, reference: str, tracking_uri: str | None = None) -> None:
         self.run_id = reference.removeprefix(SCHEME).strip("/")
-        if not self.run_id or "/" in self.run_id:
+        if not re.fullmatch(r"[\w-]+", self.run_id):
             raise AnalysisError(f"{reference} should be runs:/ID, with nothing after the ID.")
         self.uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or DEFAULT_URI
         _require_store(self.uri)
@@ -38,30 +40,25 @@ class TrackedRun:
             self.client = MlflowClient(self.uri)
             self.run = self.client.get_run(self.run_id)
 
-    def download(self, folder: Path) -> None:
-        """Fetches what an analysis reads into `folder`, laid out as a run folder."""
+    def download(self, scratch: Path) -> Path:
+        """Fetches what an analysis reads into a new run folder under `scratch`."""
+        folder = scratch / self.run_id
+        folder.mkdir()
         with self._explained("download from"):
             present = {each.path for each in self.client.list_artifacts(self.run_id)}
             for name in present & {"predictions", "history.jsonl", "run.json"}:
                 self.client.download_artifacts(self.run_id, name, str(folder))
         if "predictions" not in present:
             raise AnalysisError(f"MLflow run {self.run_id} has no predictions among its artifacts.")
+        return folder
 
     def log(self, result: "Analysis") -> None:
         """Logs the figures as metrics, and the analysis and its report as artifacts."""
         from mlflow.entities import Metric
         from mlflow.utils.time import get_current_time_millis
 
-        facts, now = result.to_dict(), get_current_time_millis()
-        figures = {
-            **facts["losses"],
-            **facts["metrics"]["ensemble"],
-            "certificates": facts["certificates"],
-        }
-        metrics = [
-            Metric(key, value, now, 0)
-            for key, value in _flatten(figures, f"analysis/{result.split}")
-        ]
+        figures, now = analysis_metrics(result.to_dict()), get_current_time_millis()
+        metrics = [Metric(key, value, now, 0) for key, value in figures.items()]
         # Another split must not replace the analysis that holds the certified predictors.
         subfolder = None if result.split == "test" else f"analysis_{result.split}"
         with tempfile.TemporaryDirectory() as scratch:
@@ -79,10 +76,17 @@ class TrackedRun:
         try:
             yield
         except Exception as error:  # Each store and artifact plug-in raises its own kinds.
-            cause = " ".join(str(error).split())[:300]
+            cause = without_passwords(" ".join(str(error).split()))[:300]
             raise AnalysisError(f"Cannot {action} MLflow run {self.run_id}: {cause}") from error
         finally:
             logger.setLevel(level)
+
+
+def analysis_metrics(facts: dict[str, Any]) -> dict[str, float]:
+    """The figures of an analysis as MLflow metrics, such as analysis/test/zero_one/ensemble."""
+    figures = facts["losses"] | facts["metrics"]["ensemble"]
+    figures["certificates"] = facts["certificates"]
+    return dict(_flatten(figures, f"analysis/{facts['split']}"))
 
 
 def _require_store(uri: str) -> None:

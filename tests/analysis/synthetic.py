@@ -53,7 +53,9 @@ def run_folder(folder, size=3, counts=(200, 60, 100), targets=None, classes=3, *
         train = {"ensemble": loss - 0.2, "member_mean": loss - 0.1, "diversity": 0.06}
         held_out = {"ensemble": loss, "member_mean": loss + 0.15, "diversity": 0.08}
         held_out |= {} if targets else {"accuracy": 0.9 - 0.4 / epoch}
-        lines.append({"epoch": epoch, "train": train} | ({"validation": held_out} if counts[1] else {}))
+        lines.append(
+            {"epoch": epoch, "train": train} | ({"validation": held_out} if counts[1] else {})
+        )
     (folder / "history.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     shares = {"data_share": 0.12, "compute_share": 0.81, "exchange_share": 0.07}
     timing = {"seconds": 3.5, "examples_per_second": 12345.0, **shares}

@@ -1,0 +1,76 @@
+"""The charts on whether the ensemble knows when it is wrong."""
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from analysis.report.charts import BLUE, GREEN, GREY, INK, draw, label_room, tick_format
+from analysis.report.page import Chart
+from analysis.report.plots import Facts
+from analysis.wording import number, percent
+
+
+def reliability(facts: Facts) -> Chart | None:
+    curves = facts["metrics"].get("reliability")
+    if curves is None:
+        return None
+
+    def paint(axes: Axes) -> None:
+        axes.plot([0, 1], [0, 1], ":", color=INK, linewidth=1)
+        for name, colour in (("members", GREY), ("ensemble", BLUE)):
+            bins = curves[name]
+            areas = 8 + 110 * np.sqrt(np.array(bins["examples"]) / sum(bins["examples"]))
+            points = bins["confidence"], bins["accuracy"]
+            axes.plot(*points, color=colour, linewidth=1.2, label=name)
+            axes.scatter(*points, areas, color=colour, zorder=3, clip_on=False)
+        axes.set(xlim=(0, 1.02), ylim=(0, 1.03), xlabel="confidence", ylabel="accuracy")
+        axes.grid()
+
+    metrics = facts["metrics"]
+    typical = float(np.mean([member["ece"] for member in metrics["members"]]))
+    caption = (
+        "Points below the diagonal are overconfident; larger ones hold more examples. ECE is "
+        f"{percent(metrics['ensemble']['ece'])}, against {percent(typical)} for the mean member."
+    )
+    return Chart("Reliability", draw(paint), caption)
+
+
+def error_by_spread(facts: Facts) -> Chart | None:
+    groups = facts["metrics"].get("error_by_spread")
+    if groups is None or len(groups["rmse"]) < 2 or not any(groups["spread"]):
+        return None
+
+    def paint(axes: Axes) -> None:
+        axes.plot(groups["spread"], groups["rmse"], "o-", color=BLUE, label="groups of examples")
+        overall = facts["metrics"]["ensemble"]["rmse"]
+        axes.axhline(overall, color=INK, linestyle=":", linewidth=1, label="all examples")
+        axes.set(xlim=(0, None), ylim=(0, 1.15 * max(groups["rmse"]) or 1))
+        axes.set(xlabel="standard deviation between members", ylabel="RMSE")
+        axes.xaxis.set_major_formatter(tick_format())
+        axes.yaxis.set_major_formatter(tick_format())
+        axes.grid()
+
+    caption = "If the line rises, disagreement between members warns of larger errors."
+    return Chart("Error against disagreement", draw(paint), caption)
+
+
+def split(facts: Facts) -> Chart | None:
+    parts = facts["metrics"].get("uncertainty")
+    if parts is None or facts["size"] == 1:
+        return None
+    names = ["aleatoric", "epistemic", "total"]
+    unit, aleatoric = "entropy (nats)", "the doubt each member has"
+    if facts["loss"] == "squared":
+        unit, aleatoric = "variance", "the error that the members share, noise and bias alike"
+
+    def paint(axes: Axes) -> None:
+        lengths, starts = [parts[name] for name in names], [0, parts["aleatoric"], 0]
+        drawn = axes.barh(range(3), lengths, 0.5, left=starts, color=[GREY, GREEN, BLUE])
+        axes.bar_label(drawn, [number(length) for length in lengths], padding=4)
+        axes.set_yticks(range(3), names)
+        axes.set(xlim=(0, 1.25 * parts["total"] or 1), xlabel=unit)
+        axes.xaxis.set_major_formatter(tick_format())
+        axes.invert_yaxis()
+        axes.grid(axis="x")
+
+    caption = f"Aleatoric is {aleatoric}; epistemic is what their disagreement adds."
+    return Chart("Aleatoric and epistemic", draw(paint, left=label_room(names)), caption)

@@ -1,0 +1,36 @@
+"""Run folders at a URI such as s3://bucket/run, read through PyArrow's file systems."""
+
+import re
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from analysis.errors import AnalysisError
+from analysis.predictions import SPLITS
+from analysis.wording import without_passwords
+
+_FILES = ("run.json", "history.jsonl", *(f"predictions/{split}.parquet" for split in SPLITS))
+
+
+def is_uri(location: str) -> bool:
+    return re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", location) is not None
+
+
+def download_run(uri: str, scratch: Path) -> Path:
+    """Copies what an analysis reads into a new folder under `scratch`, and returns that."""
+    from pyarrow import ArrowException, fs
+
+    try:
+        name = Path(urlsplit(uri).path).name.strip(".") or "run"
+        (scratch / name / "predictions").mkdir(parents=True)
+        store, root = fs.FileSystem.from_uri(uri)
+        found = store.get_file_info([f"{root.rstrip('/')}/{file}" for file in _FILES])
+        present = {file: info for file, info in zip(_FILES, found, strict=True) if info.is_file}
+        for file, info in present.items():
+            target = str(scratch / name / file)
+            fs.copy_files(info.path, target, store, fs.LocalFileSystem())
+    except (ArrowException, OSError, ValueError) as error:
+        cause = " ".join(str(error).split())
+        raise AnalysisError(without_passwords(f"Cannot read {uri}: {cause}")) from error
+    if not present:
+        raise AnalysisError(without_passwords(f"There is no run folder at {uri}."))
+    return scratch / name
