@@ -1,6 +1,5 @@
 """How one column of a table becomes model inputs."""
 
-import unicodedata
 from typing import Literal, Self
 
 import numpy as np
@@ -10,6 +9,7 @@ from members.data import dates
 from members.data.encoder import Stored
 from members.data.findings import Findings, listed, quoted
 from members.data.numbers import spelled
+from members.data.spelling import plain, respellings
 from members.data.table import Table
 from members.errors import InputError
 
@@ -110,6 +110,8 @@ class CategoryColumn(Stored):
     ) -> None:
         words, codes = category_codes(table, name, rows, self.numbered)
         index = {category: place for place, category in enumerate(self.categories)}
+        matches = respellings(filter(None, words), filter(None, self.categories))
+        index |= {word: index[known] for word, known in matches.items()}
         places = np.array([index.get(word, -1) for word in words], dtype=np.int64)[codes]
         seen = np.flatnonzero(places >= 0)
         out[seen, places[seen]] = 1
@@ -126,17 +128,10 @@ def category_codes(
     """The distinct categories in these rows, and each row's place among them."""
     coded = table.text(name).take(pa.array(rows)).dictionary_encode(null_encoding="encode")
     codes = coded.indices.to_numpy()
-    words = [word and _one_spelling(word) for word in coded.dictionary.to_pylist()]
+    words = [word and plain(word) for word in coded.dictionary.to_pylist()]
     if numbered:
         values = np.full(len(words), np.nan)
         values[codes] = table.numbers(name)[rows]
         words = [w if np.isnan(v) else spelled(v) for w, v in zip(words, values, strict=True)]
     index = {word: place for place, word in enumerate(dict.fromkeys(words))}
     return list(index), np.array([index[word] for word in words], dtype=np.int64)[codes]
-
-
-def _one_spelling(word: str) -> str:
-    # Spreadsheets write TRUE, Python True and Arrow true.
-    if word.lower() in ("true", "false"):
-        return word.lower()
-    return word if word.isascii() else unicodedata.normalize("NFC", word).replace("\u00a0", " ")

@@ -1,38 +1,25 @@
 """Reads CSV, TSV and the like, as people and spreadsheets save them."""
 
-import bz2
-import codecs
 import csv
-import gzip
 import io
-import lzma
+import itertools
 import re
-import zlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from members.data import layout
+from members.data.decoding import read_text
 from members.data.findings import Findings, counted, quoted
-from members.data.limits import machine_memory, require_memory
+from members.data.limits import require_columns
 from members.data.numbers import looks_numeric
 from members.data.settings import DataSettings
 from members.data.table import Table, column_names
 from members.errors import InputError
 
-_OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
-_MEMORY_PER_BYTE = 8
 _CELLS_PER_CHUNK = 500_000
 _TOTAL = re.compile(r"(grand )?totals?:?|sum(me)?:?", re.IGNORECASE)
 
@@ -41,7 +28,7 @@ def read_delimited(
     path: Path, settings: DataSettings, expected: Collection[str], findings: Findings
 ) -> Table:
     """Every cell as text. `expected` holds column names that help to find the header."""
-    text = _decode(path, settings.encoding, findings)
+    text = read_text(path, settings.encoding, expected, findings)
     skipped = settings.skip_lines or 0
     text = "".join(text.split("\n", skipped)[skipped:]) if skipped else text
     separator = settings.separator
@@ -51,6 +38,7 @@ def read_delimited(
     separator = separator or layout.find_separator(text, expected)
     if not (head := layout.sample(text, separator, skipped + 1)):
         raise InputError(f"{path.name} is empty.")
+    require_columns(max(len(cells) for _, cells in head), path.name)
     found = layout.find_layout(head, settings.header, expected, settings.skip_lines is None)
     if found.first_line > head[0][0]:
         findings.note(
@@ -58,6 +46,12 @@ def read_delimited(
             f"from {quoted(' '.join(head[0][1]).strip())} on (data.skip_lines)."
         )
     start = found.first_line + (found.header is not None)
+    if found.header is not None and (units := layout.find_units(head, start)):
+        findings.warn(
+            f"{path.name}: skipped line {units[0]}, {quoted(separator.join(units[1]))}, which "
+            "looks like units rather than data."
+        )
+        start = units[0] + 1
     rows = (r for r in layout.records(io.StringIO(text), separator, skipped + 1) if r[0] >= start)
     header = _full_header(found, head, path.name)
     width = found.width if header is None else len(header)
@@ -80,51 +74,21 @@ def read_delimited(
         named=names != [str(place) for place in range(len(names))],
         lines=lines,
         separator=separator,
+        empty_rows=_empty_rows(text, lines - skipped - 1, separator),
+        empty_last_columns=0 if header else width - len(kept),
     )
 
 
-def _decode(path: Path, encoding: str | None, findings: Findings) -> str:
-    require_memory(path.stat().st_size * _MEMORY_PER_BYTE, f"Reading {path.name}")
-    try:
-        with _OPENERS.get(path.suffix.lower(), open)(path, "rb") as file:
-            raw = b"".join(_blocks(file, machine_memory() // 2 // _MEMORY_PER_BYTE))
-    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
-        raise InputError(f"Cannot read {path}: {error}") from None
-    require_memory(len(raw) * _MEMORY_PER_BYTE, f"Reading {path.name}")
-    if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise InputError(f"{path.name} is a workbook or an archive. Save the table as CSV.")
-    encoding = encoding or _evident_encoding(raw)
-    try:
-        text = raw.decode(encoding or "utf-8")
-    except UnicodeError as error:
-        if encoding:
-            raise InputError(
-                f"{path.name} is not {encoding} ({error}); set data.encoding."
-            ) from None
-        text = raw.decode("cp1252", errors="replace")
-        findings.note(f"{path.name} is not UTF-8, so it was read as cp1252 (data.encoding).")
-    text = text.lstrip("\ufeff").rstrip("\x1a\0")
-    if "\0" in text or re.match(r'\s*(\[\s*)?\{\s*"|\s*<(\?xml|!doctype|html)', text, re.I):
-        raise InputError(f"{path.name} is not a CSV, TSV, Parquet or .npz file.")
-    return re.sub("\r+\n|\r", "\n", text) if "\r" in text else text
-
-
-def _blocks(file: Any, most: int) -> Iterator[bytes]:
-    """Stops just past `most` bytes, as a small archive may unpack to any size."""
-    while most >= 0 and (block := file.read(2**24)):
-        most -= len(block)
-        yield block
-
-
-def _evident_encoding(raw: bytes) -> str | None:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if raw.startswith(mark):
-            return encoding
-    even, odd = raw[0:400:2], raw[1:400:2]
-    for zeros, letters, encoding in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
-        if zeros.count(0) > len(zeros) / 2 and 0 not in letters:
-            return encoding
-    return None
+def _empty_rows(text: str, lines: np.ndarray, separator: str) -> int:
+    """Those between rows of data, given the lines of `text` that these start on, from 0."""
+    after_gap = np.flatnonzero(np.diff(lines) > 1)
+    if len(after_gap) == 0:
+        return 0
+    every = text.split("\n")
+    # From the end of each gap, since a cell with line breaks may hold empty lines too.
+    gaps = (reversed(every[lines[place] + 1 : lines[place + 1]]) for place in after_gap)
+    empty = re.compile(rf'(""|[ \t{re.escape(separator)}])*').fullmatch
+    return sum(len(list(itertools.takewhile(empty, gap))) for gap in gaps)
 
 
 def _full_header(found: layout.Layout, head: list[layout.Record], source: str) -> list[str] | None:

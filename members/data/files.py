@@ -196,6 +196,8 @@ def _read_numpy(path: Path) -> np.ndarray | NamedArrays:
         with np.load(path, allow_pickle=False) as archive:
             require_memory(sum(i.file_size for i in archive.zip.infolist()), f"Reading {path.name}")
             return NamedArrays({key: archive[key] for key in archive.files})
+    except InputError:
+        raise
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error, MemoryError):
         raise InputError(
             f"{path.name} is damaged, or holds pickled objects. Save plain arrays with numpy.savez."

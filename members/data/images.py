@@ -77,6 +77,8 @@ class Images(ABC):
             image.load()
             turned = "exif" in image.info and image.getexif().get(_ORIENTATION, 1) != 1
             return ImageOps.exif_transpose(image) if turned else image
+        except InputError:
+            raise
         except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError) as error:
             cause = "not an image" if isinstance(error, Image.UnidentifiedImageError) else error
             raise InputError(f"Cannot read {self.name(row)}: {cause}. Remove it.") from None

@@ -14,7 +14,7 @@ from members.data.table import BLANKS, folded, tidy_name
 Record = tuple[int, list[str]]
 """The line that a row starts on, and its cells."""
 
-_SEPARATORS = ("\t", ";", "|", ",", " ")  # Ties go to the first: 1,5;2,5 has two cells.
+SEPARATORS = ("\t", ";", "|", ",", " ")  # Ties go to the first: 1,5;2,5 has two cells.
 _SAMPLE_ROWS = 200
 
 
@@ -59,7 +59,7 @@ def find_separator(text: str, expected: Collection[str]) -> str:
         return named, count - (width < 2) * (separator != ",")
 
     head = text[:1_000_000]
-    fits = {s: fit(s) for s in _SEPARATORS if s in head or s == ","}
+    fits = {s: fit(s) for s in SEPARATORS if s in head or s == ","}
     best = max(fits, key=fits.__getitem__)
     return best if fits[best][1] else ","
 
@@ -113,6 +113,21 @@ def find_layout(
             is_data(first) if numeric else _recurs(first, below)
         )
     return Layout(line, first if header else None, width)
+
+
+def find_units(rows: list[Record], start: int) -> Record | None:
+    """The first row from line `start` on, if it has units such as kg or - above all numbers."""
+    first, *below = [row for row in rows if row[0] >= start] or [(0, [])]
+    full = [cells for _, cells in below if len(cells) == len(first[1])]
+    if len(full) < 3:
+        return None
+    units = []
+    for cell, column in zip(first[1], zip(*full, strict=True), strict=True):
+        if cell and (cell in column or re.match(r"[-+]?[.,]?\d(?!/\D)|(?i:[-+]?inf)", cell)):
+            return None
+        if _mostly_numbers(column) and (cell == "-" or cell not in BLANKS):
+            units.append(cell)
+    return first if units and not any(map(looks_numeric, units)) else None
 
 
 def is_remark(cells: list[str]) -> bool:

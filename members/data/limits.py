@@ -25,6 +25,11 @@ def machine_memory() -> int:
     return min(found, default=16 * 2**30)
 
 
+def require_columns(count: int, source: str) -> None:
+    if count > MAX_COLUMNS:
+        raise InputError(f"{source} has {count:,} columns; the limit is {MAX_COLUMNS:,}.")
+
+
 def require_memory(size: int, what: str) -> None:
     """Refuses data that would take more than half the memory."""
     limit = machine_memory() // 2

@@ -7,6 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from members.data.spelling import FULL_WIDTH
+
 _CURRENCY = r"(?:\p{Sc}|US\$|R\$|USD|EUR|GBP|CHF)"
 _TIDYING = (
     (r"^=\"(.*)\"$|^'(.*?)'?$", r"\1\2"),  # How spreadsheets mark a number as text.
@@ -24,7 +26,7 @@ _COULD_BE_THOUSANDS = r"^[-+]?([1-9]\d{0,2}(\.\d{3})?|0)$"
 
 def looks_numeric(cell: str) -> bool:
     """A quick guess for one cell, good enough to tell a header from data."""
-    return _ROUGHLY_A_NUMBER.fullmatch(cell) is not None
+    return _ROUGHLY_A_NUMBER.fullmatch(cell.translate(FULL_WIDTH)) is not None
 
 
 def readings(text: pa.Array) -> dict[str, np.ndarray]:
@@ -38,6 +40,8 @@ def readings(text: pa.Array) -> dict[str, np.ndarray]:
             return {".": plain}
     coded = text.dictionary_encode()
     distinct = coded.dictionary
+    if pc.any(pc.match_substring_regex(distinct, "[\uff01-\uff5e]")).as_py():
+        distinct = pa.array([cell.translate(FULL_WIDTH) for cell in distinct.to_pylist()])
     percent = pc.match_substring(distinct, "%").to_numpy(zero_copy_only=False)
     for pattern, replacement in _TIDYING:
         distinct = pc.replace_substring_regex(distinct, pattern, replacement)

@@ -1,5 +1,6 @@
 """The preprocessing that travels with a model, and turns new inputs into batches."""
 
+import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,11 +11,11 @@ import numpy as np
 from pydantic import ValidationError
 
 from members import references
-from members.data import datasets
+from members.data import datasets, layout
 from members.data.arrays import ArrayEncoder, as_array
 from members.data.base import Split
 from members.data.files import LabelledImages, NamedArrays, open_path
-from members.data.findings import Findings, listed, quoted
+from members.data.findings import Findings, counted, listed, quoted
 from members.data.image_encoder import ImageEncoder
 from members.data.images import ImageFiles, ImagePixels
 from members.data.settings import MEMORY, DataSettings
@@ -106,18 +107,43 @@ class Preprocessor:
         if references.is_reference(place):
             found = open_place(place, settings, [], findings)
         else:
-            expected = []
+            path = Path(place).expanduser()
             if isinstance(self.encoder, TableEncoder):
-                expected = self.encoder.layout if self.encoder.named else []
-                settings = settings.model_copy(
-                    update={"encoding": _encoding_for(place, self.encoder.reading["encoding"])}
-                )
-            found = open_path(Path(place).expanduser(), settings, expected, findings)
+                found = _open_like(self.encoder, path, settings, findings)
+            else:
+                found = open_path(path, settings, [], findings)
+        if isinstance(found, Table) and found.empty_rows:
+            findings.warn(
+                f"{found.source}: skipped {counted(found.empty_rows, 'empty row')}. To match "
+                "predictions to rows, keep a column that tells them apart."
+            )
         if type(found) is dict and set(found) <= {"train", "validation", "test"}:
             if len(found) > 1:
                 raise InputError(f"{place} holds the splits {listed(found)}. Give one of them.")
             (found,) = found.values()
         return found
+
+
+def _open_like(
+    encoder: TableEncoder, path: Path, settings: DataSettings, findings: Findings
+) -> Any:
+    """Reads a table with the help of what had to be declared for the training file."""
+    expected, separator = encoder.layout * encoder.named, encoder.reading["separator"]
+    settings = settings.model_copy(
+        update={"encoding": _encoding_for(str(path), encoder.reading["encoding"])}
+    )
+    if separator is not None and separator not in layout.SEPARATORS:
+        with contextlib.suppress(InputError):
+            declared = settings.model_copy(update={"separator": separator})
+            if len(getattr(open_path(path, declared, expected, Findings()), "columns", ())) > 1:
+                settings = declared
+    found = open_path(path, settings, expected, findings)
+    if isinstance(found, Table) and found.lines is not None and found.named > encoder.named:
+        findings.warn(
+            f"{found.source}: took {listed(found.columns, 3)} for a header. Training had none, "
+            "so the columns match by position."
+        )
+    return found
 
 
 def _encoding_for(place: str, declared: str | None) -> str | None:

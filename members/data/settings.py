@@ -132,7 +132,7 @@ class DataSettings(Section):
     def _path_as_text(cls, value: Any) -> Any:
         return str(value) if isinstance(value, os.PathLike) else value
 
-    @field_validator("drop", "numeric", "categorical", "augment", "missing", mode="before")
+    @field_validator("drop", "numeric", "categorical", "augment", mode="before")
     @classmethod
     def _one_as_list(cls, value: Any) -> Any:
         return [value] if isinstance(value, str | int) else value
@@ -140,6 +140,7 @@ class DataSettings(Section):
     @field_validator("missing", mode="before")
     @classmethod
     def _numbers_as_text(cls, value: Any) -> Any:
+        value = [value] if isinstance(value, str | int | float) else value
         return [str(item) for item in value] if isinstance(value, list) else value
 
     @field_validator("target")

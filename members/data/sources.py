@@ -31,18 +31,22 @@ def read_parts(settings: DataSettings, source: Any, findings: Findings) -> dict[
         if settings.source == MEMORY:
             raise InputError("This run's data was passed in from Python. Pass it again.")
         source = open_place(settings.source, settings, expected, findings)
-    parts = _as_parts(source, settings)
-    if "train" not in parts:
-        raise InputError(f"The source has {listed(parts)} and no training split.")
+    sources = _by_split(source)
+    if "train" not in sources:
+        raise InputError(f"The source has {listed(sources)} and no training split.")
     for split, place in (("validation", settings.validation), ("test", settings.test)):
         if isinstance(place, str):
-            found = _as_parts(open_place(place, settings, expected, findings), settings)
+            found = _by_split(open_place(place, settings, expected, findings))
             if split not in found and len(found) > 1:
                 raise InputError(f"data.{split}: {place} holds several splits, and no {split}.")
-            parts[split] = found.get(split) or next(iter(found.values()))
+            sources[split] = found[split] if split in found else next(iter(found.values()))
         elif place == 0:
-            parts.pop(split, None)
-    return parts
+            sources.pop(split, None)
+    train = _as_part(sources.pop("train"), settings)
+    return {"train": train} | {
+        split: _as_part(value, _with_names(settings, train, value))
+        for split, value in sources.items()
+    }
 
 
 def open_place(
@@ -88,20 +92,28 @@ def input_array(arrays: Mapping[str, np.ndarray]) -> str:
     return names[0]
 
 
-def _as_parts(source: Any, settings: DataSettings) -> dict[str, Part]:
+def _by_split(source: Any) -> dict[str, Any]:
     if isinstance(source, NamedArrays):
         source = _arrays_by_split(source)
     if not isinstance(source, Mapping):
-        return {"train": _as_part(source, settings)}
+        return {"train": source}
     splits = [split_name(str(key)) for key in source]
     if None in splits or len(set(splits)) < len(splits):
         raise InputError(
             f"A dict of data is keyed train, validation and test, not {listed(source)}."
         )
-    return {
-        str(split): _as_part(value, settings)
-        for split, value in zip(splits, source.values(), strict=True)
-    }
+    return dict(zip(map(str, splits), source.values(), strict=True))
+
+
+def _with_names(settings: DataSettings, train: Part, other: Any) -> DataSettings:
+    """Turns positions into the training table's names, as another may order its columns anew."""
+    table = from_frame(other) if is_frame(other) else other
+    if not all(isinstance(t, Table) and t.named for t in (train.inputs, table)):
+        return settings
+    targets = list(train.targets.columns)
+    if settings.group is None:
+        return settings.model_copy(update={"target": targets})
+    return settings.model_copy(update={"target": targets, "group": train.reserved[-1]})
 
 
 def _as_part(source: Any, settings: DataSettings) -> Part:

@@ -15,7 +15,8 @@ import pyarrow.compute as pc
 
 from members.data import numbers
 from members.data.findings import listed, quoted
-from members.data.limits import MAX_COLUMNS
+from members.data.limits import require_columns
+from members.data.spelling import plain
 from members.errors import InputError
 
 BLANK_LABELS = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "?", "\\N")
@@ -37,6 +38,10 @@ class Table:
     lines: np.ndarray | None = None
     """Each row's line, if it came from a text file."""
     separator: str | None = None
+    empty_rows: int = 0
+    """Those that a text file had between its rows."""
+    empty_last_columns: int = 0
+    """Those that a file without a header had on its right, which may be blanks or nothing."""
     missing: Sequence[str] | None = None
     decimal: str | None = None
     """The declared decimal mark."""
@@ -76,6 +81,12 @@ class Table:
     def select(self, names: Sequence[str]) -> Table:
         """Some columns, whose numbers are still read in the light of all the others."""
         return replace(self, columns={name: self.columns[name] for name in names}, _whole=self)
+
+    def widen(self, width: int) -> None:
+        """Puts back as many of the empty last columns as make `width`."""
+        for place in range(len(self.columns), width):
+            self.columns[str(place)] = pa.nulls(len(self), pa.large_string())
+            self.empty_last_columns -= 1
 
     def is_text(self, name: str) -> bool:
         return bool(pa.types.is_large_string(self.columns[name].type))
@@ -185,14 +196,13 @@ def tidy_name(name: object) -> str:
 
 
 def folded(name: str) -> str:
-    return name.casefold().replace("_", "").replace(" ", "")
+    return plain(name).casefold().replace("_", "").replace(" ", "")
 
 
 def column_names(given: Iterable[object], source: str) -> list[str]:
     """Tidy names; a column without one is called what pandas would call it."""
     names = [tidy_name(name) or f"Unnamed: {place}" for place, name in enumerate(given)]
-    if len(names) > MAX_COLUMNS:
-        raise InputError(f"{source} has {len(names):,} columns; the limit is {MAX_COLUMNS:,}.")
+    require_columns(len(names), source)
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise InputError(f"{source} has several columns called {listed(repeated)}. Rename them.")
     return names

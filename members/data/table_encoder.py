@@ -15,6 +15,7 @@ from members.data.findings import Findings, counted, listed, quoted
 from members.data.limits import MAX_CATEGORIES, require_memory
 from members.data.part import Part
 from members.data.settings import DataSettings
+from members.data.spelling import lookalikes
 from members.data.table import Table
 from members.errors import InputError
 
@@ -106,10 +107,13 @@ class TableEncoder(Encoder):
         # Positions count only where one side has no names, and a named model's file must have them.
         if not self.named or (not table.named and table.lines is None):
             without_targets = [name for name in self.layout if name not in self.targets]
-            for layout in (self.layout, without_targets, needed):
-                if len(layout) == len(table.columns):
-                    by_position = dict(zip(layout, table.columns, strict=True))
-                    return [by_position[name] for name in needed]
+            found_width = len(table.columns)
+            for width in range(found_width + table.empty_last_columns, found_width - 1, -1):
+                for layout in (self.layout, without_targets, needed):
+                    if len(layout) == width:
+                        table.widen(width)
+                        by_position = dict(zip(layout, table.columns, strict=True))
+                        return [by_position[name] for name in needed]
             raise InputError(
                 f"{table.source} has {counted(len(table.columns), 'column')}. Without names they "
                 f"match by position, so it needs the {len(without_targets)} of training, in order."
@@ -211,12 +215,10 @@ def _describe(columns: list[Column], findings: Findings) -> None:
         if names:
             findings.note(f"{title}: {listed(names, 12)}.")
     for column in columns:
-        if isinstance(column, CategoryColumn):
-            spellings: dict[str, str] = {}
-            for word in filter(None, column.categories):
-                if (other := spellings.setdefault(word.casefold(), word)) != word:
-                    findings.warn(
-                        f"In column {quoted(column.name)}, {quoted(other)} and {quoted(word)} "
-                        "count as two categories."
-                    )
-                    break
+        if isinstance(column, CategoryColumn) and (
+            pair := lookalikes(filter(None, column.categories))
+        ):
+            findings.warn(
+                f"In column {quoted(column.name)}, {quoted(pair[0])} and {quoted(pair[1])} "
+                "count as two categories."
+            )

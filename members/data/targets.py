@@ -14,11 +14,13 @@ from members.data.findings import Findings, listed, quoted
 from members.data.limits import MAX_CLASSES
 from members.data.numbers import spelled
 from members.data.part import Part
+from members.data.spelling import lookalikes, respellings
 from members.data.table import BLANK_LABELS, Table
 from members.errors import InputError
 
 _CLASS_COLUMN = re.compile(r"(?i)(^|[_ ])(labels?|class|category|digit)([_ ]?id)?$")
 _MANY_VALUES = 30
+_Coded = tuple[list[Any], np.ndarray]
 
 
 @dataclass
@@ -98,6 +100,7 @@ def _classes(parts: dict[str, Part], findings: Findings) -> Targets:
     coded = {key: _labels(part) for key, part in parts.items()}
     if len({isinstance(label, str) for labels, _ in coded.values() for label in labels}) > 1:
         coded = {key: (list(map(str, labels)), codes) for key, (labels, codes) in coded.items()}
+    coded = _spelled_as_in_train(coded, findings)
     found = {label for labels, _ in coded.values() for label in labels}
     declared = parts["train"].classes or []
     names = list(declared) if found <= set(declared) else sorted(found)
@@ -109,11 +112,8 @@ def _classes(parts: dict[str, Part], findings: Findings) -> Targets:
                 f"The {key} labels ({listed(labels, 3)}) share none with the training labels "
                 f"({listed(coded['train'][0], 3)}). Spell them alike."
             )
-    spellings: dict[str, Any] = {}
-    for name in names:
-        if (other := spellings.setdefault(str(name).casefold().rstrip("."), name)) != name:
-            findings.warn(f"The labels {quoted(other)} and {quoted(name)} count as two classes.")
-            break
+    if pair := lookalikes(map(str, names)):
+        findings.warn(f"The labels {quoted(pair[0])} and {quoted(pair[1])} count as two classes.")
     index = {name: place for place, name in enumerate(names)}
     values = {
         key: np.array([*(index[label] for label in labels), -1], dtype=np.int64)[codes]
@@ -122,7 +122,18 @@ def _classes(parts: dict[str, Part], findings: Findings) -> Targets:
     return Targets("classification", names, values)
 
 
-def _labels(part: Part) -> tuple[list[Any], np.ndarray]:
+def _spelled_as_in_train(coded: dict[str, _Coded], findings: Findings) -> dict[str, _Coded]:
+    known = [label for label in coded["train"][0] if isinstance(label, str)]
+    result = {}
+    for key, (labels, codes) in coded.items():
+        matches = respellings((label for label in labels if isinstance(label, str)), known)
+        if matches:
+            findings.note(f"The {key} labels {listed(matches)} mean {listed(matches.values())}.")
+        result[key] = [matches.get(label, label) for label in labels], codes
+    return result
+
+
+def _labels(part: Part) -> _Coded:
     """The distinct labels as the user knows them, and each row's place among them or -1."""
     table = part.targets
     (name,) = table.columns
