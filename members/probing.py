@@ -5,7 +5,6 @@ import dataclasses
 import torch
 from torch import Tensor, nn
 
-from members.batched import is_dense
 from members.building import call_model, has_convolutions, private_copy, use_channels_last
 from members.cohorts import FusedCohort, PlainCohort
 from members.data.base import Inputs
@@ -13,11 +12,14 @@ from members.errors import InputError
 from members.group import CPU, Workshop
 from members.randomness import preserved_globals
 from members.specs import OptimizerSpec, Recipe
+from members.stacks import Stack
 
 # Larger members keep a device busy alone, so fusing them only costs memory.
 _FUSE_BELOW_PARAMETERS = 1_000_000
 # vmap's own cost per step is that of about this many small members.
 _VMAP_FROM_MEMBERS = 4
+# Wider convolutions fill a CPU's vector units alone, and run slower in groups.
+_FUSE_UP_TO_CHANNELS = 16
 
 
 def settle(
@@ -58,9 +60,13 @@ def _check(module: nn.Module, model: str, workshop: Workshop, example: Inputs, b
 
 
 def _gains_from_fusing(module: nn.Module, count: int) -> bool:
-    size = sum(parameter.numel() for parameter in module.parameters())
-    enough = 2 if is_dense(module) else _VMAP_FROM_MEMBERS
-    return count >= enough and size < _FUSE_BELOW_PARAMETERS and not has_convolutions(module)
+    if count < 2 or sum(p.numel() for p in module.parameters()) >= _FUSE_BELOW_PARAMETERS:
+        return False
+    stack = Stack.of(module)
+    if stack is None:
+        return count >= _VMAP_FROM_MEMBERS and not has_convolutions(module)
+    convolutions = [layer for _, layer in stack.spatial if isinstance(layer, nn.Conv2d)]
+    return all(layer.out_channels <= _FUSE_UP_TO_CHANNELS for layer in convolutions)
 
 
 def _takes_channels_last(module: nn.Module, workshop: Workshop, example: Inputs) -> bool:

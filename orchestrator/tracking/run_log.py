@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from analysis.sources.tracking import analysis_metrics
 from orchestrator.config_files import flatten, load_config, public_settings
 from orchestrator.run_folder import RunFolder
 
@@ -123,7 +124,7 @@ class RunLog:
         results = {f"timing/{name}": value for name, value in record.get("timing", {}).items()}
         results |= record.get("results", {})
         if (path / "analysis.json").exists():
-            results |= _figures(json.loads((path / "analysis.json").read_bytes()))
+            results |= analysis_metrics(json.loads((path / "analysis.json").read_bytes()))
         metrics = [Metric(_key(name), value, now, 0) for name, value in results.items()]
         self._client.log_batch(self.run_id, metrics=metrics)
         for name in _FILES:
@@ -154,14 +155,6 @@ def _curves(epoch: dict[str, Any]) -> Iterator[tuple[str, float]]:
     yield "lr", epoch["lr"]
     # Last, since it tells a later sync where to go on.
     yield "epoch", epoch["epoch"]
-
-
-def _figures(facts: dict[str, Any]) -> dict[str, float]:
-    figures = (
-        facts["losses"] | facts["metrics"]["ensemble"] | {"certificates": facts["certificates"]}
-    )
-    flat = flatten(figures, f"analysis/{facts['split']}/")
-    return {key.replace(".", "/"): value for key, value in flat.items() if type(value) is float}
 
 
 def _key(name: str) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from orchestrator.errors import RunError
+from orchestrator.errors import ConfigError, RunError
 from orchestrator.progress import Reporter
 from orchestrator.run_folder import RunFolder
 from orchestrator.tracking.destination import Destination
@@ -56,7 +56,7 @@ class Follower:
             self._process.wait()
         if "error" in outcome:
             raise RunError(f"MLflow at {self._destination.shown} failed: {outcome['error']}")
-        with suppress(OSError, RunError):
+        with suppress(OSError, RunError, ConfigError):
             self._folder.update(mlflow={"uri": self._destination.shown} | outcome)
             self._folder.publish()
         return outcome
@@ -66,8 +66,10 @@ class Follower:
         return _PATIENCE_SECONDS + len(files) + sum(files) / _SLOWEST_BYTES_PER_SECOND
 
 
+# Ray's stop and batch schedulers send SIGTERM to every process of a job.
 _START = (
-    "import sys; sys.argv[1] in sys.path or sys.path.insert(0, sys.argv[1]); "
+    "import signal, sys; signal.signal(signal.SIGTERM, signal.SIG_IGN); "
+    "sys.argv[1] in sys.path or sys.path.insert(0, sys.argv[1]); "
     "from orchestrator.tracking.follower import main; main()"
 )
 

@@ -30,6 +30,23 @@ class Noisy(Gated):
         return super().forward(x + self.training * torch.randn_like(x))
 
 
+def normed(outputs, width=4, activation=nn.ReLU):
+    maps = nn.Conv2d(1, width, 3, 2), nn.BatchNorm2d(width), activation()
+    pooled = nn.Conv2d(width, 5, 3, bias=False), nn.AdaptiveAvgPool2d(2), nn.Flatten()
+    return nn.Sequential(*maps, *pooled, nn.Linear(20, outputs))
+
+
+def wide(outputs):
+    return normed(outputs, 32, activation=nn.Softplus)
+
+
+def table():
+    # No column is constant within a batch: behind batch norm its gradient would be rounding
+    # noise alone, which Adam scales up to whole steps.
+    x = np.random.default_rng(0).normal(size=(200, 6))
+    return x, x[:, :3].argmax(1)
+
+
 def images():
     rng = np.random.default_rng(0)
     return rng.normal(size=(60, 1, 16, 16)).astype(np.float32), np.arange(60) % 3
@@ -51,16 +68,17 @@ def stored_choice(folder):
 )
 def test_fused_members_train_as_plain_ones(fit, outputs, model, optimizer):
     given = {"ensemble": model, "train": {"optimizer": optimizer, "clip": 0.5}}
-    fused, plain = fit(given), fit(given | {"ensemble.fuse": False})
+    fused, plain = fit(given, table()), fit(given | {"ensemble.fuse": False}, table())
     assert (stored_choice(fused), stored_choice(plain)) == (True, False)
     np.testing.assert_allclose(outputs(fused), outputs(plain), atol=1e-5, rtol=0)
 
 
-def test_convolutions_are_fused_only_on_request(fit, outputs):
-    given = {"ensemble": {"size": 2, "model": "lenet5"}, "train.optimizer": "sgd"}
-    plain, fused = fit(given, images()), fit(given | {"ensemble.fuse": True}, images())
-    assert (stored_choice(fused), stored_choice(plain)) == (True, False)
-    np.testing.assert_allclose(outputs(fused), outputs(plain), atol=1e-5, rtol=0)
+@pytest.mark.parametrize(("model", "chosen"), [("lenet5", True), (normed, True), (wide, False)])
+def test_convolutions_are_fused_where_narrow_or_on_request(fit, outputs, model, chosen):
+    given = {"ensemble": {"size": 2, "model": model}, "train.optimizer": "sgd"}
+    one, other = fit(given, images()), fit(given | {"ensemble.fuse": not chosen}, images())
+    assert (stored_choice(one), stored_choice(other)) == (chosen, not chosen)
+    np.testing.assert_allclose(outputs(one), outputs(other), atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("model", [Branching, Noisy])
