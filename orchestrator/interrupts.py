@@ -2,11 +2,14 @@
 
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# Wrappers such as `timeout` and `uv run` pass on a signal that the whole group got already.
+_ECHO_SECONDS = 0.5
 
 
 class Interrupted(KeyboardInterrupt):
@@ -19,7 +22,7 @@ class Interrupts:
     """Raises Interrupted at once, except for the first signal within `deferred`."""
 
     def __init__(self) -> None:
-        self._deferring = False
+        self._deferring, self._received_at = False, 0.0
         self.received: int | None = None
 
     def raise_if_received(self) -> None:
@@ -48,6 +51,9 @@ class Interrupts:
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _handle(self, number: int, _: FrameType | None) -> None:
-        first, self.received = self.received is None, number
+        first = self.received is None
+        if not first and time.monotonic() - self._received_at < _ECHO_SECONDS:
+            return
+        self.received, self._received_at = number, time.monotonic()
         if not (first and self._deferring):
             raise Interrupted(number)

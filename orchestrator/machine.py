@@ -1,25 +1,28 @@
 """What this machine offers."""
 
 import importlib.metadata
-import math
 import os
+from contextlib import suppress
 from pathlib import Path
 
 _CGROUP = Path("/sys/fs/cgroup")
 
 
-def available_cpus(cgroup: Path = _CGROUP) -> int:
+def available_cpus(cgroup: Path = _CGROUP, membership: Path = Path("/proc/self/cgroup")) -> int:
     """The cores that this process may use, within its affinity and its container's quota."""
     cores = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
+    # A container sees its own group as the root; under a scheduler it lies further down.
+    own = Path()
+    with suppress(OSError):
+        own = Path(membership.read_text().partition("0::/")[2].partition("\n")[0])
+    limits = [[group / "cpu.max"] for group in (own, *own.parents)]
+    for files in (*limits, [Path("cpu/cpu.cfs_quota_us"), Path("cpu/cpu.cfs_period_us")]):
+        with suppress(OSError, ValueError):
             quota, period = map(int, " ".join((cgroup / f).read_text() for f in files).split())
-        except (OSError, ValueError):
-            continue
-        if quota > 0:
-            return max(1, min(cores, math.floor(quota / period)))
+            if quota > 0:
+                cores = min(cores, max(1, quota // period))
     return cores
 
 

@@ -1,10 +1,13 @@
 """Keeps a copy of a local folder at a URI, through PyArrow's file systems."""
 
+import os
 import posixpath
+from contextlib import suppress
 from pathlib import Path
 
 from pyarrow import ArrowException, fs
 
+from orchestrator.config_files import without_password
 from orchestrator.errors import ConfigError, RunError
 
 # These vouch for other files, so they arrive after them.
@@ -13,15 +16,15 @@ _LAST = ("manifest.json", "model.json", "run.json")
 
 class Mirror:
     def __init__(self, uri: str) -> None:
-        self.uri = uri
-        self.is_behind = False
+        self.uri = without_password(uri)
+        self.is_behind = self._has_written = False
         self._pushed: dict[str, tuple[int, int] | None] = {}
         try:
             self._store, root = fs.FileSystem.from_uri(uri)
             self._root = root.rstrip("/")
             found = self._store.get_file_info(fs.FileSelector(self._root, True, recursive=True))
         except (ArrowException, OSError) as error:
-            raise ConfigError(f"Cannot open {uri}: {_first_line(error)}") from None
+            raise ConfigError(f"Cannot open {self.uri}: {_first_line(error)}") from None
         self._found = [posixpath.relpath(info.path, self._root) for info in found if info.is_file]
 
     def names(self) -> list[str]:
@@ -42,26 +45,50 @@ class Mirror:
 
     def push(self, folder: Path) -> None:
         """Uploads what changed, and only then deletes what is gone."""
-        names = [file.relative_to(folder) for file in folder.rglob("*") if file.is_file()]
+        names = [Path(at, n).relative_to(folder) for at, _, files in os.walk(folder) for n in files]
         visible = [n.as_posix() for n in names if not any(p.startswith(".") for p in n.parts)]
         order = {name: position for position, name in enumerate(_LAST, start=1)}
         self.is_behind = True
         try:
             for name in sorted(visible, key=lambda name: order.get(posixpath.basename(name), 0)):
-                stamp, target = _stamp(folder / name), f"{self._root}/{name}"
-                if stamp is not None and self._pushed.get(name) != stamp:
-                    if self._store.type_name not in ("s3", "gcs"):
-                        self._store.create_dir(posixpath.dirname(target))
-                    _copy(fs.LocalFileSystem(), str(folder / name), self._store, target)
-                    self._pushed[name] = stamp
-            for name in sorted(set(self._pushed) - set(visible)):
-                self._store.delete_file(f"{self._root}/{name}")
-                del self._pushed[name]
+                try:
+                    self._upload(folder, name)
+                except FileNotFoundError:
+                    if (folder / name).exists():  # Otherwise a trial has just deleted it.
+                        raise
+            self._delete(sorted(set(self._pushed) - set(visible)))
         except (ArrowException, OSError) as error:
-            raise RunError(
-                f"Cannot write to {self.uri}: {_first_line(error)} The results so far are in {folder}."
-            ) from None
+            problem = f"Cannot write to {self.uri}: {_first_line(error)}"
+            # A store that never took a file was named wrongly, and nothing is lost yet.
+            self.is_behind = self._has_written
+            if not self._has_written:
+                raise ConfigError(problem) from None
+            raise RunError(f"{problem} The results so far are in {folder}.") from None
         self.is_behind = False
+
+    def _upload(self, folder: Path, name: str) -> None:
+        stamp, target = _stamp(folder / name), f"{self._root}/{name}"
+        if stamp is None or self._pushed.get(name) == stamp:
+            return
+        if self._store.type_name in ("s3", "gcs"):
+            _copy(fs.LocalFileSystem(), str(folder / name), self._store, target)
+        else:  # Only an object store shows a file all at once.
+            parent, base = posixpath.split(target)
+            self._store.create_dir(parent)
+            _copy(fs.LocalFileSystem(), str(folder / name), self._store, f"{parent}/.{base}.part")
+            self._store.move(f"{parent}/.{base}.part", target)
+        self._pushed[name], self._has_written = stamp, True
+
+    def _delete(self, names: list[str]) -> None:
+        for name in names:
+            with suppress(FileNotFoundError):
+                self._store.delete_file(f"{self._root}/{name}")
+            del self._pushed[name]
+        # Arrow leaves a marker for each folder that it empties.
+        for parent in {posixpath.dirname(name) for name in names} - {""}:
+            if not any(name.startswith(f"{parent}/") for name in self._pushed):
+                with suppress(FileNotFoundError):
+                    self._store.delete_dir(f"{self._root}/{parent}")
 
 
 def _copy(source: fs.FileSystem, source_path: str, target: fs.FileSystem, target_path: str) -> None:
@@ -82,4 +109,4 @@ def _stamp(file: Path) -> tuple[int, int] | None:
 
 
 def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0].rstrip(".") + "."
+    return without_password(str(error)).partition("\n")[0].rstrip(".") + "."

@@ -14,6 +14,7 @@ from orchestrator.config import Config
 from orchestrator.config_files import ConfigSource, load_config
 from orchestrator.errors import ConfigError
 from orchestrator.interrupts import Interrupts
+from orchestrator.jobs.missing_data import naming_the_cluster
 from orchestrator.progress import ConsoleReporter, Reporter
 from orchestrator.run_folder import RunFolder, check_destination, open_folder
 from orchestrator.tracking.destination import find_destination
@@ -113,7 +114,8 @@ def prepare(
             raise ConfigError("--resume needs --out, or the run's folder in place of the config.")
         out = Path(config).resolve().parent
     settings = load_config(config or {}, {**(overrides or {}), **in_memory})
-    settings.data.check()
+    with naming_the_cluster():
+        settings.data.check()
     place = None if out is None else os.fspath(out)
     if place is not None:
         check_destination(place, resume)

@@ -5,9 +5,9 @@ import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, wait
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from multiprocessing import connection
 from typing import Any
 
@@ -18,8 +18,15 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from members.errors import InputError
 from orchestrator.cluster.remote_worker import Assignment, work
-from orchestrator.cluster.resources import find_room
-from orchestrator.cluster.shipping import ship
+from orchestrator.cluster.resources import (
+    describe,
+    live_nodes,
+    room_that_is_left,
+    wait_for_room,
+    worker_needs,
+)
+from orchestrator.cluster.session import started_here
+from orchestrator.cluster.shipping import Parcel, ship
 from orchestrator.config import ClusterSettings
 from orchestrator.errors import RunError, WorkerLostError
 from orchestrator.progress import Reporter
@@ -87,8 +94,8 @@ class RayCrew(Crew):
         for rank, message in messages.items():
             try:
                 self._links[rank].send(message)
-            except OSError:
-                raise WorkerLostError(f"{self._name(rank)} died.") from None
+            except OSError as error:
+                raise self._lost(rank, error) from None
         # Those who wait for a hung worker give up first, which leaves it the only silent one.
         limit = timeout + 2 + 4 * min(timeout, 1)
         heard = dict.fromkeys(messages, time.monotonic())
@@ -114,27 +121,52 @@ class RayCrew(Crew):
     def _receive(self, rank: int) -> tuple[str, Any]:
         try:
             kind, content = self._links[rank].recv()
-        except (OSError, EOFError):
-            raise WorkerLostError(f"{self._name(rank)} died.") from None
+        except (OSError, EOFError) as error:
+            raise self._lost(rank, error) from None
         if kind == "refused":
             raise InputError(content)
         if kind == "raised":
             raise RunError(f"{self._name(rank)} raised an error.\n{content.rstrip()}")
         return kind, content
 
+    def _lost(self, rank: int, error: Exception) -> WorkerLostError:
+        fate = "hung" if isinstance(error, BlockingIOError) else "died"
+        return WorkerLostError(f"{self._name(rank)} {fate}.")
+
     def _name(self, rank: int) -> str:
         place = self.places[rank]
         return f"Worker {rank} (process {place['pid']} on {place['node']})"
 
 
+def ray_crews(
+    job: Job, cluster: ClusterSettings, reporter: Reporter
+) -> Callable[[bool], AbstractContextManager[Crew]]:
+    """A function that starts one crew after another."""
+    # Settled once, so that a run that loses its last GPU does not go on without one.
+    needs, parcel = worker_needs(cluster, live_nodes(), alone=started_here()), ship(job)
+
+    def hire(recovering: bool) -> AbstractContextManager[Crew]:
+        if not recovering:
+            wait_for_room(cluster, needs, reporter)
+        count = room_that_is_left(cluster, needs) if recovering else cluster.workers
+        return _crew(job, parcel, cluster, count, needs, reporter)
+
+    return hire
+
+
 @contextmanager
-def ray_crew(
-    job: Job, cluster: ClusterSettings, reporter: Reporter, recovering: bool
+def _crew(
+    job: Job,
+    parcel: Parcel,
+    cluster: ClusterSettings,
+    count: int,
+    needs: dict[str, float],
+    reporter: Reporter,
 ) -> Iterator[Crew]:
-    count, needs = find_room(cluster, recovering)
     exchanging = job.is_joint and count > 1
     via = f", through the {cluster.exchange.replace('_', ' ')}" if exchanging else ""
-    reporter.note(f"Starting {count} Ray worker{'s' * (count > 1)}{via}.")
+    each = f" with {describe(needs)}{' each' * (count > 1)}"
+    reporter.note(f"Starting {count} Ray worker{'s' * (count > 1)}{each}{via}.")
     host, crew = ray.util.get_node_ip_address(), RayCrew(len(job.specs), cluster.timeout)
     with ExitStack() as stack:
         storage = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
@@ -148,7 +180,7 @@ def ray_crew(
             server, pid = stack.enter_context(_parameter_server(job, count, host))
             crew.server = {"node": host, "pid": pid}
         stack.callback(crew.dismiss)
-        assignment = Assignment(ship(job), cluster, int(needs["CPU"]), listener.address, server)
+        assignment = Assignment(parcel, cluster, int(needs["CPU"]), listener.address, server)
         trainer = _trainer(assignment, count, needs, storage, exchanging and server is None)
         threading.Thread(target=_fit, args=(trainer, fitting), daemon=True).start()
         crew.gather(count, listener, fitting)

@@ -37,6 +37,7 @@ def work(config: dict[str, Any]) -> None:
                 "node": ray.util.get_node_ip_address(),
                 "pid": os.getpid(),
                 "gpus": [str(gpu) for gpu in ray.get_gpu_ids()],
+                "resources": ray.get_runtime_context().get_assigned_resources(),
                 "actor": cloudpickle.dumps(ray.get_runtime_context().current_actor),
             }
         )

@@ -4,10 +4,11 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 
-from orchestrator.cluster.session import is_embedded, started_here
+from orchestrator.cluster.session import is_embedded
 from orchestrator.config import ClusterSettings
 from orchestrator.errors import ConfigError, RunError
 from orchestrator.machine import available_cpus
+from orchestrator.progress import Reporter
 
 Resources = Mapping[str, float]
 # Long enough for Ray to hand out resources that are free, or about to be.
@@ -61,27 +62,28 @@ def check_this_machine(cluster: ClusterSettings) -> None:
         )
 
 
-def find_room(cluster: ClusterSettings, recovering: bool) -> tuple[int, dict[str, float]]:
-    """How many workers to start, and what each takes. After a failure, fewer will do."""
-    nodes = live_nodes()
-    needs = worker_needs(cluster, nodes, alone=started_here())
-    if not recovering:
-        if not cluster.wait:
-            _check_fits(cluster.workers, needs, nodes, "the cluster")
-        if _can_reserve(cluster.workers, needs, max(cluster.wait, _GRACE_SECONDS)):
-            return cluster.workers, needs
+def wait_for_room(cluster: ClusterSettings, needs: Resources, reporter: Reporter) -> None:
+    """Returns once every worker fits, and fails fast unless told to wait."""
+    if not cluster.wait:
+        _check_fits(cluster.workers, needs, live_nodes(), "the cluster")
+    elif capacity(needs, _free_by_node()) < cluster.workers:
+        reporter.note(f"Waiting up to {cluster.wait:g} s for room on the cluster.")
+    patience = max(cluster.wait, _GRACE_SECONDS)
+    if not _can_reserve(cluster.workers, needs, patience):
         raise RunError(
-            f"{cluster.workers} workers of {describe(needs)} each did not become free within "
-            f"{max(cluster.wait, _GRACE_SECONDS):g} s. Raise cluster.wait to wait longer."
+            f"Room for cluster.workers={cluster.workers} of {describe(needs)} each did not come "
+            f"free within {patience:g} s. Raise cluster.wait to wait longer, and pass --resume."
         )
-    deadline = time.monotonic() + max(cluster.wait, cluster.timeout)
+
+
+def room_that_is_left(cluster: ClusterSettings, needs: Resources) -> int:
+    """How many workers can start after a failure. Ray may still count a node that is gone."""
+    deadline, count = time.monotonic() + max(cluster.wait, cluster.timeout), cluster.workers
     while True:
-        count = max(1, min(cluster.workers, capacity(needs, live_nodes())))
-        for fewer in range(count, 0, -1):
-            if _can_reserve(fewer, needs, _GRACE_SECONDS):
-                return fewer, needs
-            if capacity(needs, live_nodes()) < fewer - 1:
-                break
+        count = max(1, min(count, capacity(needs, live_nodes())))
+        if _can_reserve(count, needs, _GRACE_SECONDS):
+            return count
+        count = min(count - 1, capacity(needs, _free_by_node())) or cluster.workers
         if time.monotonic() > deadline:
             raise RunError(f"No node with {describe(needs)} is left. Pass --resume when one is.")
 
@@ -99,6 +101,12 @@ def _check_fits(workers: int, needs: Resources, nodes: Sequence[Resources], wher
             f"cluster.workers={workers} needs {describe(needs)} each, but {where} has "
             f"{describe(total)}, room for {room}. Ask for fewer or smaller workers{waiting}."
         )
+
+
+def _free_by_node() -> list[Resources]:
+    from ray._private.state import available_resources_per_node
+
+    return list(available_resources_per_node().values())
 
 
 def _can_reserve(count: int, needs: Resources, seconds: float) -> bool:

@@ -77,7 +77,10 @@ def ray_session(cluster: ClusterSettings, verbose: bool = False) -> Iterator[Non
         address = cluster.address or os.environ["RAY_ADDRESS"]
         _check_address(address)
         try:
-            _init(verbose, address=address)
+            # Workers search the folder that Ray starts in first, where a user's own
+            # analysis.py or members.py would hide our packages.
+            with tempfile.TemporaryDirectory() as empty, chdir(empty):
+                _init(verbose, address=address)
         except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
             cause = " ".join(str(error).split())[:300]
             raise ConfigError(f"Cannot join the Ray cluster at {address}: {cause}") from None
@@ -119,8 +122,6 @@ def _embedded(verbose: bool) -> Iterator[None]:
         reaches_out, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
         heads: set[psutil.Process] = set()
         try:
-            # Workers search the folder that Ray starts in first, where a user's own
-            # analysis.py or members.py would hide our packages.
             with environment(private_home), chdir(folder):
                 try:
                     _init(

@@ -38,8 +38,11 @@ class Command:
     """By flag, such as --out."""
 
     def words(self, arguments: Sequence[str]) -> list[str]:
-        given = {flag: value for flag, value in self.options.items() if value not in (None, False)}
-        flags = [flag if value is True else f"{flag}={value}" for flag, value in given.items()]
+        flags = [
+            flag if value is True else f"{flag}={value}"
+            for flag, value in self.options.items()
+            if value is not None and value is not False
+        ]
         return [self.name, *arguments, *flags]
 
 

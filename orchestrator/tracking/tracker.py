@@ -25,14 +25,14 @@ class Follower:
     ) -> None:
         self._folder, self._destination = folder, destination
         packages = str(Path(__file__).parents[2])
-        # In a session of its own, so that Ctrl-C does not keep it from logging the status.
+        # In a group of its own, so that Ctrl-C does not keep it from logging the status.
         # The order goes through a pipe, since a command line would show the store's password.
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", _START, packages],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=None if verbose else subprocess.DEVNULL,
-            start_new_session=True,
+            process_group=0,
             text=True,
             env=os.environ | {"OMP_NUM_THREADS": "1"},
         )

@@ -3,8 +3,10 @@
 import dataclasses
 import hashlib
 import json
+import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from orchestrator.errors import ConfigError
@@ -13,6 +15,10 @@ from orchestrator.training.history import Standing
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+
+
+class _ChangedError(ValueError):
+    pass
 
 
 def save_checkpoint(root: Path, standing: Standing, members: Iterable[bytes], keep: int) -> None:
@@ -28,11 +34,14 @@ def save_checkpoint(root: Path, standing: Standing, members: Iterable[bytes], ke
         write_whole(partial / MANIFEST, json.dumps(manifest).encode())
         final = root / f"step-{standing.step:09d}"
         shutil.rmtree(final, ignore_errors=True)
+        _sync(partial)
         partial.rename(final)
+        _sync(root)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     # Any checkpoint later than this one was passed over as damaged.
-    kept = [folder for folder in _newest_first(root) if folder.name <= final.name][:keep]
+    whole = [folder for folder in _newest_first(root) if (folder / MANIFEST).exists()]
+    kept = [folder for folder in whole if folder.name <= final.name][:keep]
     for folder in set(_newest_first(root)) - set(kept):
         (folder / MANIFEST).unlink(missing_ok=True)
         shutil.rmtree(folder)
@@ -48,9 +57,15 @@ def load_checkpoint(
             standing, files = _verify(folder)
         except ConfigError:
             raise
+        except PermissionError as error:
+            raise ConfigError(f"{error.filename} cannot be read: {error.strerror}.") from None
         except (OSError, ValueError, KeyError, TypeError) as error:
             instead = "the one before" if position < len(folders) else "the start"
-            warn(f"Checkpoint {folder.name} is damaged ({error}). Going back to {instead}.")
+            cause = _describe(error)
+            warn(f"Checkpoint {folder.name} is damaged: {cause}. Going back to {instead}.")
+            # Set aside, so that it does not take a whole one's place among those kept.
+            with suppress(OSError):
+                (folder / MANIFEST).rename(folder / f"{MANIFEST}.damaged")
         else:
             return standing, map(Path.read_bytes, files)
     return None
@@ -61,13 +76,29 @@ def _verify(folder: Path) -> tuple[Standing, list[Path]]:
     if manifest["format"] > FORMAT:
         raise ConfigError(f"{folder} was written by a newer Ensemblage. Upgrade to resume it.")
     if _digest({key: manifest[key] for key in ("members", "standing")}) != manifest["sha256"]:
-        raise ValueError(f"{MANIFEST} has changed")
+        raise _ChangedError(MANIFEST)
     files = [_member_file(folder, index) for index in range(len(manifest["members"]))]
     for file, expected in zip(files, manifest["members"], strict=True):
         with file.open("rb") as stream:
             if hashlib.file_digest(stream, "sha256").hexdigest() != expected:
-                raise ValueError(f"{file.name} has changed")
+                raise _ChangedError(file.name)
     return Standing.from_json(manifest["standing"]), files
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, OSError):
+        return f"{Path(error.filename or 'a file').name} cannot be read ({error.strerror})"
+    return f"{error if isinstance(error, _ChangedError) else MANIFEST} has changed"
+
+
+def _sync(folder: Path) -> None:
+    """Makes its entries outlast a power cut, before older checkpoints are deleted."""
+    with suppress(OSError):  # Some network file systems cannot.
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def _digest(content: object) -> str:
@@ -79,4 +110,4 @@ def _member_file(folder: Path, index: int) -> Path:
 
 
 def _newest_first(root: Path) -> list[Path]:
-    return sorted(root.glob("step-*"), reverse=True)
+    return sorted(root.glob("step-" + "[0-9]" * 9), reverse=True)

@@ -1,13 +1,18 @@
 """One run from start to end: its folder, its restarts and its final status."""
 
 import errno
+import os
+import socket
 import uuid
 from collections.abc import Callable, Generator, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from analysis.errors import AnalysisError
 from members.data.base import Data
+from orchestrator.cluster.resources import check_this_machine
+from orchestrator.cluster.session import ray_session
 from orchestrator.config import Config
 from orchestrator.config_files import dump_config, load_config
 from orchestrator.errors import RunError, WorkerLostError
@@ -19,6 +24,9 @@ from orchestrator.training.crew import Crew, local_crew, local_device
 from orchestrator.training.job import plan_job
 from orchestrator.training.loop import Loop
 from orchestrator.training.resuming import check_continues, with_stored_fusing
+
+Hire = Callable[[bool], AbstractContextManager[Crew]]
+"""Starts a crew, given whether an earlier one was lost."""
 
 
 class Run:
@@ -50,8 +58,6 @@ class Run:
         if self.is_trained:
             return
         if self.config.cluster.workers:
-            from orchestrator.cluster.resources import check_this_machine
-
             check_this_machine(self.config.cluster)
         else:
             local_device(self.config.cluster)
@@ -65,6 +71,8 @@ class Run:
                 status="running",
                 error=None,
                 fingerprint=data.fingerprint,
+                warnings=data.warnings,
+                driver={"node": socket.gethostname(), "pid": os.getpid()},
                 versions={name: version_of(name) for name in ("ensemblage", "torch")},
             )
         folder.publish()
@@ -80,8 +88,8 @@ class Run:
         interrupts = interrupts or Interrupts()
         try:
             with self._explaining_full_disk():
-                with self._session():
-                    yield from self._attempts(interrupts)
+                with self._crews() as hire:
+                    yield from self._attempts(hire, interrupts)
                 self._conclude(self._folder.path)
                 self._folder.update(status="stopped" if self._cut_short else "finished")
         except BaseException as error:
@@ -96,27 +104,33 @@ class Run:
         self.is_trained = True
         self._folder.publish()
 
-    def _session(self) -> AbstractContextManager[None]:
-        if not self.config.cluster.workers:
-            return nullcontext()
-        from orchestrator.cluster.session import ray_session
+    @contextmanager
+    def _crews(self) -> Iterator[Hire]:
+        cluster = self.config.cluster
+        if not cluster.workers:
+            yield lambda _: local_crew(self._job, cluster)
+            return
+        with ray_session(cluster, self._verbose):
+            # Only now, since Ray reads the session's variables on import.
+            from orchestrator.cluster.ray_crew import ray_crews
 
-        return ray_session(self.config.cluster, self._verbose)
+            yield ray_crews(self._job, cluster, self._reporter)
 
-    def _attempts(self, interrupts: Interrupts) -> Iterator[dict[str, Any]]:
+    def _attempts(self, hire: Hire, interrupts: Interrupts) -> Iterator[dict[str, Any]]:
         failures, yielded, restarts = 0, 0, 0
         while True:
             loop = None
             try:
-                with self._crew(recovering=restarts > 0) as crew:
+                with hire(restarts > 0) as crew:
                     self._folder.update(workers=crew.places, server=crew.server, restarts=restarts)
                     loop = Loop(self._job, self.config, crew, self._folder, self._reporter)
+                    stopped_here = self._cut_short and len(loop.standing.history) == yielded
                     with self._reporter.training(), interrupts.deferred():
-                        for losses in loop.epochs(interrupts):
+                        for losses in () if stopped_here else loop.epochs(interrupts):
                             if losses["epoch"] > yielded:
                                 yielded = losses["epoch"]
                                 yield losses
-                            if self._cut_short:
+                            if self._cut_short and losses["epoch"] == yielded:
                                 break
                         loop.checkpoint()
                     self._export(loop)
@@ -128,13 +142,6 @@ class Run:
                     raise RunError(f"{error} No restarts are left (cluster.restarts).") from None
                 restarts += 1
                 self._reporter.warn(f"{error} Restarting from the last checkpoint.")
-
-    def _crew(self, recovering: bool) -> AbstractContextManager[Crew]:
-        if not self.config.cluster.workers:
-            return local_crew(self._job, self.config.cluster)
-        from orchestrator.cluster.ray_crew import ray_crew
-
-        return ray_crew(self._job, self.config.cluster, self._reporter, recovering)
 
     def _export(self, loop: Loop) -> None:
         standing = loop.standing
@@ -154,8 +161,9 @@ class Run:
     def _explaining_full_disk(self) -> Iterator[None]:
         try:
             yield
-        except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        except (OSError, AnalysisError) as error:
+            cause = error if isinstance(error, OSError) else error.__cause__
+            if getattr(cause, "errno", None) not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise
             raise RunError(
                 f"The disk that holds {self._folder.path} is full. Earlier checkpoints are whole: "

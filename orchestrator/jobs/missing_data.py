@@ -1,0 +1,22 @@
+"""Tells the user of a Ray job where its data was looked for."""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from members.errors import InputError
+
+
+@contextmanager
+def naming_the_cluster() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        if "RAY_JOB_CONFIG_JSON_ENV_VAR" not in os.environ:
+            raise
+        raise InputError(
+            f"{error} This job runs on the cluster, on {socket.gethostname()}. Give a path that is "
+            "mounted there, or a relative one, which ensemblage submit uploads (ray job submit "
+            "leaves out what .gitignore names)."
+        ) from None
