@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
-import io
+import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +65,19 @@ class Stopwatch(DataLoader):
         self.ends = [*getattr(self, "ends", []), time.perf_counter()]
 
 
+@contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    """TorchEnsemble prints from its child processes too."""
+    shown = os.dup(1)
+    with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
+        os.dup2(nowhere.fileno(), 1)
+        try:
+            yield
+        finally:
+            os.dup2(shown, 1)
+            os.close(shown)
+
+
 def rival(given: dict[str, Any], mode: str) -> Figures:
     config = load_config(given)
     data = load_data(config.data)
@@ -92,7 +106,7 @@ def rival(given: dict[str, Any], mode: str) -> Figures:
     ensemble.set_optimizer("Adam", lr=config.train.lr, weight_decay=config.objective.l2)
     ensemble.set_scheduler("CosineAnnealingLR", T_max=config.train.epochs)
     validation = Stopwatch(sets["validation"], 4 * config.train.batch_size)
-    with contextlib.redirect_stdout(io.StringIO()):
+    with silenced():
         ensemble.fit(
             DataLoader(sets["train"], config.train.batch_size, shuffle=True),
             epochs=config.train.epochs,

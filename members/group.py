@@ -12,10 +12,13 @@ from members.cohorts import Cohort, FusedCohort, PlainCohort
 from members.data.base import DataInfo, Inputs
 from members.randomness import preserved_globals, seed_globals
 from members.specs import MemberSpec, Recipe
+from members.stacks import Stack
 from members.weights import pack, start_from, unpack
 
 CPU = torch.device("cpu")
 _STEP_STRIDE = 0x9E3779B97F4A7C15
+# Multiplications per forward pass below which threads wait for each other more than they work.
+_LIGHT_WORK = 10_000_000
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,12 @@ class MemberGroup:
         self.modules = [cohort.modules[k] for cohort, k in self._places]
         self._best: list[dict[str, Tensor]] = [{} for _ in specs]
         self._training = True
+
+    def is_light(self, batch_size: int) -> bool:
+        """Whether these are dense networks so small that one thread runs them fastest."""
+        stacks = [Stack.of(cohort.modules[0]) for cohort, _ in self._cohorts]
+        weights = sum(p.numel() for module in self.modules for p in module.parameters())
+        return all(s and not s.spatial for s in stacks) and weights * batch_size < _LIGHT_WORK
 
     def forward(self, inputs: Inputs, step: int | None) -> Tensor:
         """[m, n, outputs] raw outputs: in training mode at a step, in evaluation mode at None."""

@@ -57,6 +57,8 @@ class Worker:
             mixed_precision=settings.precision == "bfloat16",
             compiled=settings.compile,
         )
+        if self._group.is_light(settings.batch_size):
+            torch.set_num_threads(1)
 
     def train(self, start: int, stop: int) -> Stretch:
         """Runs steps start to stop - 1. Nothing in here reads a value back from the device."""
