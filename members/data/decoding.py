@@ -107,7 +107,7 @@ def _decode_legacy(raw: bytes, source: str, expected: Collection[str], findings:
     text = codecs.charmap_decode(raw, "strict", table)[0]  # type: ignore[arg-type]
     # Western words seldom have three accents in a row, or a symbol among their letters.
     odd = re.search(
-        r"\w*([^\0-\x7f]{3}|[a-z][\x80-\x9f\xa1-\xac\xb3\xb9\xbc-\xbf][a-z])\w*",
+        r"\w*([^\0-\x7f]{3}|[\x80-\x9f\u0192]|[a-z][\xa1-\xac\xb3\xb9][a-z])\w*",
         text[:_SAMPLE_BYTES],
     )
     if odd:

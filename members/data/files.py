@@ -76,7 +76,9 @@ def _open_folder(
 ) -> Any:
     files = _visible_files(folder)
     pictures = [file for file in files if file.suffix.lower() in SUFFIXES]
-    if shards := [file for file in files if file.suffix.lower() == ".parquet"]:
+    shards = [file for file in files if file.suffix.lower() == ".parquet"]
+    # Shards may lie beside a figure or two, and images beside a table about them.
+    if shards and (len(pictures) <= len(shards) or _holds_any_images(shards[0])):
         return {
             split: _read_parquet(chosen, f"{folder.name} ({split})")
             for split, chosen in _by_split(shards, folder, findings).items()
@@ -171,6 +173,15 @@ def _read_parquet(files: list[Path], source: str) -> Table | LabelledImages:
         return from_frame(table, source)
     columns = from_frame(table.drop_columns([image]), source)
     return LabelledImages(ImageBytes(table[image], source), columns, _class_names(shards[0].schema))
+
+
+def _holds_any_images(file: Path) -> bool:
+    import pyarrow.parquet as pq
+
+    try:
+        return any(map(_holds_images, pq.read_schema(file)))
+    except pa.ArrowException:
+        return False
 
 
 def _holds_images(column: pa.Field) -> bool:

@@ -85,6 +85,11 @@ class Preprocessor:
             raw = self._open(os.fspath(raw), settings, findings)
         files = columns = None
         if isinstance(raw, LabelledImages):
+            if isinstance(self.encoder, datasets.DatasetEncoder):
+                raise InputError(
+                    "The model was trained on a Dataset, whose transforms are not stored. Give "
+                    "the images as a Dataset too, such as file.py:function returns."
+                )
             if isinstance(raw.images, ImageFiles):
                 files = raw.columns.columns["file"].to_pylist()
             inputs: Any = raw.images

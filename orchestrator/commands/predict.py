@@ -15,7 +15,7 @@ def predict(
         str,
         typer.Argument(
             metavar="INPUT",
-            help="A table, an .npy or .npz file, an image or a folder of them, or file.py:function.",
+            help="A table, an .npy or .npz file, an image, a folder of them, or file.py:function.",
         ),
     ],
     out: Annotated[

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 from mlflow.exceptions import MlflowException
 from mlflow.models import set_model
 from mlflow.pyfunc import PythonModel
@@ -18,7 +19,10 @@ class ServedEnsemble(PythonModel):
 
         self.ensemble = load(context.artifacts["run"])
 
-    def predict(self, context: Any, model_input: Any, params: dict[str, Any] | None = None) -> Any:
+    # The input may be arrays too, but MLflow warns of any wider hint on every load.
+    def predict(
+        self, context: Any, model_input: pd.DataFrame, params: dict[str, Any] | None = None
+    ) -> Any:
         try:
             return self.ensemble.predict(model_input, (params or {}).get("predictor", "uniform"))
         except ValueError as error:  # A server then answers 400, with the cause.

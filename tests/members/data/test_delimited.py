@@ -47,6 +47,10 @@ ORDINARY = {
     "title": lambda f: "Customers, May 2024\n\n" + saved(f),
     "padded title": lambda f: "Customers;;;;\nExported;today;;;\n;;;;\n" + saved(f, sep=";"),
     "title that names the target": lambda f: "bought\n" + saved(f),
+    "units": lambda f: with_line(saved(f), 1, "years,$,,1/day,"),
+    "dashes for units": lambda f: with_line(saved(f), 1, "-,-,,-,"),
+    "full-width forms": lambda f: saved(f).replace("1", "\uff11").replace("Os", "\uff2fs", 3),
+    "invisible differences": lambda f: saved(f).replace("o P", "o\u00a0 \u200bP", 3),
     "remarks": lambda f: "# exported\n" + with_line(saved(f), 9, "# checked"),
     "repeated header": lambda f: with_line(saved(f), 30, ",".join(f.columns)),
     "total": lambda f: saved(f) + "Total,123456,,,\n",
@@ -118,6 +122,30 @@ def test_declared_layout_overrides_the_inferred(load, people):
     assert "Łódź" in found.preprocessor.encoder.columns[2].categories
 
 
+@pytest.mark.parametrize("first", [",,Oslo,,yes", "-,-,Oslo,-,yes", "NA,NA,Lima,NA,yes"])
+def test_first_row_of_blanks_is_data_and_no_units(load, people, first):
+    data = load(with_line(saved(people), 1, first), target="bought")
+    assert sum(map(len, data.splits.values())) == 61
+
+
+@pytest.mark.parametrize(
+    ("encoding", "target", "city"),
+    [("cp1250", "płaci", "Łódź"), ("cp1251", "купил", "Москва"), ("cp932", "購入", "ソウル")],
+)
+def test_code_page_is_told_by_the_target_or_else_doubted(load, people, encoding, target, city):
+    people = people.assign(city=np.resize([city, "Oslo"], 60)).rename(columns={"bought": target})
+    raw = saved(people).encode(encoding)
+    assert load(raw, target=target).preprocessor.encoder.columns[2].categories == ["Oslo", city]
+    if encoding != "cp1250":
+        assert "set data.encoding" in load(raw, target=-1).warnings[0]
+
+
+@pytest.mark.parametrize("other", ["OSLO", "Oslo."])
+def test_categories_that_differ_in_case_or_a_full_stop_are_reported(load, people, other):
+    data = load(saved(people).replace("Oslo", other, 5), target="bought")
+    assert "count as two categories" in data.warnings[0] and other in data.warnings[0]
+
+
 def test_number_that_reads_two_ways_needs_the_decimal_mark(load, batch):
     text = "a;y\n1,234;u\n5,678;v\n"
     with pytest.raises(InputError, match=r"line 2.*'1,234'.*1234 or 1\.234.*data\.decimal"):
@@ -138,6 +166,8 @@ BROKEN = {
     "several columns called 'age'": lambda f: saved(f.rename(columns={"city": "age"})),
     "Did you mean 'bougt'": lambda f: saved(f.rename(columns={"bought": "bougt"})),
     "no header": lambda f: saved(f, header=False),
+    "line 60 holds a NUL byte": lambda f: with_line(saved(f), 59, "1,2,Oslo\0,3,yes"),
+    "UTF-8 but for 1 of its bytes": lambda f: saved(f).encode() + b"1,2,K\xf6ln,3,yes",
     "workbook": lambda f: b"PK\x03\x04 a spreadsheet",
     "not a CSV": lambda f: f.to_json(orient="records", lines=True),
     "not readable Parquet": lambda f: b"PAR1 cut short",

@@ -32,6 +32,7 @@ def folder(tmp_path, pixels):
 def test_class_folders(load, folder, pixels, batch):
     (folder / "cat" / "notes.txt").write_text("no image")
     (folder / "cat" / "._00.png").write_text("macOS leaves these")
+    pq.write_table(pa.table({"prediction": [1]}), folder / "predictions.parquet")
     data = load(folder, scaling="none", **WHOLE)
     assert (data.info.names, data.info.input_shape) == (["cat", "dog"], [3, 8, 6])
     assert data.splits["train"].targets.tolist() == [0] * 10 + [1] * 10

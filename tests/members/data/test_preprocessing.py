@@ -58,6 +58,37 @@ def test_unseen_categories_and_blanks(data, people, batch):
     assert "'Lima'" in prepared.warnings[0]
 
 
+def test_category_matches_in_another_case(data, people, batch):
+    prepared = reloaded(data).prepare(people.assign(city=people["city"].str.upper() + "."))
+    assert batch(prepared.split).equal(batch(data.splits["train"])) and not prepared.warnings
+
+
+def test_blank_last_cell_without_a_header_shifts_no_column(load, people, tmp_path):
+    style = {"index": False, "header": False}
+    people = people[["bought", "age", "income", "change"]]
+    data = load(people.to_csv(**style), target=0, **WHOLE)
+    people[3:4].to_csv(tmp_path / "one.csv", **style)
+    found = reloaded(data).prepare(tmp_path / "one.csv").split.inputs(np.array([0]))
+    assert found.equal(data.splits["train"].inputs(np.array([3])))
+
+
+@pytest.mark.parametrize("separator", [":", ","])
+def test_declared_separator_is_remembered_but_not_required(
+    load, people, batch, tmp_path, separator
+):
+    data = load(people.to_csv(sep=":", index=False), target="bought", separator=":", **WHOLE)
+    people.to_csv(tmp_path / "new.csv", sep=separator, index=False)
+    found = reloaded(data).prepare(tmp_path / "new.csv").split
+    assert batch(found).equal(batch(data.splits["train"]))
+
+
+def test_skipped_empty_rows_are_reported(data, tmp_path):
+    text = 'age,income,city,change\n1,2,"Os\n\nlo",3\n1,2,Oslo,3\n,,,\n\n1,2,Oslo,3\n\n'
+    (tmp_path / "new.csv").write_text(text)
+    prepared = reloaded(data).prepare(tmp_path / "new.csv")
+    assert len(prepared.split) == 3 and "skipped 2 empty rows" in prepared.warnings[0]
+
+
 def test_missing_column_is_named(data, people):
     with pytest.raises(InputError, match="lacks the columns 'age', 'city'"):
         reloaded(data).prepare(people.drop(columns=["age", "city"]))

@@ -70,6 +70,11 @@ def test_a_class_missing_from_train_is_reported(load, people):
 
 def test_labels_spelled_otherwise_in_the_test_file(load, people):
     test = people[40:].assign(bought=people["bought"] + ".")
+    dotted, plain = (
+        load({"train": people[:40], "test": t}, target=-1) for t in (test, people[40:])
+    )
+    assert dotted.fingerprint == plain.fingerprint
+    test["bought"] = np.arange(20) % 2
     with pytest.raises(InputError, match="share none with the training labels"):
         load({"train": people[:40], "test": test}, target="bought")
 

@@ -31,7 +31,12 @@ def test_columns_are_inferred_and_reported(load, people):
 def test_config_overrides_the_inference(load, people):
     people["id"] = np.arange(60) * 7
     data = load(people, target="bought", drop="city", categorical=[0], numeric="id")
-    assert kinds(data) == {"age": "category", "income": "number", "change": "number", "id": "number"}
+    assert kinds(data) == {
+        "age": "category",
+        "income": "number",
+        "change": "number",
+        "id": "number",
+    }
 
 
 def test_scaling_is_fitted_on_train_alone(load, people, batch):
