@@ -1,0 +1,61 @@
+import threading
+from contextlib import ExitStack
+from multiprocessing import AuthenticationError
+
+import numpy as np
+import pytest
+import torch
+
+from members.diversity import diversity_gradient
+from members.objective import Objective
+from orchestrator.training.exchange import ServerExchange
+from orchestrator.training.links import Address
+from orchestrator.training.parameter_server import ParameterServer
+
+BATCH = 7
+
+
+class Metered:
+    def __init__(self, link):
+        self.link, self.moved = link, 0
+
+    def send_bytes(self, message):
+        self.moved += len(message)
+        self.link.send_bytes(message)
+
+    def recv_bytes(self):
+        message = self.link.recv_bytes()
+        self.moved += len(message)
+        return message
+
+
+def start(size, workers):
+    server = ParameterServer("tight", size, workers)
+    address, _ = server.listen("127.0.0.1")
+    threading.Thread(target=server.serve, daemon=True).start()
+    return address
+
+
+@pytest.mark.parametrize(("size", "workers", "classes"), [(2, 2, 2), (5, 3, 1000), (16, 16, 10)])
+def test_a_worker_moves_eight_bytes_per_own_member_and_example(size, workers, classes):
+    objective, address = Objective("classification"), start(size, workers)
+    logits = torch.randn(size, BATCH, classes, generator=torch.Generator().manual_seed(0))
+    scores = objective.scores(objective.outputs(logits), torch.arange(BATCH) % classes)
+    expected = diversity_gradient(scores.numpy(), "tight")
+    with ExitStack() as stack:
+        links = [Metered(stack.enter_context(address.connect(r, 30))) for r in range(workers)]
+        exchanges = [ServerExchange(link) for link in links]
+        for rank, exchange in enumerate(exchanges):
+            exchange.send(scores[rank::workers])
+        for rank, exchange in enumerate(exchanges):
+            np.testing.assert_array_equal(exchange.receive(), expected[rank::workers])
+            assert links[rank].moved == 8 * BATCH * len(range(rank, size, workers))
+
+
+def test_a_wrong_key_is_turned_away_and_the_server_goes_on():
+    address = start(size=1, workers=1)
+    with pytest.raises(AuthenticationError):
+        Address(address.host, address.port, b"wrong").connect(0, 30)
+    with address.connect(0, 30) as link:
+        link.send_bytes(np.zeros(3, np.float32).tobytes())
+        assert link.recv_bytes() == np.zeros(3, np.float32).tobytes()
