@@ -125,7 +125,7 @@ def _about_the_data(facts: dict[str, Any], scan: Scan) -> Found:
             "but not exactly, 1."
         )
         yield "rescaled", message
-    if scores.loss == "cross_entropy":
+    if scores.loss != "squared":
         absent = np.flatnonzero(np.bincount(scores.labels, minlength=len(facts["names"])) == 0)
         if len(absent):
             message = (
@@ -133,6 +133,8 @@ def _about_the_data(facts: dict[str, Any], scan: Scan) -> Found:
                 f"{listing([facts['names'][index] for index in absent])}, so these figures say "
                 "nothing about how such examples fare."
             )
+            if scores.loss == "zero_one":
+                message += " Check that votes and labels are spelled alike."
             yield "missing_class", message
     if scores.examples < FEW_EXAMPLES:
         count = counted(scores.examples, f"{facts['split']} example")

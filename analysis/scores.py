@@ -150,6 +150,7 @@ def probabilities(
     drift = np.abs(totals - 1)
     if not (drift.max() <= SUM_TOLERANCE and probs.min() >= 0):
         _refuse(np.isnan(chunk), "is NaN", predictions, start)
+        _refuse(np.isposinf(chunk), "is infinite", predictions, start)
         hint = "Are these logits? Name the array `logits`, or pass --kind logits"
         _refuse(probs < 0, f"has a negative probability. {hint}", predictions, start)
         off = drift > SUM_TOLERANCE

@@ -14,6 +14,7 @@ from scipy.special import log_expit, log_softmax
 
 from analysis.errors import AnalysisError
 from analysis.predictions import CHUNK_VALUES, Kind, Predictions
+from analysis.wording import listing
 
 INPUT_KINDS = ("probs", "logits", "log_probs", "votes", "values")
 _KEYS = (*INPUT_KINDS, "labels", "names", "classes")
@@ -150,7 +151,8 @@ def _numbers(array: np.ndarray, what: str) -> np.ndarray:
     try:
         return array.astype(np.float64)
     except ValueError as error:
-        raise AnalysisError(f"The {what} must be numbers: {error}.") from error
+        cell = str(error).partition(": ")[2].removeprefix("np.str_(").removesuffix(")")
+        raise AnalysisError(f"The {what} must be plain numbers, and {cell} is not.") from error
 
 
 def _check_axes(outputs: np.ndarray, labels: np.ndarray) -> None:
@@ -215,10 +217,9 @@ def _index_labels(labels: np.ndarray, classes: list[Any] | None) -> np.ndarray:
     if not unknown:
         return np.array([positions[_key(label)] for label in distinct.tolist()])[inverse]
     if labels.dtype.kind == "U":
-        raise AnalysisError(
-            f"The label {unknown[0]!r} names no column. Give class indices from 0, or name the "
-            "columns: in a CSV header, or in an array `classes`."
-        )
+        remedy = "Name the columns in a CSV header or an array `classes`, or give indices from 0."
+        remedy = f"The columns are {listing(classes)}." if classes else remedy
+        raise AnalysisError(f"The label {unknown[0]!r} names no column. {remedy}")
     return _whole_numbers(labels, "labels")
 
 

@@ -30,26 +30,24 @@ def read_member_files(
     paths: list[Path], labels: Any, kind: str | None
 ) -> tuple[Predictions, list[str]]:
     """The predictions, and notes on anything that had to be guessed."""
-    if labels is None:
-        named = [path for path in paths if path.stem.lower() == "labels"]
-        if len(named) != 1:
-            raise AnalysisError("Name the file of true labels with --labels.")
+    named = [path for path in paths if path.stem.lower() == "labels"]
+    if labels is None and len(named) == 1:
         labels = named[0]
     if isinstance(labels, Path):
         # A wildcard such as *.csv often catches the labels too.
         paths = [path for path in paths if path.resolve() != labels.resolve()]
-        truth = _read(labels)
-    else:
-        truth = TextTable(Path("labels"), np.atleast_1d(labels))
     if not paths:
         raise AnalysisError("There are labels, but no file of predictions.")
     tables = [_read(path) for path in paths]
+    truth = _truth(labels, tables)
     if len(tables) == 1 and tables[0].values.ndim == 3:
         return from_arrays(tables[0].values, _labels_for(truth, tables[0].values), kind), []
 
     (truth, *tables), notes = _settle_headers([truth, *tables])
     _check_same_examples([truth, *tables])
     tables = [_in_column_order(table, tables[0]) for table in tables]
+    if len({_folded(table.header) for table in tables if len(table.header or ()) > 1}) > 1:
+        notes.append("The files name their columns differently, so they were matched by position.")
     if truth.values.ndim == 2 and truth.values.shape[1] > 1:
         truth = _in_column_order(truth, tables[0])
     columns = [table.values.reshape(len(truth.values), -1) for table in tables]
@@ -60,7 +58,10 @@ def read_member_files(
                 f"{columns[0].shape[1]}."
             )
         if (values.dtype.kind == "U") != (columns[0].dtype.kind == "U"):
-            raise AnalysisError(f"Of {table.path} and {paths[0]}, only one holds numbers.")
+            raise AnalysisError(
+                f"{table.path} starts with {values.item(0)!r} and {paths[0]} with "
+                f"{columns[0].item(0)!r}, but only one of them holds plain numbers throughout."
+            )
     stems = [path.stem for path in paths]
     members = stems if len(set(stems)) == len(stems) else [str(path) for path in paths]
     classes = tables[0].header if columns[0].shape[1] > 1 else None
@@ -69,7 +70,7 @@ def read_member_files(
 
 def read_labels(path: Path, outputs: Any) -> np.ndarray:
     """The labels in a file, for `outputs` that hold every member."""
-    return _labels_for(_read(path), outputs)
+    return _labels_for(_read(path, only_labels=True), outputs)
 
 
 def _labels_for(truth: TextTable, outputs: Any) -> np.ndarray:
@@ -79,13 +80,24 @@ def _labels_for(truth: TextTable, outputs: Any) -> np.ndarray:
     return truth.values
 
 
-def _read(path: Path) -> TextTable:
+def _truth(labels: Any, tables: list[TextTable]) -> TextTable:
+    if isinstance(labels, Path):
+        return _read(labels, only_labels=True)
+    if labels is not None:
+        return TextTable(Path("labels"), np.atleast_1d(labels))
+    for table in tables:
+        if table.labels is not None:
+            return TextTable(table.path, table.labels)
+    raise AnalysisError("Name the file of true labels with --labels.")
+
+
+def _read(path: Path, only_labels: bool = False) -> TextTable:
     if not path.is_file():
         raise AnalysisError(f"There is no file {path}.")
     if path.suffix.lower() in (".npz", ".parquet"):
         raise AnalysisError(f"{path} holds a whole ensemble with its labels, so give it alone.")
     if path.suffix.lower() != ".npy":
-        return read_table(path)
+        return read_table(path, only_labels)
     values = np.atleast_1d(read_npy(path))
     if not values.size:
         raise AnalysisError(f"{path} holds an empty array.")
@@ -123,6 +135,10 @@ def _check_same_examples(tables: list[TextTable]) -> None:
                 f"{table.path} has {len(table.values)} rows, but {truth.path} has "
                 f"{len(truth.values)}. Each member's file needs one row per label."
             )
+        if table.labels is not None and not _agree(table.labels.ravel(), truth.values.ravel()):
+            raise AnalysisError(
+                f"The labels in {table.path} differ from those in {truth.path}. Sort both alike."
+            )
     for table in tables:
         if table.ids is None or indexed.ids is None or np.array_equal(table.ids, indexed.ids):
             continue
@@ -136,12 +152,23 @@ def _check_same_examples(tables: list[TextTable]) -> None:
             )
 
 
+def _agree(first: np.ndarray, second: np.ndarray) -> bool:
+    """Class names beside class indices cannot be compared, and so pass."""
+    comparable = (first.dtype.kind in "UO") == (second.dtype.kind in "UO")
+    return not comparable or np.array_equal(first, second)
+
+
 def _counts_up(ids: np.ndarray) -> bool:
     return any(ids.tolist() == [str(i + start) for i in range(len(ids))] for start in (0, 1))
 
 
 def _in_column_order(table: TextTable, model: TextTable) -> TextTable:
-    mine, wanted = table.header, model.header
-    if not mine or not wanted or len(set(mine)) < len(mine) or sorted(mine) != sorted(wanted):
+    mine, wanted = _folded(table.header), _folded(model.header)
+    if not mine or len(set(mine)) < len(mine) or sorted(mine) != sorted(wanted):
         return table
-    return replace(table, values=table.values[:, [mine.index(n) for n in wanted]], header=wanted)
+    order = [mine.index(name) for name in wanted]
+    return replace(table, values=table.values[:, order], header=model.header)
+
+
+def _folded(header: list[str] | None) -> tuple[str, ...]:
+    return tuple(name.casefold() for name in header or ())

@@ -4,6 +4,7 @@ import codecs
 import csv
 import io
 import re
+import unicodedata
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ import numpy as np
 from analysis.errors import AnalysisError
 
 _INDEX_HEADERS = {"", "unnamed: 0", "id", "index", "idx", "row"}
+_LABEL_HEADERS = {"label", "labels", "true_label", "y_true", "truth"}
 _MISSING = {"", "na", "n/a", "nan", "null", "?", "#n/a"}
 _DECIMAL_COMMA = re.compile(r"[+-]?\d*,\d+([eE][+-]?\d+)?")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
@@ -25,9 +27,10 @@ class TextTable:
 
     Attributes:
         header: The columns' names, if the file surely has them.
-        ids: The leading index column, if there was one.
+        ids: The index column, if there was one.
         doubtful: The first row's cells if it could be a header, as the "0,1,2" of pandas is.
         likely_header: Whether a doubtful row also looks unlike the rows below it.
+        labels: A column of true labels that stood beside the predictions.
     """
 
     path: Path
@@ -36,25 +39,18 @@ class TextTable:
     ids: np.ndarray | None = None
     doubtful: list[str] | None = None
     likely_header: bool = False
+    labels: np.ndarray | None = None
 
     def without_first_row(self) -> Self:
         return type(self)(self.path, self.values[1:], self.doubtful)
 
 
-def read_table(path: Path) -> TextTable:
+def read_table(path: Path, only_labels: bool = False) -> TextTable:
+    """With `only_labels`, a column named like "label" is all that is read of the table."""
     lines, rows = _rows(path)
-    first, below = rows[0], rows[1:50]
-    numeric = [bool(below) and all(_is_number(row[i]) for row in below) for i in range(len(first))]
-    indexed = len(first) > 1 and first[0].lower() in _INDEX_HEADERS
-    named = any(
-        is_numeric and not _is_number(cell) and cell.lower() not in _MISSING
-        for cell, is_numeric in zip(first, numeric, strict=True)
-    )
-    if (indexed and first[0]) or named or (indexed and _looks_like_an_index(rows)):
-        ids = np.array([row[0] for row in rows[1:]]) if indexed else None
-        body = [row[1:] for row in rows[1:]] if indexed else rows[1:]
-        return TextTable(path, _convert(body, lines[1:], path), first[indexed:], ids)
-
+    first = rows[0]
+    if _has_header(rows):
+        return _from_named_columns(path, lines[1:], rows, only_labels)
     values = _convert(rows, lines, path)
     if values.dtype.kind == "U":
         doubtful = likely = not (values[1:] == first[0]).any()
@@ -62,6 +58,44 @@ def read_table(path: Path) -> TextTable:
         doubtful = first in ([str(i + start) for i in range(len(first))] for start in (0, 1))
         likely = doubtful and bool((values[1:] % 1 != 0).any())
     return TextTable(path, values, doubtful=first if doubtful else None, likely_header=likely)
+
+
+def _has_header(rows: list[list[str]]) -> bool:
+    first, below = rows[0], rows[1:50]
+    if len(first) > 1 and any(
+        cell.lower() in _INDEX_HEADERS | _LABEL_HEADERS for cell in first if cell
+    ):
+        return True
+    if len(first) > 1 and not first[0] and _looks_like_an_index(rows):
+        return True
+    named = any(
+        not _is_number(cell) and cell.lower() not in _MISSING
+        for index, cell in enumerate(first)
+        if below and all(_is_number(row[index]) for row in below)
+    )
+    return named and not any(map(_has_fraction, first))
+
+
+def _from_named_columns(
+    path: Path, lines: list[int], rows: list[list[str]], only_labels: bool
+) -> TextTable:
+    header, body = rows[0], rows[1:]
+
+    def convert(columns: list[int]) -> np.ndarray:
+        return _convert([[row[index] for index in columns] for row in body], lines, path)
+
+    index = [i for i, name in enumerate(header) if name.lower() in _INDEX_HEADERS]
+    kept = [i for i in range(len(header)) if i not in index]
+    if not kept:
+        raise AnalysisError(f"{path} has only the index column {header[0]!r}.")
+    # Of two, the first is the row number that pandas adds.
+    ids = np.array([row[index[-1]].removesuffix(".0") for row in body]) if index else None
+    truth, labels = [i for i in kept if header[i].lower() in _LABEL_HEADERS][:1], None
+    if truth and only_labels:
+        kept = truth
+    elif truth and len(kept) > 1:
+        kept, labels = [i for i in kept if i not in truth], convert(truth)
+    return TextTable(path, convert(kept), [header[i] for i in kept], ids, labels=labels)
 
 
 def _looks_like_an_index(rows: list[list[str]]) -> bool:
@@ -110,7 +144,8 @@ def _is_one_column_with_decimal_commas(lines: list[str]) -> bool:
 
 def _rows(path: Path) -> tuple[list[int], list[list[str]]]:
     """The line numbers and cells of the table, without titles, comments and empty rows."""
-    text = _decode(path).replace("\N{MINUS SIGN}", "-").rstrip("\x1a")
+    text = unicodedata.normalize("NFC", _decode(path))
+    text = text.replace("\N{MINUS SIGN}", "-").rstrip("\x1a")
     lines = [line.rstrip("\n") for line in io.StringIO(text, newline=None)]
     separator = _separator(lines, path)
     if separator == " ":
@@ -122,7 +157,7 @@ def _rows(path: Path) -> tuple[list[int], list[list[str]]]:
             cells = [cell.strip() for cell in cells]
             while cells and not cells[-1]:
                 cells.pop()
-            if cells and not cells[0].startswith(("# ", "sep=")):
+            if cells and not cells[0].startswith(("# ", "sep=", "```")):
                 numbered.append((reader.line_num, cells))
     except csv.Error as error:
         raise AnalysisError(f"{path}, line {reader.line_num}: {error}.") from error
@@ -130,7 +165,7 @@ def _rows(path: Path) -> tuple[list[int], list[list[str]]]:
         raise AnalysisError(f"{path} is empty.")
     width = Counter(len(cells) for _, cells in numbered).most_common(1)[0][0]
     start = 0
-    while _is_title(numbered[start : start + 6], width):
+    while _is_title(numbered[start : start + 50], width):
         start += 1
     for line, cells in numbered[start:]:
         if len(cells) != width:
@@ -147,9 +182,14 @@ def _is_title(numbered: list[tuple[int, list[str]]], width: int) -> bool:
     if not rest or _is_number(first[0]):
         return False
     if len(first) != width:
-        return True
+        # A wider row right above numbers is the header of a column that is missing.
+        return len(first) < width or not _is_number(rest[0][0])
+    if width > 1:
+        return False
+    if numbered[1][0] > numbered[0][0] + 1 and first not in rest and rest[0] not in rest[1:]:
+        return not _is_number(rest[0][0])  # An empty line parts it from the header.
     # In a single column of numbers, only the last line of text is the header.
-    return width == 1 and not _is_number(rest[0][0]) and _is_number(rest[-1][0])
+    return not _is_number(rest[0][0]) and _is_number(rest[:5][-1][0])
 
 
 def _is_number(cell: str) -> bool:
@@ -180,7 +220,10 @@ def _convert(rows: list[list[str]], lines: list[int], path: Path) -> np.ndarray:
         return np.array([[cell.replace(",", ".") for cell in row] for row in rows], dtype=float)
     missing = [(line, cell) for line, cell in words if cell.lower() in _MISSING]
     if missing or len(rows[0]) > 1 or len(words) < len(cells) / 10:
-        line, cell = (missing or words)[0]
+        # A first row of words is more likely the header than the fault.
+        below = [(line, cell) for line, cell in words if line != lines[0]]
+        all_words = len(rows[0]) > 1 and not any(map(_is_number, rows[0]))
+        line, cell = (missing or (below if all_words else None) or words)[0]
         problem = "a missing value" if missing else "not a number"
         raise AnalysisError(f"{path}, line {line}: {cell!r} is {problem}.")
     if all(cell.lower() in ("true", "false") for _, cell in cells[1:]):
