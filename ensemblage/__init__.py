@@ -5,16 +5,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from orchestrator.predict import load, predict
-
     from analysis import analyze
+    from orchestrator.predict import load, predict
+    from orchestrator.sweep.api import sweep
     from orchestrator.train import train
 
-__all__ = ["analyze", "load", "predict", "train"]
+__all__ = ["analyze", "load", "predict", "sweep", "train"]
 _HOMES = {
     "analyze": "analysis",
     "load": "orchestrator.predict",
     "predict": "orchestrator.predict",
+    "sweep": "orchestrator.sweep.api",
     "train": "orchestrator.train",
 }
 

@@ -12,6 +12,7 @@ from members.errors import InputError
 from orchestrator.commands.analyze import analyze
 from orchestrator.commands.predict import predict
 from orchestrator.commands.submit import logs, status, stop, submit
+from orchestrator.commands.sweep import sweep
 from orchestrator.commands.train import train
 from orchestrator.commands.upload import upload
 from orchestrator.errors import ConfigError, RunError
@@ -58,5 +59,5 @@ def _fail(error: Exception, exit_status: int) -> NoReturn:
     raise typer.Exit(exit_status)
 
 
-for _command in (train, analyze, predict, submit, status, logs, stop, upload):
+for _command in (train, sweep, analyze, predict, submit, status, logs, stop, upload):
     app.command()(_with_exit_status(_command))

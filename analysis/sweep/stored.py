@@ -1,0 +1,101 @@
+"""The sweep folder's format: points in run.json, and a run folder per trial (docs/sweeps.md)."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from analysis.errors import AnalysisError
+
+FORMAT = 1
+SIZE, L2 = "ensemble.size", "objective.l2"
+DIVERSITY, MEASURE = "objective.diversity", "objective.measure"
+ALWAYS_STORED = (SIZE, DIVERSITY, MEASURE, L2)
+TRIAL_NAME = re.compile(r"p\d+-s\d+")
+Settings = Mapping[str, Any]
+"""A point: the swept keys and ALWAYS_STORED, but no measure where diversity is 0."""
+
+
+def trial_name(point: int, seed: int) -> str:
+    return f"p{point:03d}-s{seed}"
+
+
+def control_of(settings: Settings) -> dict[str, Any]:
+    """The same settings, with the members trained alone."""
+    return {key: value for key, value in settings.items() if key != MEASURE} | {DIVERSITY: 0.0}
+
+
+def best_point(losses: Mapping[int, float], points: list[dict[str, Any]]) -> int | None:
+    """The lowest mean validation loss. A tie goes to independent training, then to the first."""
+    return min(losses, key=lambda at: (losses[at], points[at][DIVERSITY] != 0, at), default=None)
+
+
+@dataclass(frozen=True)
+class StoredTrial:
+    point: int
+    seed: int
+    folder: Path
+    status: str
+    error: str | None
+    epochs: int | None
+    seconds: float | None
+    workers: int
+
+
+@dataclass(frozen=True)
+class StoredSweep:
+    name: str
+    status: str
+    keys: list[str]
+    seeds: list[int]
+    points: list[dict[str, Any]]
+    trials: list[StoredTrial]
+
+
+def is_sweep(folder: Path) -> bool:
+    try:
+        return "sweep" in json.loads((folder / "run.json").read_bytes())
+    except (OSError, ValueError, TypeError):
+        return False
+
+
+def check_format(record: Mapping[str, Any], folder: Path) -> None:
+    if record["sweep"]["format"] > FORMAT:
+        raise AnalysisError(f"{folder} was written by a newer Ensemblage. Upgrade to open it.")
+
+
+def read_sweep(folder: Path) -> StoredSweep:
+    file = folder / "run.json"
+    try:
+        record = json.loads(file.read_bytes())
+        check_format(record, folder)
+        keys, seeds, points = (list(record["sweep"][key]) for key in ("keys", "seeds", "points"))
+        if not all({SIZE, DIVERSITY, L2} <= point.keys() for point in points):
+            raise KeyError
+        name, status, trials = str(record["name"]), str(record["status"]), []
+        for point in range(len(points)):
+            for seed in seeds:
+                file = folder / "trials" / trial_name(point, seed) / "run.json"
+                if file.is_file():
+                    trials.append(_trial(point, seed, file))
+    except AnalysisError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        raise AnalysisError(f"{file} is damaged.") from None
+    return StoredSweep(name, status, keys, seeds, points, trials)
+
+
+def _trial(point: int, seed: int, file: Path) -> StoredTrial:
+    record = json.loads(file.read_bytes())
+    return StoredTrial(
+        point,
+        seed,
+        file.parent,
+        record["status"],
+        record.get("error"),
+        record.get("epochs"),
+        record.get("timing", {}).get("seconds"),
+        len(record.get("workers") or [None]),
+    )

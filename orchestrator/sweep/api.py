@@ -1,0 +1,166 @@
+"""Runs a sweep: from a config to a finished, judged and logged sweep folder."""
+
+import importlib.util
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from analysis.sweep.stored import check_format
+from members import references
+from orchestrator.cluster.resources import live_nodes, this_machine
+from orchestrator.cluster.session import is_embedded, ray_session, started_here
+from orchestrator.config import Config
+from orchestrator.config_files import ConfigSource, dump_config, load_config
+from orchestrator.errors import ConfigError, RunError
+from orchestrator.interrupts import Interrupts
+from orchestrator.machine import version_of
+from orchestrator.progress import ConsoleReporter, Reporter
+from orchestrator.run_folder import RunFolder, open_folder, write_whole
+from orchestrator.sweep.agenda import Agenda
+from orchestrator.sweep.board import Board
+from orchestrator.sweep.ledger import Ledger
+from orchestrator.sweep.placement import Placement
+from orchestrator.sweep.space import DEFAULT_SPACE, Space
+from orchestrator.tracking.destination import find_destination
+from orchestrator.tracking.tracker import tracked
+from orchestrator.train import Result, default_name, load_and_tell, prepare, telling_how_to_resume
+from orchestrator.training.resuming import check_continues
+
+if TYPE_CHECKING:
+    from analysis.sweep.result import SweepAnalysis
+    from members.data.base import Data
+
+
+@dataclass(frozen=True)
+class SweepResult(Result):
+    """A finished sweep. `load` and `predict` take it, and use its winner."""
+
+    analysis: "SweepAnalysis"
+
+
+def sweep(
+    config: ConfigSource | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    data: Any = None,
+    out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    quiet: bool = False,
+    verbose: bool = False,
+) -> SweepResult:
+    """Trains the points of `sweep.space` and judges the best, as `ensemblage sweep` does.
+
+    The arguments are those of `train`.
+
+    Raises:
+        ValueError: The config, data or model is wrong, or a trial could never fit.
+        RuntimeError: No point finished.
+    """
+    settings, place = prepare(config, overrides, data, out, resume)
+    settings, space = plan(settings)
+    destination = find_destination(settings.tracking)
+    reporter = Reporter() if quiet else ConsoleReporter()
+    interrupts = Interrupts()
+    name = f"{default_name(settings)}-sweep"
+    with interrupts.handled(), open_folder(place, resume, name=name) as folder:
+        from orchestrator.sweep.conclusion import conclude
+        from orchestrator.sweep.supplies import Supplies
+
+        placement = place_trials(settings, space, verbose)
+        loaded = load_and_tell(settings, data, reporter)
+        _check_continues(folder, settings, loaded)
+        supplies = Supplies(space, settings, loaded, data)
+        ledger = Ledger(folder, space)
+        _begin(ledger, settings, loaded)
+        agenda, board = Agenda(ledger), Board(ledger, quiet)
+        with (
+            tracked(folder, destination, reporter, verbose),
+            telling_how_to_resume(folder, reporter),
+            _recording_the_end(ledger),
+        ):
+            if agenda.ready():
+                with ray_session(settings.cluster, verbose):
+                    from orchestrator.sweep.tuning import Dispatcher
+
+                    with board.showing(), interrupts.deferred():
+                        Dispatcher(
+                            ledger, agenda, placement, supplies, board, interrupts, verbose
+                        ).run()
+            analysis = conclude(ledger)
+        return SweepResult(
+            folder.location, analysis, folder.record().get("mlflow", {}).get("run_id")
+        )
+
+
+def plan(config: Config) -> tuple[Config, Space]:
+    """The config, independent of the working folder, and its checked space."""
+    config = config.model_copy(deep=True)
+    config.data = config.data.absolute()
+    for kind in config.ensemble.members or [config.ensemble]:
+        kind.model = references.absolute(kind.model)
+        kind.weights = kind.weights and str(Path(kind.weights).expanduser().resolve())
+    config.sweep.space = config.sweep.space or DEFAULT_SPACE
+    if config.sweep.strategy == "optuna" and importlib.util.find_spec("optuna") is None:
+        raise ConfigError("sweep.search=optuna needs Optuna: pip install 'ensemblage[optuna]'")
+    return config, Space(config)
+
+
+def place_trials(config: Config, space: Space, verbose: bool) -> Placement:
+    """Refuses a trial that could never fit; for that, no embedded Ray need start."""
+    if is_embedded(config.cluster):
+        return Placement(space, [this_machine()], alone=True)
+    with ray_session(config.cluster, verbose):
+        return Placement(space, live_nodes(), alone=started_here())
+
+
+def _check_continues(folder: RunFolder, config: Config, data: "Data") -> None:
+    if not (record := folder.record()):
+        return
+    if "sweep" not in record:
+        raise ConfigError(f"{folder.location} holds one run, not a sweep. Choose another --out.")
+    check_format(record, folder.path)
+    stored = load_config(folder.path / "config.yaml")
+    check_continues(config, stored, record["fingerprint"] == data.fingerprint)
+    for key in ("space", "strategy"):
+        now, before = getattr(config.sweep, key), getattr(stored.sweep, key)
+        if now != before:
+            raise ConfigError(
+                f"Cannot resume: the sweep's {key} is {now!r:.200}, but it began with "
+                f"{before!r:.200}. Set it back, or start a new sweep with another --out."
+            )
+    if config.sweep.seeds < stored.sweep.seeds:
+        raise ConfigError(f"Cannot resume with fewer than sweep.seeds={stored.sweep.seeds}.")
+
+
+def _begin(ledger: Ledger, config: Config, data: "Data") -> None:
+    folder, record = ledger.folder, ledger.folder.record()
+    write_whole(folder.path / "config.yaml", dump_config(config).encode())
+    ledger.save(
+        id=record.get("id", uuid.uuid4().hex),
+        name=record.get("name", folder.location.partition("?")[0].rstrip("/").rpartition("/")[2]),
+        status="running",
+        error=None,
+        fingerprint=data.fingerprint,
+        versions={name: version_of(name) for name in ("ensemblage", "torch")},
+    )
+    folder.publish()
+
+
+@contextmanager
+def _recording_the_end(ledger: Ledger) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        failed = isinstance(error, Exception)
+        with suppress(OSError, RunError):
+            ledger.save(
+                status="failed" if failed else "interrupted",
+                error=f"{type(error).__name__}: {error}" if failed else None,
+            )
+            ledger.folder.publish()
+        raise
+    ledger.folder.publish()
