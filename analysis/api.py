@@ -13,6 +13,7 @@ from analysis.result import Analysis
 from analysis.sources.object_store import download_run, is_uri
 from analysis.sources.source import open_source
 from analysis.sources.tracking import SCHEME, TrackedRun
+from analysis.sweep.stored import is_sweep
 
 
 def analyze(
@@ -34,7 +35,8 @@ def analyze(
     Args:
         source: A run folder or its URI; "runs:/ID", to which the results are logged back; a
             .parquet or .npz file; a list or folder of one CSV or .npy file per member; a dict
-            like the .npz; or an array with axes [members, examples, classes].
+            like the .npz; or an array with axes [members, examples, classes]. A sweep's folder,
+            URI or parent run gives its verdict instead.
         split: Which of a run's splits to analyse, or what other predictions are. Only "test"
             is certified.
         labels: The true labels, as an array or a file, where the source has none.
@@ -54,7 +56,16 @@ def analyze(
     options = Options(delta, target_range, floor, tolerance, weights)
 
     def analysed(opened: Any) -> Analysis:
-        return analyze_source(open_source(opened, split, labels, kind, validation), options)
+        if not (isinstance(opened, str | os.PathLike) and is_sweep(Path(opened).expanduser())):
+            return analyze_source(open_source(opened, split, labels, kind, validation), options)
+        if split != "test" or any(each is not None for each in (labels, kind, validation, weights)):
+            raise AnalysisError(
+                "A sweep takes no --split, --labels, --kind, --validation or --weights. To analyse "
+                "its winner alone, name the folder best in it."
+            )
+        from analysis.sweep.result import analyze_sweep
+
+        return analyze_sweep(Path(opened).expanduser(), options)
 
     location = os.fsdecode(source) if isinstance(source, str | os.PathLike) else ""
     if not (location.startswith(SCHEME) or is_uri(location)):

@@ -2,10 +2,12 @@
 
 import re
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 from analysis.errors import AnalysisError
 from analysis.predictions import SPLITS
+from analysis.sweep.stored import TRIAL_NAME, is_sweep
 from analysis.wording import without_passwords
 
 _FILES = ("run.json", "history.jsonl", *(f"predictions/{split}.parquet" for split in SPLITS))
@@ -21,16 +23,27 @@ def download_run(uri: str, scratch: Path) -> Path:
 
     try:
         name = Path(urlsplit(uri).path).name.strip(".") or "run"
-        (scratch / name / "predictions").mkdir(parents=True)
         store, root = fs.FileSystem.from_uri(uri)
-        found = store.get_file_info([f"{root.rstrip('/')}/{file}" for file in _FILES])
-        present = {file: info for file, info in zip(_FILES, found, strict=True) if info.is_file}
-        for file, info in present.items():
-            target = str(scratch / name / file)
-            fs.copy_files(info.path, target, store, fs.LocalFileSystem())
+        present = _copy_run(store, root.rstrip("/"), scratch / name)
+        if is_sweep(scratch / name):
+            for trial in store.get_file_info(fs.FileSelector(f"{root.rstrip('/')}/trials", True)):
+                if TRIAL_NAME.fullmatch(trial.base_name):
+                    _copy_run(store, trial.path, scratch / name / "trials" / trial.base_name)
     except (ArrowException, OSError, ValueError) as error:
         cause = " ".join(str(error).split())
         raise AnalysisError(without_passwords(f"Cannot read {uri}: {cause}")) from error
     if not present:
         raise AnalysisError(without_passwords(f"There is no run folder at {uri}."))
     return scratch / name
+
+
+def _copy_run(store: Any, root: str, folder: Path) -> bool:
+    """Tells whether there was anything to copy."""
+    from pyarrow import fs
+
+    (folder / "predictions").mkdir(parents=True)
+    found = store.get_file_info([f"{root}/{file}" for file in _FILES])
+    present = {file: info for file, info in zip(_FILES, found, strict=True) if info.is_file}
+    for file, info in present.items():
+        fs.copy_files(info.path, str(folder / file), store, fs.LocalFileSystem())
+    return bool(present)

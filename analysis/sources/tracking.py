@@ -1,5 +1,6 @@
 """MLflow runs as sources. No other module of this package imports MLflow."""
 
+import json
 import logging
 import os
 import re
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from analysis.errors import AnalysisError
 from analysis.predictor import ANALYSIS_FILE
+from analysis.sweep.stored import SWEEP_FILE, TRIAL_NAME, is_sweep
 from analysis.wording import without_passwords
 
 if TYPE_CHECKING:
@@ -45,10 +47,11 @@ class TrackedRun:
         folder = scratch / self.run_id
         folder.mkdir()
         with self._explained("download from"):
-            present = {each.path for each in self.client.list_artifacts(self.run_id)}
-            for name in present & {"predictions", "history.jsonl", "run.json"}:
-                self.client.download_artifacts(self.run_id, name, str(folder))
-        if "predictions" not in present:
+            self._fetch(self.run_id, folder)
+            if is_sweep(folder):
+                self._fetch_trials(folder / "trials")
+                return folder
+        if not (folder / "predictions").exists():
             raise AnalysisError(f"MLflow run {self.run_id} has no predictions among its artifacts.")
         return folder
 
@@ -57,16 +60,44 @@ class TrackedRun:
         from mlflow.entities import Metric
         from mlflow.utils.time import get_current_time_millis
 
-        figures, now = analysis_metrics(result.to_dict()), get_current_time_millis()
+        facts, now = result.to_dict(), get_current_time_millis()
+        of_sweep = "trials" in facts
+        figures = {} if of_sweep else analysis_metrics(facts)
         metrics = [Metric(key, value, now, 0) for key, value in figures.items()]
         # Another split must not replace the analysis that holds the certified predictors.
         subfolder = None if result.split == "test" else f"analysis_{result.split}"
         with tempfile.TemporaryDirectory() as scratch:
-            result.write_json(Path(scratch, ANALYSIS_FILE))
+            result.write_json(Path(scratch, SWEEP_FILE if of_sweep else ANALYSIS_FILE))
             result.write_report(Path(scratch, "report.html"))
             with self._explained("log to"):
                 self.client.log_artifacts(self.run_id, scratch, subfolder)
                 self.client.log_batch(self.run_id, metrics)
+
+    def _fetch(self, run_id: str, folder: Path) -> None:
+        present = {each.path for each in self.client.list_artifacts(run_id)}
+        for name in present & {"predictions", "history.jsonl", "run.json"}:
+            self.client.download_artifacts(run_id, name, str(folder))
+
+    def _fetch_trials(self, trials: Path) -> None:
+        query = f"tags.`mlflow.parentRunId` = '{self.run.info.run_id}'"
+        page = self.client.search_runs([self.run.info.experiment_id], query)
+        children = list(page)
+        while page.token:
+            page = self.client.search_runs(
+                [self.run.info.experiment_id], query, page_token=page.token
+            )
+            children += page
+        for child in children:
+            if not (name := TRIAL_NAME.match(child.info.run_name)):
+                continue
+            folder, tags = trials / name.group(), child.data.tags
+            folder.mkdir(parents=True, exist_ok=True)
+            self._fetch(child.info.run_id, folder)
+            if not (folder / "run.json").exists():  # Only trials with predictions log theirs.
+                failed = child.info.status == "FAILED"
+                record = {"status": "failed" if failed else "interrupted"}
+                record["error"] = tags.get("ensemblage.error") if failed else None
+                (folder / "run.json").write_text(json.dumps(record))
 
     @contextmanager
     def _explained(self, action: str) -> Iterator[None]:

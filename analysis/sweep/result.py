@@ -9,13 +9,12 @@ import pyarrow.parquet as pq
 from analysis.files import partial_path, write_text
 from analysis.options import Options
 from analysis.pipeline import analyze_source
-from analysis.report.page import render
 from analysis.result import Analysis
 from analysis.sources.source import open_run
 from analysis.sweep import tables
 from analysis.sweep.facts import Facts, gather, point_of
 from analysis.sweep.labels import describe
-from analysis.sweep.stored import read_sweep
+from analysis.sweep.stored import SWEEP_FILE, read_sweep
 from analysis.sweep.verdict import find_warnings, verdict
 
 if TYPE_CHECKING:
@@ -42,7 +41,7 @@ class SweepAnalysis(Analysis):
         return write_text(path, report_page(self._facts))
 
     def save(self, folder: Path) -> None:
-        self.write_json(folder / "sweep.json")
+        self.write_json(folder / SWEEP_FILE)
         write_table(folder / "trials.parquet", self._facts["trials"])
         write_table(folder / "points.parquet", list(tables.point_rows(self._facts)))
         self.write_report(folder / "report.html")
@@ -52,6 +51,8 @@ class SweepAnalysis(Analysis):
         return "\n".join([*self._facts["verdict"].values(), *warnings])
 
     def _repr_html_(self) -> str:
+        from analysis.report.page import render
+
         facts = self._facts
         winner = describe(point_of(facts, facts["winner"])["settings"], facts["keys"])
         table = tables.ranking(facts, most=10)

@@ -10,6 +10,7 @@ from typing import Any
 from analysis.errors import AnalysisError
 
 FORMAT = 1
+SWEEP_FILE = "sweep.json"
 SIZE, L2 = "ensemble.size", "objective.l2"
 DIVERSITY, MEASURE = "objective.diversity", "objective.measure"
 ALWAYS_STORED = (SIZE, DIVERSITY, MEASURE, L2)

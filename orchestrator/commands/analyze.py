@@ -14,7 +14,7 @@ def analyze(
         list[str],
         typer.Argument(
             metavar="SOURCE...",
-            help="A run folder, runs:/ID, a .parquet or .npz file, or one CSV or .npy per member.",
+            help="A run or sweep folder, runs:/ID, a .parquet or .npz, or a CSV or .npy per member.",
             show_default=False,
         ),
     ],
@@ -87,9 +87,19 @@ def _analyze_ensemble(
     save: bool,
 ) -> None:
     from analysis import api, runs
+    from analysis.sweep.result import SweepAnalysis
+    from analysis.sweep.stored import is_sweep
     from orchestrator.summary import print_analysis, print_warnings
+    from orchestrator.sweep.summary import print_verdict
 
-    if not save:
+    folder = Path(source[0]).expanduser()
+    if len(source) == 1 and is_sweep(folder):
+        result = api.analyze(folder, split, **options)
+        assert isinstance(result, SweepAnalysis)
+        if save or (report is None and not (folder / "report.html").exists()):
+            result.save(folder)
+            print(f"Report: {folder / 'report.html'}", file=sys.stderr)
+    elif not save:
         result = api.analyze(source[0] if len(source) == 1 else source, split, **options)
     elif len(source) == 1 and split == "test":
         result = runs.analyze_run(source[0], **options)
@@ -98,6 +108,8 @@ def _analyze_ensemble(
     if as_json:
         print(result.to_json())
         print_warnings(result)
+    elif isinstance(result, SweepAnalysis):
+        print_verdict(result)
     else:
         print_analysis(result)
     if report is not None:
