@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from members.building import Factory, build_model, call_model, map_inputs, private_copy
 from members.cohorts import Cohort, FusedCohort, PlainCohort
 from members.data.base import DataInfo, Inputs
+from members.errors import InputError
 from members.randomness import preserved_globals, seed_globals
 from members.specs import MemberSpec, Recipe
 from members.stacks import Stack
@@ -128,7 +129,13 @@ class MemberGroup:
             part, _, name = key.partition("/")
             parts[part][name] = tensor
         cohort, k = self._places[member]
-        cohort.modules[k].load_state_dict(parts["model"])
-        for name, view in cohort.optimizer_state(k).items():
-            view.copy_(parts["optimizer"][name])
+        try:
+            cohort.modules[k].load_state_dict(parts["model"])
+            for name, view in cohort.optimizer_state(k).items():
+                view.copy_(parts["optimizer"][name])
+        except (RuntimeError, KeyError) as error:
+            raise InputError(
+                f"Cannot resume: the checkpoint does not fit {self.specs[member].name}. Has its "
+                f"code changed? {' '.join(str(error).split())[:200]}"
+            ) from None
         self._best[member] = parts["best"]
