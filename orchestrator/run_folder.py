@@ -128,9 +128,9 @@ def open_folder(
 
     mirror = Mirror(str(out))
     if existing and "run.json" not in mirror.names():
-        raise ConfigError(f"{out} holds no run.")
+        raise ConfigError(f"{mirror.uri} holds no run.")
     if not (resume and "config.yaml" in mirror.names()):
-        _refuse_names(out, mirror.names())
+        _refuse_names(mirror.uri, mirror.names())
     staging = Path(tempfile.mkdtemp(prefix="ensemblage-"))
     try:
         mirror.pull(staging)

@@ -1,0 +1,161 @@
+"""What `submit` uploads, and what it refuses before it needs a cluster."""
+
+import os
+import subprocess
+import zipfile
+
+import pytest
+from typer.testing import CliRunner
+
+from orchestrator.cli import app
+from orchestrator.config_files import dump_config, load_config
+from orchestrator.jobs.bundle import write_bundle
+from orchestrator.jobs.user_files import UserFiles
+from tests.orchestrator.cluster.servers import free_port
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    """Writes files from the working folder, which is tmp_path/my project."""
+    (tmp_path / "my project").mkdir()
+    monkeypatch.chdir(tmp_path / "my project")
+
+    def write(files):
+        for name, text in files.items():
+            os.makedirs(os.path.dirname(name) or ".", exist_ok=True)
+            (tmp_path / "my project" / name).write_text(text)
+
+    return write
+
+
+def uploaded(config):
+    files = UserFiles()
+    rewritten = files.take_from(config)
+    return {os.path.relpath(file) for file in files.files}, rewritten
+
+
+def test_code_travels_with_what_it_imports_and_nothing_else(here):
+    here(
+        {
+            "nets/model.py": "import torch, blocks\ndef make():\n    from lib.deep import x",
+            "nets/blocks.py": "import model",
+            "lib/__init__.py": "",
+            "lib/deep.py": "from . import other\nimport loader",
+            "lib/big.bin": "",
+            "loader.py": "this is no Python",
+            "unrelated.py": "",
+            ".env": "SECRET=1",
+        }
+    )
+
+    files, config = uploaded({"ensemble": {"model": f"{os.getcwd()}/nets/model.py:make"}})
+
+    assert files == {
+        "nets/model.py",
+        "nets/blocks.py",
+        "lib/__init__.py",
+        "lib/deep.py",
+        "loader.py",
+    }
+    assert config == {"ensemble": {"model": "nets/model.py:make"}}
+
+
+def test_package_of_an_editable_install_travels(here, tmp_path, monkeypatch):
+    here({"../src/lab_nets/__init__.py": "", "../src/lab_nets/wide.py": ""})
+    monkeypatch.syspath_prepend(tmp_path / "src")
+
+    files, _ = uploaded({"ensemble": {"model": "lab_nets.wide:Net"}})
+
+    assert files == {"lab_nets/__init__.py", "lab_nets/wide.py"}
+
+
+def test_relative_paths_travel_and_absolute_ones_stay(here):
+    here(dict.fromkeys(["../a.csv", "b.csv", "pics/cat/1.png", "w.pt", "m.py", "digits"], ""))
+    os.symlink("..", "pics/cat/loop")
+    config = {
+        "data": {"source": "../a.csv", "test": os.path.abspath("b.csv"), "validation": 0.1},
+        "ensemble": {"members": [{"weights": "w.pt", "model_args": {"model": "x.py:y"}}]},
+        "sweep": {
+            "space": {"ensemble.model": ["mlp", "m.py:Net"], "data.source": ["digits", "pics"]}
+        },
+    }
+
+    assert uploaded(config) == ({"../a.csv", "w.pt", "m.py", "pics/cat/1.png"}, config)
+
+
+def test_bundle_runs_the_shipped_packages_among_the_users_files(here, tmp_path):
+    here({"../data/t.csv": "", "analysis.py": "raise SystemExit('hides our package')"})
+    files = UserFiles()
+    config = load_config(files.take_from({"data": {"source": "../data/t.csv"}}))
+    files.add(tmp_path / "my project" / "analysis.py", "--include")
+    archives = [tmp_path / "1.zip", tmp_path / "2.zip"]
+    for archive in archives:
+        shipped = write_bundle(archive, files.files, dump_config(config))
+    zipfile.ZipFile(archives[0]).extractall(job := tmp_path / "job")
+    (job / "orchestrator" / "machine.py").write_text("def version_of(_): return 'as shipped'")
+
+    result = subprocess.run(
+        ["sh", "start.sh", "--version"],
+        cwd=job,
+        env=os.environ | {"PYTHONPATH": str(job)},
+        capture_output=True,
+        text=True,
+    )
+
+    assert result.stdout == "ensemblage as shipped\n", result.stderr
+    inside = job / "user-files" / "my project"
+    assert (inside / load_config(inside / shipped).data.source).exists()
+    assert archives[0].read_bytes() == archives[1].read_bytes()
+
+
+def refusal(*words):
+    result = CliRunner().invoke(app, ["submit", "--address", f"127.0.0.1:{free_port()}", *words])
+    assert result.exit_code == 2, result.output
+    [line] = result.stderr.splitlines()
+    return line
+
+
+def test_upload_past_rays_limit_names_the_file(here, monkeypatch):
+    from ray._private.ray_constants import DASHBOARD_CLIENT_MAX_SIZE
+
+    from orchestrator.jobs import bundle
+
+    assert bundle.RAY_UPLOAD_LIMIT == DASHBOARD_CLIENT_MAX_SIZE
+    monkeypatch.setattr(bundle, "RAY_UPLOAD_LIMIT", 2**20)
+    with open("big.npz", "wb") as file:
+        file.write(os.urandom(2**21))
+
+    line = refusal("--", "train", "data.source=big.npz")
+
+    assert "limit of 1 MiB: 2 MiB in all, 2 of them in big.npz" in line
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["--", "predict", "run"], "runs train or sweep"),
+        (["--", "train", "quickstart", "train.epoch=1"], "train.epochs"),
+        (["--", "train", "data.source=absent.csv"], "absent.csv does not exist here"),
+        (["--", "train", "quickstart", "--resume"], "needs --out"),
+        (["--include", "absent", "--", "train", "quickstart"], "--include: absent"),
+        (["--env", "NOT_SET_HERE", "--", "train", "quickstart"], "no such variable"),
+        (["--runtime-env", "list.yaml", "--", "train", "quickstart"], "not a Ray runtime"),
+        (["--address", "ray://127.0.0.1:0", "--", "train", "quickstart"], "not a dashboard's"),
+    ],
+)
+def test_wrong_input_is_refused_in_one_line(here, words, cause):
+    here({"list.yaml": "[1]"})
+
+    assert cause in refusal(*words)
+
+
+def test_address_that_nobody_answers_at_is_named(ensemblage_command):
+    address = f"127.0.0.1:{free_port()}"
+    env = os.environ | {"RAY_AUTH_TOKEN": "any"}
+
+    result = ensemblage_command(
+        "submit", "--address", address, "--", "train", "quickstart", env=env
+    )
+
+    assert result.returncode == 2
+    assert result.stderr.startswith(f"Error: No Ray Jobs server answers at http://{address}.")

@@ -1,0 +1,71 @@
+"""Faults that hit only processes of the run itself, or of the test's own cluster."""
+
+import json
+import os
+import resource
+import signal
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+
+def suffer(plan):
+    fired = plan.with_suffix(".fired")
+    try:
+        plan.rename(fired)  # Only one member gets to do so.
+    except FileNotFoundError:
+        return
+    fault = json.loads(fired.read_text())
+    fired.write_text(json.dumps(fault | {"pid": os.getpid()}))
+    _FAULTS[fault.pop("kind")](**fault)
+
+
+def _signal(name, victim="self", run=None):
+    record = json.loads(Path(run, "run.json").read_text()) if run else {}
+    os.kill(os.getpid() if victim == "self" else record[victim]["pid"], signal.Signals[name])
+
+
+def _kill_tree(root):
+    """A node vanishes: all of its processes at once, this one last."""
+    tree = [psutil.Process(root), *psutil.Process(root).children(recursive=True)]
+    for process in sorted(tree, key=lambda process: process.pid == os.getpid()):
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+def _wait_for(name):
+    """Holds training until the signal comes, and then passes it on to the product's handler."""
+    came = threading.Event()
+    handler = signal.signal(signal.Signals[name], lambda *_: came.set())
+    came.wait(120)
+    signal.signal(signal.Signals[name], handler)
+    _signal(name)
+
+
+def _die_opening(file):
+    def watch(event, arguments):
+        if event == "open" and file in str(arguments[0]):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(watch)
+
+
+def _limit_files(size):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.getrlimit(resource.RLIMIT_FSIZE)[1]))
+
+
+def _raise():
+    raise ZeroDivisionError("a bug of the user's")
+
+
+_FAULTS = {
+    "signal": _signal,
+    "kill_tree": _kill_tree,
+    "wait_for": _wait_for,
+    "die_opening": _die_opening,
+    "limit_files": _limit_files,
+    "raise": _raise,
+}
