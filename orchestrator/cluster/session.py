@@ -14,6 +14,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import chdir, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -81,6 +82,7 @@ def ray_session(cluster: ClusterSettings, verbose: bool = False) -> Iterator[Non
             # analysis.py or members.py would hide our packages.
             with tempfile.TemporaryDirectory() as empty, chdir(empty):
                 _init(verbose, address=address)
+                _let_neighbours_unpack()
         except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
             cause = " ".join(str(error).split())[:300]
             raise ConfigError(f"Cannot join the Ray cluster at {address}: {cause}") from None
@@ -163,6 +165,25 @@ def _init(verbose: bool, **options: object) -> None:
     # Ray installs a handler that would exit before the last checkpoint is written.
     if threading.current_thread() is threading.main_thread() and handler is not None:
         signal.signal(signal.SIGTERM, handler)
+
+
+def _let_neighbours_unpack() -> None:
+    """Nodes on one machine share a job's folder, and each deletes it to unpack it anew.
+
+    Better now, while this process stands outside it, than in the middle of the run.
+    """
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    context = ray.get_runtime_context()
+    if not context.runtime_env.get("working_dir"):
+        return
+    nothing: Any = ray.remote(num_cpus=0)(lambda: None)
+    for node in ray.nodes():
+        is_neighbour = node["Alive"] and node["NodeManagerHostname"] == socket.gethostname()
+        if is_neighbour and node["NodeID"] != context.get_node_id():
+            there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+            ray.wait([nothing.options(scheduling_strategy=there).remote()], timeout=120)
 
 
 def _check_address(address: str) -> None:
