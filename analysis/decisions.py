@@ -93,7 +93,7 @@ def learn(
 def judge(outcomes: dict[str, Outcome], judged: np.ndarray, loss: str) -> dict[str, Any]:
     """Each learned predictor against the uniform one, on examples that it has not seen."""
     reference = outcomes["uniform"][loss][judged]
-    verdicts = {}
+    verdicts: dict[str, Any] = {}
     for name in ("uniform", "calibrated", "weighted", "subset"):
         if name in outcomes:
             outcome = {key: values[judged] for key, values in outcomes[name].items()}

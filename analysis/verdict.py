@@ -62,18 +62,16 @@ def _gain(facts: dict[str, Any]) -> str:
         ),
         "zero_one": f", with diversity {diversity}",
     }[loss]
-    rival = f"its best member ({listing([facts['members'][best['index']]])}, {single})"
+    name = listing([facts["members"][best["index"]]])
+    rival = f"its best member ({name}, {LOSS_NAMES[loss]} {single})"
     low, high = gap["interval"] or (-1, 1)
     if high < 0:
-        comparison = f"It beats {rival} by more than noise."
+        comparison = f"The ensemble beats {rival} by more than noise."
     elif low > 0:
-        comparison = f"It is worse than {rival}: diversity does not make up for the weaker members."
+        comparison = f"The ensemble is worse than {rival}: weaker members outweigh the diversity."
     else:
-        comparison = f"The difference from {rival} is within noise."
-    return (
-        f"The ensemble's {LOSS_NAMES[loss]} is {whole} against {mean} for the average "
-        f"member{saving}. {comparison}"
-    )
+        comparison = f"The ensemble is within noise of {rival}."
+    return f"{comparison} Its own is {whole}, against {mean} for the average member{saving}."
 
 
 def _members(facts: dict[str, Any]) -> str:

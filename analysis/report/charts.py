@@ -10,6 +10,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from analysis.wording import printable
@@ -28,7 +29,7 @@ _STYLE: dict[Any, Any] = {
     "text.color": INK,
     "figure.facecolor": "white",
     "axes.facecolor": "white",
-    "axes.prop_cycle": matplotlib.cycler(color=[BLUE, ORANGE, GREEN, "#8a5cb8", "#c2455a", GREY]),
+    "axes.prop_cycle": cycler(color=[BLUE, ORANGE, GREEN, "#8a5cb8", "#c2455a", GREY]),
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.edgecolor": GREY,
@@ -106,5 +107,5 @@ def heat_map(
         return
     for (row, column), value in np.ndenumerate(values):
         if np.isfinite(value):
-            colour = "white" if image.norm(value) > 0.55 else INK
+            colour = "white" if np.asarray(image.norm(value)) > 0.55 else INK
             axes.text(column, row, write(value), ha="center", va="center", size=8, color=colour)

@@ -61,6 +61,7 @@ def report_page(facts: dict[str, Any], history: list[dict[str, Any]], run: dict[
         verdict=[(question, facts["verdict"][key]) for key, question in QUESTIONS.items()],
         warnings=[warning["message"] for warning in facts["warnings"]],
         sections=sections,
+        config=run.get("config", ""),
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from analysis.tables import Table
+from analysis.wording import without_passwords
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ def render_page(
     verdict: list[tuple[str, str]],
     warnings: list[str],
     sections: list[Section],
+    config: str = "",
 ) -> str:
     """A whole report. `figures` are (value, label) and `verdict` is (question, answer)."""
     return render(
@@ -45,6 +47,7 @@ def render_page(
         figures=figures,
         verdict=verdict,
         warnings=warnings,
+        config=without_passwords(config),
         sections=[each for each in sections if any(each.charts) or any(each.tables)],
     )
 

@@ -29,7 +29,8 @@ def decomposition(facts: Facts) -> Chart:
     parts = facts["losses"][loss]
     mean, whole = parts["member_mean"], parts["ensemble"]
     diversity = parts.get("diversity_tight", parts["diversity"])
-    bars = [("mean member", 0, mean, GREY), ("diversity", mean - diversity, diversity, GREEN)]
+    term = "tight diversity" if "diversity_tight" in parts else "diversity"
+    bars = [("mean member", 0, mean, GREY), (term, mean - diversity, diversity, GREEN)]
     if loss != "squared":
         bars.append(("bound", 0, parts.get("bound_tight", parts["bound"]), ORANGE))
     bars += [("ensemble", 0, whole, BLUE), ("best member", 0, parts["best_member"]["loss"], GREY)]
@@ -46,8 +47,8 @@ def decomposition(facts: Facts) -> Chart:
 
     caption = {
         "squared": "The ensemble's loss is exactly the mean member's minus the diversity.",
-        "cross_entropy": "The ensemble's loss is at most the mean member's minus the diversity "
-        "(here the tight term).",
+        "cross_entropy": "The ensemble's loss is at most the mean member's minus the diversity, "
+        "here in its tight form.",
         "zero_one": "The vote's error is at most 4 times the mean member's minus the diversity.",
     }[loss]
     return Chart("Decomposition", draw(paint, left=label_room(names)), caption)
@@ -62,7 +63,7 @@ def pairwise(facts: Facts) -> Chart | None:
     columns = names
     if sum(map(len, names)) > 48:  # Too wide to stand side by side, so rows get numbers.
         columns = [str(index) for index in range(len(names))]
-        names = [f"{name}  {index}" for index, name in enumerate(names)]
+        names = [f"{name} ({index})" for index, name in enumerate(names)]
     # Cells are narrow, so a common power of ten moves into the caption.
     largest = float(np.nanmax(values))
     unit = 10.0 ** (3 * np.floor(np.log10(largest) / 3 + 1 / 3)) if largest > 0 else 1.0
@@ -70,9 +71,12 @@ def pairwise(facts: Facts) -> Chart | None:
     def paint(axes: Axes) -> None:
         heat_map(axes, values, names, columns, lambda value: f"{value / unit:.3g}")
 
+    whole = loss_value(facts["loss"], facts["losses"][facts["loss"]]["diversity"])
     scale = "" if unit == 1 else f", in units of {unit:g}"
     caption = f"Darker pairs differ more{scale}. The mean over all cells, the zero diagonal "
-    caption += "included, is the ensemble's diversity."
+    caption += (
+        f"included, is the diversity, {loss_value(loss, facts['losses'][loss]['diversity'])}."
+    )
     return Chart("Pairwise diversity", draw(paint, left=label_room(names), bottom=0.35), caption)
 
 
@@ -117,8 +121,8 @@ def size_curve(facts: Facts) -> Chart | None:
 
     def paint(axes: Axes) -> None:
         sizes = curve["sizes"]
-        band = {"color": BLUE, "alpha": 0.13, "linewidth": 0, "label": "range of subsets"}
-        axes.fill_between(sizes, curve["lowest"], curve["highest"], **band)
+        band = sizes, curve["lowest"], curve["highest"]
+        axes.fill_between(*band, color=BLUE, alpha=0.13, linewidth=0, label="range of subsets")
         axes.plot(sizes, curve["mean"], "o-", color=BLUE, label="mean")
         if forecast:
             further = np.geomspace(facts["size"], last, 20)
@@ -208,7 +212,7 @@ def training(facts: Facts, history: list[Facts], best_epoch: Any) -> list[Chart 
 
 
 def _series(history: list[Facts], split: str, key: str) -> np.ndarray:
-    points = [
+    points: list[tuple[Any, Any]] = [
         (line.get("epoch"), line[split].get(key))
         for line in history
         if isinstance(line.get(split), dict)

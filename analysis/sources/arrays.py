@@ -1,6 +1,7 @@
 """Arrays in memory, and the .npz and .npy files that hold them."""
 
 import os
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -180,6 +181,12 @@ def _is_whole(array: np.ndarray) -> bool:
 
 def _infer_kind(outputs: np.ndarray, labels: np.ndarray) -> str:
     if outputs.dtype.kind == "U":
+        distinct = np.unique(labels).astype(str).tolist()
+        if len(distinct) > len(labels) / 2 and all(re.search(r"\d", each) for each in distinct):
+            raise AnalysisError(
+                f"Labels such as {distinct[0]!r} are not plain numbers. Save them without units or "
+                "separators or, if they are classes, pass --kind votes."
+            )
         return "votes"
     if not _is_whole(labels):
         return "values"

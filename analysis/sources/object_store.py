@@ -7,10 +7,11 @@ from urllib.parse import urlsplit
 
 from analysis.errors import AnalysisError
 from analysis.predictions import SPLITS
+from analysis.sources.source import SIDE_FILES
 from analysis.sweep.stored import TRIAL_NAME, is_sweep
 from analysis.wording import without_passwords
 
-_FILES = ("run.json", "history.jsonl", *(f"predictions/{split}.parquet" for split in SPLITS))
+_FILES = (*SIDE_FILES, *(f"predictions/{split}.parquet" for split in SPLITS))
 
 
 def is_uri(location: str) -> bool:

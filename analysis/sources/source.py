@@ -15,6 +15,8 @@ from analysis.sources.overlap import check_overlap
 from analysis.storage import read_predictions
 
 RUN_FORMAT = 1
+# What the report takes from a run folder besides the predictions.
+SIDE_FILES = ("config.yaml", "history.jsonl", "run.json")
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +26,7 @@ class Source:
     Attributes:
         validation: Examples to fit decisions on; given only beside test predictions.
         history: The lines of a run's history.jsonl.
-        run: A run's run.json.
+        run: A run's run.json, and under "config" the text of its config.yaml.
         notes: Warnings from reading.
     """
 
@@ -121,7 +123,7 @@ def open_run(folder: Path, split: str) -> Source:
     if split not in present:
         remedy = f"Use --split {present[-1]}." if present else "Has it finished training?"
         raise AnalysisError(f"This run has no {split} predictions. {remedy}")
-    splits = {}
+    splits: dict[str, Predictions] = {}
     for name in present:
         if name in (split, "train") or split == "test":
             found = read_predictions(folder / "predictions" / f"{name}.parquet")
@@ -137,6 +139,8 @@ def open_run(folder: Path, split: str) -> Source:
             f"run.json has format {run['format']}, and this version reads up to {RUN_FORMAT}. "
             "Upgrade ensemblage."
         )
+    config = folder / "config.yaml"
+    run["config"] = config.read_text("utf-8-sig", "replace") if config.is_file() else ""
     return Source(
         name=str(run.get("name") or folder.resolve().name),
         predictions=splits[split],

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from analysis.errors import AnalysisError
 from analysis.predictor import ANALYSIS_FILE
+from analysis.sources.source import SIDE_FILES
 from analysis.sweep.stored import SWEEP_FILE, TRIAL_NAME, is_sweep
 from analysis.wording import without_passwords
 
@@ -75,7 +76,7 @@ class TrackedRun:
 
     def _fetch(self, run_id: str, folder: Path) -> None:
         present = {each.path for each in self.client.list_artifacts(run_id)}
-        for name in present & {"predictions", "history.jsonl", "run.json"}:
+        for name in present & {"predictions", *SIDE_FILES}:
             self.client.download_artifacts(run_id, name, str(folder))
 
     def _fetch_trials(self, trials: Path) -> None:
@@ -107,7 +108,10 @@ class TrackedRun:
         try:
             yield
         except Exception as error:  # Each store and artifact plug-in raises its own kinds.
-            cause = without_passwords(" ".join(str(error).split()))[:300]
+            cause = " ".join(str(error).split())
+            if "NewConnectionError" in cause or "NameResolutionError" in cause:
+                cause = f"no server answers at {self.uri}."
+            cause = without_passwords(cause)[:300]
             raise AnalysisError(f"Cannot {action} MLflow run {self.run_id}: {cause}") from error
         finally:
             logger.setLevel(level)

@@ -126,6 +126,11 @@ def test_wrong_csv_files(tmp_path, text, cause):
     assert cause in refusal(tmp_path)
 
 
+def test_formatted_numbers_are_not_mistaken_for_classes():
+    prices = np.char.add("$", TRUTH[:, 0].astype(str))
+    assert "not plain numbers" in refusal(np.stack([prices, prices]), labels=prices)
+
+
 def test_missing_things(tmp_path):
     assert "no file or folder" in refusal(tmp_path / "absent")
     assert "no run folder" in refusal(tmp_path)

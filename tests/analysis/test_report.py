@@ -33,6 +33,7 @@ class Page(HTMLParser):
 def run(tmp_path_factory):
     folder = run_folder(tmp_path_factory.mktemp("run"), size=4, members=MARKUP, names=MARKUP[:3])
     (folder / "run.json").write_text(json.dumps({"name": MARKUP[0], "warnings": [MARKUP[1]]}))
+    (folder / "config.yaml").write_text(f"uri: http://me:secret@host\nsource: {MARKUP[0]}")
     result = analyze_run(folder)
     return result, Page((folder / "report.html").read_text(encoding="utf-8"))
 
@@ -50,6 +51,10 @@ def test_the_report_opens_with_the_verdict_and_has_every_plot(run):
         "Reliability",
     }
     assert "no guarantee" in page.text
+
+
+def test_the_report_shows_the_config_without_passwords(run):
+    assert "uri: http://me:***@host" in run[1].text
 
 
 def test_the_report_fetches_nothing(run):
