@@ -109,4 +109,4 @@ def as_array(value: Any, what: str) -> np.ndarray:
         )
     if array.size == 0:
         raise InputError(f"There is nothing in {what}.")
-    return array
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))

@@ -104,7 +104,7 @@ def _decode_legacy(raw: bytes, source: str, expected: Collection[str], findings:
             return text
     # Latin-1 has a character for the five bytes that cp1252 lacks, so no two words merge.
     table = "".join(bytes([n]).decode("cp1252", "ignore") or chr(n) for n in range(256))
-    text = codecs.charmap_decode(raw, "strict", table)[0]  # type: ignore[arg-type]
+    text = codecs.charmap_decode(raw, "strict", table)[0]
     # Western words seldom have three accents in a row, or a symbol among their letters.
     odd = re.search(
         r"\w*([^\0-\x7f]{3}|[\x80-\x9f\u0192]|[a-z][\xa1-\xac\xb3\xb9][a-z])\w*",

@@ -35,6 +35,7 @@ def read_delimited(
     if declared := re.match(r'"?sep=(.)"?\1*\n', text):  # Excel's own hint.
         separator, text, skipped = separator or declared[1], text[declared.end() :], skipped + 1
     csv.field_size_limit(2**31 - 1)
+    text = _unwrapped(text)
     separator = separator or layout.find_separator(text, expected)
     if not (head := layout.sample(text, separator, skipped + 1)):
         raise InputError(f"{path.name} is empty.")
@@ -79,6 +80,16 @@ def read_delimited(
     )
 
 
+def _unwrapped(text: str) -> str:
+    """A spreadsheet that did not know the separator saves each row as one quoted cell."""
+    if not re.match(r'"([^"\n]|"")*"\n', text[:100_000]) or not re.match(r".*[,;\t]", text):
+        return text
+    lines = text.split("\n")
+    if not all(not line or re.fullmatch(r'"([^"]|"")*"', line) for line in lines):
+        return text
+    return "\n".join(line[1:-1].replace('""', '"') for line in lines)
+
+
 def _empty_rows(text: str, lines: np.ndarray, separator: str) -> int:
     """Those between rows of data, given the lines of `text` that these start on, from 0."""
     after_gap = np.flatnonzero(np.diff(lines) > 1)
@@ -93,6 +104,8 @@ def _empty_rows(text: str, lines: np.ndarray, separator: str) -> int:
 
 def _full_header(found: layout.Layout, head: list[layout.Record], source: str) -> list[str] | None:
     header = found.header
+    if header is not None and header[0] == "#" and len(header) == found.width + 1:
+        return header[1:]  # As numpy.savetxt writes it.
     if header is None or len(header) >= found.width:
         return header
     below = [cells for line, cells in head if line > found.first_line]

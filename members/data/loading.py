@@ -44,7 +44,7 @@ def load_data(settings: DataSettings, source: Any = None) -> Data:
     targets = read_targets(parts, settings.task, findings)
     chosen = _choose_rows(parts, targets, settings, findings)
     encoder = _fit(parts["train"], chosen["train"][1], settings, findings)
-    splits = {}
+    splits: dict[str, EncodedSplit] = {}
     for name, (part, rows) in chosen.items():
         # A rare category that the split left out of train is no fault of the user's.
         told = findings if part == name else Findings()
@@ -120,6 +120,11 @@ def _fit(part: Part, rows: np.ndarray, settings: DataSettings, findings: Finding
             findings.note(f"Augmentation: {' and '.join(settings.augment)} (data.augment).")
         return ImageEncoder.fit(inputs, rows, settings, findings)
     if isinstance(inputs, np.ndarray):
+        if inputs.ndim == 4 and inputs.shape[3] in (1, 3) and inputs.shape[1] > 4:
+            findings.warn(
+                f"Examples of shape {list(inputs.shape[1:])} look like images with their channels "
+                "last. For a convolutional model, put channels first or give uint8 pixels."
+            )
         return ArrayEncoder.fit(inputs, rows, settings)
     return DatasetEncoder.fit(part, rows, findings)
 

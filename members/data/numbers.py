@@ -21,12 +21,19 @@ _ROUGHLY_A_NUMBER = re.compile(
     r"(=\"|')?[-+(\u2212\u2013]?(US|R)?[$€£¥]?\s?[-\u2212]?[.,]?\d[\d.,'\u2019\s]*"
     r"([eE][-+]?\d+)?\s?([%$€£¥]|USD|EUR|GBP|CHF)?[-)\"]?"
 )
+_WITH_UNIT = re.compile(r"[-+]?[\d.,]+ ?[^\d\s.,]{1,8}")
 _COULD_BE_THOUSANDS = r"^[-+]?([1-9]\d{0,2}(\.\d{3})?|0)$"
 
 
 def looks_numeric(cell: str) -> bool:
     """A quick guess for one cell, good enough to tell a header from data."""
     return _ROUGHLY_A_NUMBER.fullmatch(cell.translate(FULL_WIDTH)) is not None
+
+
+def have_units(words: list[str]) -> bool:
+    """Whether nearly all are like 12 kg."""
+    sample = words[:: len(words) // 200 + 1]
+    return sum(_WITH_UNIT.fullmatch(word) is not None for word in sample) >= 0.9 * len(sample)
 
 
 def readings(text: pa.Array) -> dict[str, np.ndarray]:

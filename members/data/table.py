@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from members.data import numbers
+from members.data.cells import as_column, is_opaque
 from members.data.findings import listed, quoted
 from members.data.limits import require_columns
 from members.data.spelling import plain
@@ -102,7 +103,7 @@ class Table:
             coded = column.dictionary_encode()
             words = [numbers.spelled(value) for value in coded.dictionary.to_pylist()]
             column = pa.array(words, pa.large_string()).take(coded.indices)
-        elif pa.types.is_nested(column.type) or pa.types.is_binary(column.type):
+        elif is_opaque(column):
             raise InputError(
                 f"{self.source}: column {quoted(name)} holds {column.type}, not numbers or text. "
                 "Leave it out with data.drop."
@@ -196,7 +197,7 @@ def tidy_name(name: object) -> str:
 
 
 def folded(name: str) -> str:
-    return plain(name).casefold().replace("_", "").replace(" ", "")
+    return plain(name).lstrip("#").casefold().replace("_", "").replace(" ", "")
 
 
 def column_names(given: Iterable[object], source: str) -> list[str]:
@@ -206,25 +207,6 @@ def column_names(given: Iterable[object], source: str) -> list[str]:
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise InputError(f"{source} has several columns called {listed(repeated)}. Rename them.")
     return names
-
-
-def as_column(values: Any) -> pa.Array:
-    """One Arrow array of a plain type, from an array, a Series or a list."""
-    if not isinstance(values, pa.Array | pa.ChunkedArray):
-        try:
-            values = pa.array(values, from_pandas=True)
-        except (pa.ArrowException, OverflowError, TypeError):
-            values = pa.array([None if cell is None else str(cell) for cell in values])
-    if pa.types.is_dictionary(values.type):
-        values = values.cast(values.type.value_type)
-    kind = values.type
-    if kind in (pa.string(), pa.string_view(), pa.null()):
-        values = values.cast(pa.large_string())
-    elif pa.types.is_decimal(kind) or pa.types.is_float16(kind):
-        values = values.cast(pa.float64())
-    elif pa.types.is_duration(kind):
-        values = pc.divide(values.cast(pa.duration("us"), safe=False).cast(pa.int64()), 1e6)
-    return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
 
 
 def from_columns(source: str, names: Iterable[object], columns: Iterable[Any]) -> Table:

@@ -9,10 +9,12 @@ import pyarrow as pa
 
 from members.data import dates
 from members.data.arrays import ArraySplit
+from members.data.cells import is_opaque
 from members.data.columns import CategoryColumn, NumberColumn, category_codes
 from members.data.encoder import Encoder
 from members.data.findings import Findings, counted, listed, quoted
 from members.data.limits import MAX_CATEGORIES, require_memory
+from members.data.numbers import have_units, readings
 from members.data.part import Part
 from members.data.settings import DataSettings
 from members.data.spelling import lookalikes
@@ -143,8 +145,7 @@ def _column(table: Table, name: str, rows: np.ndarray, declared: str | None) -> 
         return "data.drop"
     if declared == "numeric":
         return NumberColumn(name=name, kind="date" if table.is_date(name) else "number")
-    kind = table.columns[name].type
-    if declared is None and (pa.types.is_nested(kind) or pa.types.is_binary(kind)):
+    if declared is None and is_opaque(table.columns[name]):
         return "neither numbers nor text"
     values, strays = table.numbers(name), table.strays(name)
     if declared is None:
@@ -167,7 +168,7 @@ def _column(table: Table, name: str, rows: np.ndarray, declared: str | None) -> 
     known = sorted(word for word in words if word is not None)
     filled = sum(count for word, count in zip(words, np.bincount(codes), strict=True) if word)
     if declared is None and len(known) > max(filled / 2, 5 if len(known) == filled else 20):
-        return "IDs or free text"
+        return "numbers with units" if have_units(known) else "IDs or free text"
     if len(known) > MAX_CATEGORIES:
         if declared is None:
             return f"over {MAX_CATEGORIES:,} categories"
@@ -187,8 +188,11 @@ def _is_numeric(table: Table, name: str) -> bool:
         return True
     if len(np.unique(numbers)) <= 10 and _is_whole(numbers):
         return False  # Categories such as 1, 2, 3+.
-    words = len(table.text(name).take(pa.array(strays)).unique())
-    return len(strays) <= len(numbers) / 10 or (words <= 2 and len(np.unique(numbers)) > 10)
+    words = table.text(name).take(pa.array(strays)).unique()
+    if len(strays) <= len(numbers) / 10 or (len(words) <= 2 and len(np.unique(numbers)) > 10):
+        return True
+    # Some cells have a decimal point and the others a decimal comma.
+    return any(np.isfinite(reading).all() for reading in readings(words).values())
 
 
 def _is_whole(values: np.ndarray) -> bool:

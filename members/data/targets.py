@@ -52,6 +52,9 @@ def read_targets(parts: dict[str, Part], task: Task | None, findings: Findings) 
             key: np.stack([p.targets.finite_numbers(n, remedy) for n in p.targets.columns], axis=1)
             for key, p in parts.items()
         }
+        train = values["train"]
+        if len(names) > 1 and np.isin(train, (0, 1)).all() and np.all(train.sum(axis=1) == 1):
+            findings.warn("The targets look one-hot. To classify, give one column of labels.")
         return Targets(task, names, values)
     if len(names) > 1:
         raise InputError(

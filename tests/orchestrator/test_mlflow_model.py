@@ -129,7 +129,7 @@ def test_server_answers_with_the_stored_predictions(fit, saved, serve, tmp_path)
             },
         ),
         (1, {"json": {"dataframe_records": records[:1]}}),
-        (1, {"json": {"inputs": records[0]}}),
+        (1, {"json": {"inputs": {key: records[0][key] for key in ("age", "score", "city")}}}),
     ]:
         table = answer(**request)
         np.testing.assert_allclose(table.filter(like="probability"), expected[:count], atol=1e-6)

@@ -1,5 +1,7 @@
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 
@@ -26,6 +28,31 @@ def test_columns_are_inferred_and_reported(load, people):
     (dropped,) = [note for note in data.notes if note.startswith("Dropped")]
     assert "'customer_id', 'remark' (IDs or free text); 'nothing' (empty)" in dropped
     assert (data.info.task, data.info.names) == ("classification", ["no", "yes"])
+
+
+def test_rarer_column_types(load, people, tmp_path):
+    people["band"] = pd.cut(people["age"], 3)
+    people["weight"] = [f"{n}.5 kg" for n in range(60)]
+    people["bought"] = people["bought"].str.encode("ascii")
+    table = pa.Table.from_pandas(people.astype({"band": str}))
+    table = table.append_column("blob", pa.array([b"\xff"] * 60, pa.large_binary()))
+    pq.write_table(table.append_column("list", [[[1.5]] * 60]), tmp_path / "t.parquet")
+    for source in (people, tmp_path / "t.parquet"):
+        data = load(source, target="bought")
+        assert data.preprocessor.encoder.columns[4].width == 3
+        assert data.info.names == ["no", "yes"]
+    assert "'weight' (numbers with units); 'blob', 'list' (neither" in " ".join(data.notes)
+
+
+def test_big_endian_arrays(load):
+    x, y = np.random.default_rng(0).normal(size=(20, 3)), np.arange(20) % 2
+    assert load((x.astype(">f8"), y.astype(">i4"))).fingerprint == load((x, y)).fingerprint
+
+
+def test_keras_conventions_are_pointed_out(load):
+    x, y = np.random.default_rng(0).random((20, 8, 8, 3)), np.eye(2)[np.arange(20) % 2]
+    one_hot, channels = load((x, y)).warnings
+    assert "one-hot" in one_hot and "channels last" in channels
 
 
 def test_config_overrides_the_inference(load, people):
