@@ -74,9 +74,7 @@ def pairwise(facts: Facts) -> Chart | None:
     whole = loss_value(facts["loss"], facts["losses"][facts["loss"]]["diversity"])
     scale = "" if unit == 1 else f", in units of {unit:g}"
     caption = f"Darker pairs differ more{scale}. The mean over all cells, the zero diagonal "
-    caption += (
-        f"included, is the diversity, {loss_value(loss, facts['losses'][loss]['diversity'])}."
-    )
+    caption += f"included, is the plain diversity, {whole}."
     return Chart("Pairwise diversity", draw(paint, left=label_room(names), bottom=0.35), caption)
 
 
