@@ -1,5 +1,7 @@
 """Sends objects that hold the user's own code to machines that lack its files."""
 
+import os
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,9 +19,13 @@ class Parcel:
 
     reference: Any
     folders: list[str]
+    working_folder: str
 
     def open(self) -> Any:
         return_home()
+        # Where the user's code may open files by relative paths, if this node has it.
+        with suppress(OSError):
+            os.chdir(self.working_folder)
         for folder in self.folders:
             references.search_in(folder)
         return ray.get(self.reference)
@@ -30,7 +36,7 @@ def ship(content: object) -> Parcel:
     for module in modules:
         cloudpickle.register_pickle_by_value(module)
     try:
-        return Parcel(ray.put(content), references.user_folders())
+        return Parcel(ray.put(content), references.user_folders(), os.getcwd())
     except TypeError as error:
         cause = str(error.__cause__ or error).partition("\n")[0]
         raise ConfigError(

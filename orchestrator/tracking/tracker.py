@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from orchestrator.errors import ConfigError, RunError
+from orchestrator.machine import in_temporary_copy
 from orchestrator.progress import Reporter
 from orchestrator.run_folder import RunFolder
 from orchestrator.tracking.destination import Destination
@@ -33,6 +34,7 @@ class Follower:
             stdout=subprocess.PIPE,
             stderr=None if verbose else subprocess.DEVNULL,
             process_group=0,
+            cwd=folder.path if in_temporary_copy(Path.cwd()) else None,  # Ray may replace that one.
             text=True,
             env=os.environ | {"OMP_NUM_THREADS": "1"},
         )
