@@ -19,7 +19,7 @@ class Parcel:
 
     reference: Any
     folders: list[str]
-    working_folder: str
+    working_folder: str = "."
 
     def open(self) -> Any:
         return_home()
