@@ -96,7 +96,7 @@ class TrackedRun:
             self._fetch(child.info.run_id, folder)
             if not (folder / "run.json").exists():  # Only trials with predictions log theirs.
                 failed = child.info.status == "FAILED"
-                record = {"status": "failed" if failed else "interrupted"}
+                record: dict[str, Any] = {"status": "failed" if failed else "interrupted"}
                 record["error"] = tags.get("ensemblage.error") if failed else None
                 (folder / "run.json").write_text(json.dumps(record))
 
