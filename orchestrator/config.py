@@ -80,7 +80,7 @@ class ObjectiveSettings(Section):
         0.5, "Weight of the diversity term: 0 trains members alone, 1 is the paper's P2B.", le=1
     )
     measure: Measure = _key("tight", "The diversity term for cross-entropy.")
-    l2: float = _key(2e-4, "Adds l2/2 times each member's squared weights to its loss.", ge=0)
+    l2: float = _key(5e-4, "Adds l2/2 times each member's squared weights to its loss.", ge=0)
     class_weights: Literal["balanced"] | dict[Any, Annotated[float, Field(gt=0)]] | None = _key(
         None, "`balanced`, or a weight by label (others get 1). Scales loss and diversity alike."
     )
@@ -98,7 +98,7 @@ class ObjectiveSettings(Section):
 
 
 class TrainSettings(Section):
-    epochs: int = _key(100, "Passes over the training data.", ge=1)
+    epochs: int = _key(40, "Passes over the training data.", ge=1)
     batch_size: int = _key(
         128, "Examples per step; a last batch of one joins the one before.", ge=1
     )

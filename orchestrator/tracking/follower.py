@@ -4,6 +4,7 @@ It reads one line of JSON, follows the folder until more input comes or the trai
 and answers with one line of JSON.
 """
 
+import importlib
 import json
 import os
 import threading
@@ -51,6 +52,8 @@ def _follow(order: dict[str, Any], ended: threading.Event) -> dict[str, str]:
             if log is None:
                 client, experiment = open_store(Destination(**order["to"]), order["verbose"])
                 log = RunLog(client, experiment, Path(order["folder"]))
+                # Now, so that the end of the run does not wait for it.
+                importlib.import_module("orchestrator.mlflow_model")
             last = ended.is_set()
             log.sync(abandoned=last, again=last and order["again"])
             if last:

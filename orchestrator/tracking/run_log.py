@@ -24,8 +24,10 @@ _FILES = (
     "analysis.json",
     "best.yaml",
     "history.jsonl",
+    "points.parquet",
     "report.html",
     "run.json",
+    "sweep.json",
     "trials.parquet",
 )
 _LONGEST_VALUE = 5000
@@ -111,7 +113,7 @@ class RunLog:
         metrics = [
             Metric(name, value, int(epoch["time"] * 1000), epoch["epoch"])
             for epoch in epochs
-            for name, value in _curves(epoch)
+            for name, value in _curves(epoch, each_member=self._parent is None)
         ]
         if metrics:
             self._client.log_batch(self.run_id, metrics=metrics)
@@ -145,11 +147,13 @@ class RunLog:
             self._client.log_artifacts(self.run_id, str(Path(scratch, "model")), "model")
 
 
-def _curves(epoch: dict[str, Any]) -> Iterator[tuple[str, float]]:
+def _curves(epoch: dict[str, Any], each_member: bool) -> Iterator[tuple[str, float]]:
+    """A curve per member would cost a short trial a tenth of its time; history.jsonl has them."""
     for split in ("train", "validation"):
         losses = dict(epoch.get(split, {}))
-        for index, loss in enumerate(losses.pop("members", [])):
-            yield f"{split}/member_{index}", loss
+        members = losses.pop("members", [])
+        if each_member:
+            losses |= {f"member_{index}": loss for index, loss in enumerate(members)}
         for name, value in losses.items():
             yield f"{split}/{name}", value
     yield "lr", epoch["lr"]

@@ -38,7 +38,7 @@ def watch(process, seen):
                 seen.hosts.update(link.laddr.ip for link in child.net_connections())
                 if child.name() == "gcs_server":
                     home = Path(child.environ()["HOME"])
-                    seen.shielded |= seen.folder != home and any(home.glob("ray_bootstrap_*"))
+                    seen.shielded |= home != Path.home() and any(home.glob("ray_bootstrap_*"))
         time.sleep(0.5)
 
 

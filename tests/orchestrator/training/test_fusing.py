@@ -5,8 +5,12 @@ import pytest
 import torch
 from torch import nn
 
+from members.data.loading import load_data
 from members.errors import InputError
 from orchestrator.config_files import load_config
+from orchestrator.progress import Reporter
+from orchestrator.run_folder import open_folder
+from orchestrator.training.run import Run
 
 
 class Gated(nn.Module):
@@ -86,3 +90,20 @@ def test_a_model_that_cannot_be_fused_falls_back(fit, model):
     assert stored_choice(fit({"ensemble.model": model})) is False
     with pytest.raises(InputError, match="cannot be fused"):
         fit({"ensemble": {"model": model, "fuse": True}})
+
+
+@pytest.mark.parametrize(("first", "then"), [(True, False), (False, True), (False, "auto")])
+def test_checkpoints_move_between_fused_and_plain(fit, outputs, tmp_path, first, then):
+    whole = fit({"ensemble": {"fuse": first, "model_args": {"dropout": 0.2}}})
+    for fuse, epochs in ((first, 1), (then, 2)):
+        config = load_config(whole.path / "config.yaml", {"ensemble.fuse": fuse})
+        config.checkpoint.every = 0
+        with open_folder(tmp_path / "in parts", resume=True) as folder:
+            run = Run(config, load_data(config.data), folder, Reporter()).epochs()
+            if epochs == 1:
+                next(run)
+                run.close()
+            else:
+                assert [losses["epoch"] for losses in run] == [2]
+    assert stored_choice(folder) is (first if then == "auto" else then)
+    np.testing.assert_allclose(outputs(folder), outputs(whole), atol=1e-5, rtol=0)
