@@ -189,10 +189,13 @@ def _scatter(
     axes: Axes, x: np.ndarray, y: np.ndarray, groups: np.ndarray, names: list[str], title: str
 ) -> None:
     colours = matplotlib.colormaps["viridis"](np.linspace(0.15, 0.85, len(names)))
+    axes.plot([], [], " ", label=f"{title}:")
     for group, (name, colour) in enumerate(zip(names, colours, strict=True)):
         chosen = groups == group
         axes.plot(x[chosen], y[chosen], "o", color=colour, ms=6, mec="white", mew=0.6, label=name)
-    axes.legend(title=title, fontsize=8, title_fontsize=8, handletextpad=0.1, labelspacing=0.25)
+    # Above the axes, where its dots cannot be taken for trials.
+    spacing = {"handlelength": 1, "handletextpad": 0.2, "columnspacing": 0.7, "borderpad": 0}
+    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=9, fontsize=8.5, **spacing)
 
 
 def _intervals(axes: Axes, names: list[str], figures: list[Facts], colour: str) -> None:

@@ -72,6 +72,7 @@ def analyze_sweep(folder: Path, options: Options, concluding: bool = False) -> S
         risk += f" That is {facts['best_trial']}, the winner's best seed on validation."
     facts["verdict"] = verdict(facts, risk)
     facts["warnings"] = find_warnings(facts)
+    facts["warnings"] += [each for each in best.warnings if each["code"] == "training_data"]
     return SweepAnalysis(facts)
 
 

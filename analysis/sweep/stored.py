@@ -1,7 +1,9 @@
 """The sweep folder's format: points in run.json, and a run folder per trial (docs/sweeps.md)."""
 
+import itertools
 import json
 import re
+import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,6 +44,7 @@ class StoredTrial:
     error: str | None
     epochs: int | None
     seconds: float | None
+    """The median epoch's time, times the epochs: a process's first step also pays for imports."""
     workers: int
 
 
@@ -97,6 +100,15 @@ def _trial(point: int, seed: int, file: Path) -> StoredTrial:
         record["status"],
         record.get("error"),
         record.get("epochs"),
-        record.get("timing", {}).get("seconds"),
+        _steady_seconds(file.with_name("history.jsonl")),
         len(record.get("workers") or [None]),
     )
+
+
+def _steady_seconds(history: Path) -> float | None:
+    try:
+        clock = [json.loads(line)["seconds"] for line in history.read_bytes().split(b"\n")[:-1]]
+        epochs = [end - start for start, end in itertools.pairwise([0, *clock])]
+        return float(statistics.median_low(epochs) * len(epochs))
+    except (OSError, ValueError, KeyError, TypeError):
+        return None

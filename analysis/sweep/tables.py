@@ -95,7 +95,7 @@ def comparisons(facts: Facts) -> Table:
     note = (
         f"At the winner's other settings, paired over {examples} and "
         f"{counted(len(facts['seeds']), 'seed')}. Each interval holds on its own, not all at "
-        "once. The best single member is chosen on validation, among the winner's and the control's."
+        "once. The best single member is chosen on validation, from the winner and the control."
     )
     headings = ["method", "rival", "loss", "value", "rival's", "difference", "95% interval", ""]
     return Table("Paired differences", headings, rows, note, text_columns=3)

@@ -45,6 +45,11 @@ def find_warnings(facts: Facts) -> list[dict[str, str]]:
             "With one seed, the intervals leave out the luck of training. Set sweep.seeds to 3 or "
             "more before you trust a small difference."
         )
+    if len(facts["seeds"]) == 2:
+        found["two_seeds"] = (
+            "Two seeds say little about the luck of training, so the intervals are wide. "
+            "Resume with a higher sweep.seeds to narrow them."
+        )
     if facts["grouped"]:
         found["grouped"] = "The examples come in groups, so the intervals are too narrow."
     return [{"code": code, "message": message} for code, message in found.items()]

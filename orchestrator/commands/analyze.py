@@ -14,7 +14,7 @@ def analyze(
         list[str],
         typer.Argument(
             metavar="SOURCE...",
-            help="A run or sweep folder, runs:/ID, a .parquet or .npz, or a CSV or .npy per member.",
+            help="A run or sweep, runs:/ID, a .parquet or .npz file, or a CSV or .npy per member.",
             show_default=False,
         ),
     ],

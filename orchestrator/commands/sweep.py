@@ -35,6 +35,6 @@ def sweep(
 
     from orchestrator.sweep.summary import print_verdict
 
-    print_verdict(result.analysis)
+    print_verdict(result.analysis, without="training_data")
     folder = printable(result.folder.partition("?")[0].rstrip("/"))
     print(f"Winner: {folder}/best, from {folder}/best.yaml\nReport: {folder}/report.html")

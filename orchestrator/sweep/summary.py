@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 _MOST_ROWS = 10
 
 
-def print_verdict(result: "SweepAnalysis") -> None:
+def print_verdict(result: "SweepAnalysis", without: str | None = None) -> None:
+    """`without` is the code of a warning that the user has already seen."""
     from analysis.sweep.tables import ranking
     from analysis.sweep.verdict import QUESTIONS
 
@@ -28,7 +29,7 @@ def print_verdict(result: "SweepAnalysis") -> None:
     for key, question in QUESTIONS.items():
         answer = Text.assemble((question, "bold"), " ", result.verdict[key])
         console.print(answer, soft_wrap=not console.is_terminal)
-    print_warnings(result)
+    print_warnings(result, without)
 
 
 def print_plan(space: "Space", placement: "Placement") -> None:

@@ -1,0 +1,116 @@
+"""Whole sweeps, on the Ray that the tests share."""
+
+import json
+import os
+import time
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import ensemblage
+from analysis.storage import read_predictions
+
+SMALL = {
+    "ensemble": {"size": 2, "model_args": {"hidden": [8]}},
+    "train": {"epochs": 4, "batch_size": 32},
+    "cluster": {"device": "cpu", "cpus_per_worker": 1},
+    "tracking.uri": "none",
+}
+# A rate of 1e30 diverges, and the space leaves the control out.
+GRID = SMALL | {
+    "sweep": {"space": {"train.lr": [1e-4, 1e30, 0.03], "objective.diversity": [0.5]}, "seeds": 2}
+}
+
+
+def examples(test_sign=1):
+    rng, parts = np.random.default_rng(0), {}
+    for split in ("train", "validation", "test"):
+        inputs = rng.normal(size=(128, 4)).astype(np.float32)
+        parts[split] = inputs, (test_sign if split == "test" else 1) * inputs.sum(axis=1)
+    return parts
+
+
+def wait_until_all_is_free():
+    import ray
+
+    def held():
+        free = ray.available_resources()
+        return {
+            k: v
+            for k, v in ray.cluster_resources().items()
+            if k in ("CPU", "memory") and free.get(k) != v
+        }
+
+    deadline = time.monotonic() + 30
+    while held() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert not held()
+    assert {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"}
+
+
+@pytest.fixture(scope="module")
+def grid(ray_cluster, tmp_path_factory):
+    return ensemblage.sweep(GRID, data=examples(), out=tmp_path_factory.mktemp("grid"), quiet=True)
+
+
+def test_a_diverging_trial_is_recorded_and_the_sweep_goes_on(grid):
+    trials = pd.read_parquet(f"{grid.folder}/trials.parquet")
+    diverged = trials["train.lr"] == 1e30
+    assert list(trials.status[diverged]) == ["failed"] * 2
+    assert trials.error[diverged].str.contains("NaN or infinite").all()
+    assert list(trials.status[~diverged]) == ["finished"] * 6
+
+
+def test_the_control_is_run_although_the_space_omits_it(grid):
+    controls = grid.analysis.trials_table().query("`objective.diversity` == 0")
+    assert list(controls["train.lr"]) == [0.03] * 2
+    assert list(controls.epochs) == [4] * 2
+
+
+def test_actors_are_reused_and_then_freed(grid):
+    names = grid.analysis.trials_table().trial
+    records = [json.load(open(f"{grid.folder}/trials/{name}/run.json")) for name in names[:4]]
+    assert len({record["workers"][0]["pid"] for record in records}) <= os.cpu_count()
+    wait_until_all_is_free()
+
+
+def test_best_yaml_trains_the_winner_again_and_predict_uses_it(grid, tmp_path):
+    data = examples()
+    again = ensemblage.train(f"{grid.folder}/best.yaml", data=data, out=tmp_path / "a", quiet=True)
+    stored, repeated = (
+        read_predictions(f"{folder}/predictions/test.parquet").outputs()
+        for folder in (f"{grid.folder}/best", again.folder)
+    )
+    np.testing.assert_array_equal(stored, repeated)
+    predicted = ensemblage.predict(grid, data["test"][0])
+    np.testing.assert_allclose(predicted.iloc[:, 0], stored.mean(axis=0)[:, 0], atol=1e-5)
+
+
+def test_changing_the_test_labels_cannot_change_the_winner(grid, tmp_path):
+    flipped = ensemblage.sweep(GRID, data=examples(test_sign=-1), out=tmp_path, quiet=True).analysis
+    points = flipped.points_table().set_index("point")
+    assert points["train.lr"][points.test_loss.idxmin()] == 1e-4  # Test now prefers the worst.
+    assert (flipped.winner, flipped.best_trial) == (grid.analysis.winner, grid.analysis.best_trial)
+
+
+def test_a_resume_refuses_another_space(grid):
+    other = {"sweep.space.train.lr": [0.1]}
+    with pytest.raises(ValueError, match="Cannot resume: the sweep's space"):
+        ensemblage.sweep(GRID, other, data=examples(), out=grid.folder, resume=True, quiet=True)
+
+
+def test_a_two_worker_trial_stopped_by_asha_frees_all_it_held(ray_cluster, tmp_path):
+    space = {"objective.diversity": [0, -1000]}
+    sweep = {"space": space, "asha": True, "grace": 2, "concurrency": 1}
+    overrides = {"sweep": sweep, "cluster.workers": 2, "train.lr": 0.03}
+
+    result = ensemblage.sweep(SMALL, overrides, data=examples(), out=tmp_path, quiet=True)
+
+    trials = result.analysis.trials_table()
+    assert (list(trials.status), list(trials.epochs)) == (["finished", "stopped"], [4, 2])
+    assert trials.test_loss.notna().all()
+    stopped = json.loads((tmp_path / "trials/p001-s0/run.json").read_text())
+    assert len({worker["pid"] for worker in stopped["workers"]}) == 2
+    assert stopped["server"]
+    wait_until_all_is_free()
