@@ -19,10 +19,11 @@ def over_seeds(values: Sequence[float]) -> dict[str, Any]:
 def paired(losses: np.ndarray, reference: np.ndarray) -> dict[str, Any]:
     """Mean of losses - reference, with an interval for new seeds and new examples alike.
 
-    Seeds and examples are crossed random effects, so the mean's variance is
-    (MS_examples + MS_seeds - MS_residual) / (S N), in mean squares of the differences. Each of
-    the two parts gets its own Student quantile: pooling their degrees of freedom would cover too
-    rarely with two or three seeds. With one seed, only the examples' part can be estimated.
+    Seeds and examples are crossed random effects, so the mean's variance is the variance of the
+    seeds' means over S, plus what the examples do to all seeds alike, over N. Each part gets its
+    own Student quantile: pooling their degrees of freedom would cover too rarely with a few
+    seeds. The interval is never narrower than that over the examples alone, which is all that
+    one seed can give.
 
     Args:
         losses: [S, N] per seed and example.
@@ -39,7 +40,9 @@ def paired(losses: np.ndarray, reference: np.ndarray) -> dict[str, Any]:
     if seeds > 1:
         residuals = gaps - by_seed[:, None] - by_example + mean
         shared = np.square(residuals).sum() / ((seeds - 1) * (examples - 1)) / examples
-        squared_margin += _student(seeds) ** 2 * max(0, by_seed.var(ddof=1) - shared) / seeds
+        # The residual is in both parts, and counts once.
+        of_seeds = _student(seeds) ** 2 * by_seed.var(ddof=1)
+        squared_margin += max(0, of_seeds - _student(examples) ** 2 * shared) / seeds
     margin = float(np.sqrt(squared_margin))
     return result | {"interval": [mean - margin, mean + margin]}
 

@@ -13,7 +13,7 @@ from analysis.wording import LOSS_NAMES, counted, number, percent, printable
 _MOST_ROWS = 100
 
 
-def report_page(facts: Facts) -> str:
+def report_page(facts: Facts, config: str) -> str:
     sections = [
         Section(
             "Joint against independent training",
@@ -44,6 +44,7 @@ def report_page(facts: Facts) -> str:
         verdict=[(question, facts["verdict"][key]) for key, question in QUESTIONS.items()],
         warnings=[warning["message"] for warning in facts["warnings"]],
         sections=sections,
+        config=config,
     )
 
 

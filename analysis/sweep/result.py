@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 class SweepAnalysis(Analysis):
     """The results. Each key of `to_dict()` is also an attribute, such as `result.verdict`."""
 
-    def __init__(self, facts: Facts) -> None:
-        super().__init__(facts, [], {})
+    def __init__(self, facts: Facts, config: str) -> None:
+        super().__init__(facts, [], {"config": config})
 
     def trials_table(self) -> "pd.DataFrame":
         """A row per trial, as in trials.parquet."""
@@ -38,7 +38,7 @@ class SweepAnalysis(Analysis):
     def write_report(self, path: str | os.PathLike[str]) -> Path:
         from analysis.sweep.report import report_page  # Matplotlib is slow to import.
 
-        return write_text(path, report_page(self._facts))
+        return write_text(path, report_page(self._facts, self._run["config"]))
 
     def save(self, folder: Path) -> None:
         self.write_json(folder / SWEEP_FILE)
@@ -61,7 +61,9 @@ class SweepAnalysis(Analysis):
 
 def analyze_sweep(folder: Path, options: Options, concluding: bool = False) -> SweepAnalysis:
     """`concluding`: the sweep has ended, and only waits for this analysis to say so."""
-    facts = gather(read_sweep(folder)) | ({"status": "finished"} if concluding else {})
+    facts = gather(read_sweep(folder))
+    if concluding:
+        facts["status"] = "finished"
     best = analyze_source(
         open_run(folder / "trials" / facts["best_trial"], facts["split"]), options
     )
@@ -73,7 +75,8 @@ def analyze_sweep(folder: Path, options: Options, concluding: bool = False) -> S
     facts["verdict"] = verdict(facts, risk)
     facts["warnings"] = find_warnings(facts)
     facts["warnings"] += [each for each in best.warnings if each["code"] == "training_data"]
-    return SweepAnalysis(facts)
+    config = folder / "config.yaml"
+    return SweepAnalysis(facts, config.read_text("utf-8", "replace") if config.is_file() else "")
 
 
 def write_table(path: Path, rows: list[dict[str, Any]]) -> None:

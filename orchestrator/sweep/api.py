@@ -6,11 +6,9 @@ import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from analysis.sweep.stored import check_format
-from members import references
 from orchestrator.cluster.resources import live_nodes, this_machine
 from orchestrator.cluster.session import is_embedded, ray_session, started_here
 from orchestrator.config import Config
@@ -24,7 +22,7 @@ from orchestrator.sweep.agenda import Agenda
 from orchestrator.sweep.board import Board
 from orchestrator.sweep.ledger import Ledger
 from orchestrator.sweep.placement import Placement
-from orchestrator.sweep.space import DEFAULT_SPACE, Space
+from orchestrator.sweep.space import DEFAULT_SPACE, Space, anchored
 from orchestrator.tracking.destination import find_destination
 from orchestrator.tracking.tracker import tracked
 from orchestrator.train import Result, default_name, load_and_tell, prepare, telling_how_to_resume
@@ -98,11 +96,7 @@ def sweep(
 
 def plan(config: Config) -> tuple[Config, Space]:
     """The config, independent of the working folder, and its checked space."""
-    config = config.model_copy(deep=True)
-    config.data = config.data.absolute()
-    for kind in config.ensemble.members or [config.ensemble]:
-        kind.model = references.absolute(kind.model)
-        kind.weights = kind.weights and str(Path(kind.weights).expanduser().resolve())
+    config = anchored(config)
     config.sweep.space = config.sweep.space or DEFAULT_SPACE
     if config.sweep.strategy == "optuna" and importlib.util.find_spec("optuna") is None:
         raise ConfigError("sweep.search=optuna needs Optuna: pip install 'ensemblage[optuna]'")

@@ -12,6 +12,7 @@ from orchestrator.config_files import dump_config
 from orchestrator.errors import RunError
 from orchestrator.run_folder import write_whole
 from orchestrator.sweep.ledger import Ledger
+from orchestrator.sweep.space import anchored
 
 
 def conclude(ledger: Ledger) -> SweepAnalysis:
@@ -27,7 +28,7 @@ def conclude(ledger: Ledger) -> SweepAnalysis:
     analysis = analyze_sweep(path, Options(), concluding=True)
     analysis.save(path)
     best = next(trial for trial in ledger if trial.name == analysis.best_trial)
-    config = dump_config(ledger.space.config_at(best.settings, best.seed)).encode()
+    config = dump_config(anchored(ledger.space.config_at(best.settings, best.seed))).encode()
     write_whole(path / "best.yaml", config)
 
     partial = path / ".best.partial"

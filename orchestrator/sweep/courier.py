@@ -53,7 +53,7 @@ class Courier:
         self._sent = stamps
 
     def _at_home(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        task: Any = ray.remote(num_cpus=0, scheduling_strategy=self._there)(function)
+        task: Any = ray.remote(function).options(num_cpus=0, scheduling_strategy=self._there)
         try:
             return ray.get(task.remote(*arguments), timeout=self._timeout)
         except ray.exceptions.RayError as error:

@@ -2,11 +2,14 @@
 
 import os
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from members import references
 from orchestrator.config import Config
+from orchestrator.sweep.space import model_sections
 
 
 @dataclass
@@ -14,21 +17,24 @@ class Luggage:
     working_folder: str = field(default_factory=os.getcwd)
     folders: list[str] = field(default_factory=list)
     files: dict[str, bytes] = field(default_factory=dict)
-    objects: dict[str, object] = field(default_factory=dict)
+    unfiled: dict[str, Callable[..., Any]] = field(default_factory=dict)
+    """Models that a notebook or script defined, by name."""
+    packed: set[tuple[str, str | None]] = field(default_factory=set)
 
     def pack(self, config: Config) -> bool:
-        """Adds what a resolved config needs, and tells whether any of it is new."""
-        before = len(self.files), len(self.objects)
-        kinds = config.ensemble.kinds()
-        paths = [str(module.__file__) for module in references.user_modules()]
-        for path in paths + [kind.weights for kind in kinds if kind.weights]:
-            if path not in self.files:
+        """Adds the models of a resolved config, and tells whether any of them is new."""
+        new = {(kind.model, kind.weights) for kind in config.ensemble.kinds()} - self.packed
+        for model, weights in new:
+            place, _, name = model.rpartition(":")
+            if references.is_reference(model):
+                factory = references.resolve(model)
+                self.unfiled |= {name: factory} if place == references.LOCAL else {}
+            paths = [str(module.__file__) for module in references.user_modules()]
+            for path in {*paths, *filter(None, [weights])} - self.files.keys():
                 self.files[path] = Path(path).read_bytes()
-        for kind in kinds:
-            if kind.model.startswith(f"{references.LOCAL}:"):
-                self.objects[kind.model] = references.resolve(kind.model)
+        self.packed |= new
         self.folders = references.user_folders()
-        return before != (len(self.files), len(self.objects))
+        return bool(new)
 
 
 class Locker:
@@ -50,11 +56,10 @@ class Locker:
             os.chdir(root + luggage.working_folder)
         for folder in luggage.folders:
             references.search_in(root + folder)
-        for reference, function in luggage.objects.items():
-            assert callable(function)
-            references.register(function, reference.rpartition(":")[2])
+        for name, factory in luggage.unfiled.items():
+            references.register(factory, name)
         config = config.model_copy(deep=True)
-        for kind in config.ensemble.members or [config.ensemble]:
+        for kind in model_sections(config):
             if kind.model.rpartition(":")[0].endswith(".py"):
                 kind.model = root + kind.model
             kind.weights = kind.weights and root + kind.weights

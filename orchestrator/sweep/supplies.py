@@ -6,12 +6,13 @@ import numpy as np
 
 from analysis.sweep.labels import describe
 from analysis.sweep.stored import DIVERSITY, L2, MEASURE, SIZE
+from members.building import default_model
 from members.data.base import Data
 from members.data.loading import load_data
 from members.errors import InputError
 from orchestrator.config import Config
 from orchestrator.errors import ConfigError
-from orchestrator.sweep.space import Space
+from orchestrator.sweep.space import Space, anchored, model_sections
 from orchestrator.training.job import plan_job
 
 # No value of these that the schema accepts can make a model or the data unusable.
@@ -33,7 +34,8 @@ class Supplies:
         }
         for point in list(distinct.values())[:_MOST_CHECKS]:
             try:
-                self.resolved(space.config_at(point))
+                trial = space.config_at(point)
+                plan_job(trial, self.data(trial))
             except (ConfigError, InputError) as error:
                 raise ConfigError(f"At {describe(point, space.keys)}: {error}") from None
 
@@ -45,9 +47,14 @@ class Supplies:
                 first = self._first.splits[name]
                 same_rows = np.array_equal(split.rows, first.rows)
                 if not (same_rows and np.array_equal(split.targets, first.targets)):
-                    raise ConfigError(f"the {name} examples change, but all trials share a split.")
+                    raise InputError(f"The {name} examples change, but all trials share one split.")
             self._loaded[key] = data
         return self._loaded[key]
 
     def resolved(self, config: Config) -> Config:
-        return plan_job(config, self.data(config))[1]
+        """With its models named as a run's own config.yaml names them."""
+        config = anchored(config)
+        for kind in model_sections(config):
+            if kind.model == "auto":
+                kind.model = default_model(self.data(config).info)
+        return config

@@ -16,7 +16,7 @@ from ray import tune
 from orchestrator.cluster.shipping import Parcel
 from orchestrator.config import Config
 from orchestrator.errors import DivergedError, RunError
-from orchestrator.interrupts import Interrupts
+from orchestrator.interrupts import Interrupted, Interrupts
 from orchestrator.progress import Reporter
 from orchestrator.run_folder import RunFolder
 from orchestrator.sweep.courier import trial_folder
@@ -109,7 +109,7 @@ class TrialActor(tune.Trainable):
             with trial_folder(order.folder, order.driver_node, max(timeout, 180)) as folder:
                 config = self._locker.unpack(order.luggage.open(), order.config)
                 self._train_or_record(replace(order, config=config), folder)
-        except (DivergedError, KeyboardInterrupt):
+        except (DivergedError, Interrupted):
             self._events.put("done")
         except BaseException as error:
             self._events.put(error)

@@ -18,12 +18,12 @@ from members.errors import InputError
 from orchestrator.cluster.resources import live_nodes
 from orchestrator.cluster.session import environment
 from orchestrator.cluster.shipping import Parcel, ship
-from orchestrator.errors import ConfigError, RunError
+from orchestrator.errors import RunError
 from orchestrator.interrupts import Interrupts
 from orchestrator.sweep.agenda import Agenda
 from orchestrator.sweep.board import Board
 from orchestrator.sweep.halving import Halving
-from orchestrator.sweep.ledger import Ledger, Trial
+from orchestrator.sweep.ledger import ENDED, Ledger, Trial
 from orchestrator.sweep.luggage import Luggage
 from orchestrator.sweep.placement import Placement, Shape
 from orchestrator.sweep.supplies import Supplies
@@ -138,7 +138,7 @@ class Dispatcher(tune.Callback):
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
         ours = self._active[trial.trial_id]
-        if ours.folder.record()["status"] == "running":
+        if ours.folder.record()["status"] not in ENDED:
             ours.deaths += 1
             cause = _cause(trial.get_error())
             if ours.deaths > self._cluster.restarts:
@@ -174,14 +174,14 @@ class Dispatcher(tune.Callback):
         config = self._shape.applied(self._space.config_at(trial.settings, trial.seed))
         try:
             data, config = self._supplies.data(config), self._supplies.resolved(config)
-        except (ConfigError, InputError) as error:
+            # Shipped without the user's folders, which are searched only once it is unpacked.
+            if self._luggage.pack(config):
+                self._parcels["luggage"] = Parcel(ship(self._luggage).reference, [])
+        except (InputError, OSError) as error:
             trial.open(config, "", self._space.keys)
             trial.fail(f"{type(error).__name__}: {error}")
             self._board.ended(trial)
             return None
-        if self._luggage.pack(config) or "luggage" not in self._parcels:
-            # Its folders are searched only once it is unpacked.
-            self._parcels["luggage"] = Parcel(ship(self._luggage).reference, [])
         if id(data) not in self._parcels:
             self._parcels[id(data)] = Parcel(ship(data).reference, [])
         trial.open(config, data.fingerprint, self._space.keys)

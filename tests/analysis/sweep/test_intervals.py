@@ -25,12 +25,13 @@ def test_repeating_a_seed_adds_no_certainty():
 
 
 @pytest.mark.parametrize("seeds", [2, 3, 5])
-@pytest.mark.parametrize("luck_of_training", [0, 0.03, 0.1, 0.3, 3])
-def test_the_interval_covers_the_true_difference(seeds, luck_of_training):
+@pytest.mark.parametrize("luck_of_training", [0, 0.1, 0.3, 0.6, 3])
+@pytest.mark.parametrize("luck_of_examples", [0, 1])
+def test_the_interval_covers_the_true_difference(seeds, luck_of_training, luck_of_examples):
     rng, repeats, covered = np.random.default_rng(seeds), 600, 0
     for _ in range(repeats):
-        gaps = luck_of_training * rng.normal(size=(seeds, 1)) + rng.normal(size=100)
-        gaps = gaps + rng.normal(size=(seeds, 100))
+        gaps = luck_of_training * rng.normal(size=(seeds, 1)) + rng.normal(size=(seeds, 100))
+        gaps += luck_of_examples * rng.normal(size=100)
         low, high = paired(gaps, np.zeros_like(gaps))["interval"]
         covered += low <= 0 <= high
     # Three standard errors of the simulation below 95%.

@@ -1,8 +1,8 @@
 """Whole sweeps, on the Ray that the tests share."""
 
 import json
-import os
 import time
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -19,7 +19,11 @@ SMALL = {
 }
 # A rate of 1e30 diverges, and the space leaves the control out.
 GRID = SMALL | {
-    "sweep": {"space": {"train.lr": [1e-4, 1e30, 0.03], "objective.diversity": [0.5]}, "seeds": 2}
+    "sweep": {
+        "space": {"train.lr": [1e-4, 1e30, 0.03], "objective.diversity": [0.5]},
+        "seeds": 2,
+        "concurrency": 2,
+    }
 }
 
 
@@ -70,8 +74,8 @@ def test_the_control_is_run_although_the_space_omits_it(grid):
 
 def test_actors_are_reused_and_then_freed(grid):
     names = grid.analysis.trials_table().trial
-    records = [json.load(open(f"{grid.folder}/trials/{name}/run.json")) for name in names[:4]]
-    assert len({record["workers"][0]["pid"] for record in records}) <= os.cpu_count()
+    records = [json.loads(Path(grid, "trials", name, "run.json").read_text()) for name in names[:6]]
+    assert len({record["workers"][0]["pid"] for record in records}) <= 2
     wait_until_all_is_free()
 
 
@@ -114,3 +118,23 @@ def test_a_two_worker_trial_stopped_by_asha_frees_all_it_held(ray_cluster, tmp_p
     assert len({worker["pid"] for worker in stopped["workers"]}) == 2
     assert stopped["server"]
     wait_until_all_is_free()
+
+
+def test_a_trial_on_another_node_keeps_its_home_folder_up_to_date(ray_cluster, tmp_path):
+    import ray
+
+    from orchestrator.run_folder import write_whole
+    from orchestrator.sweep.courier import Courier
+
+    home, away = tmp_path / "home", tmp_path / "away"
+    write_whole(home / "run.json", b"running")
+    write_whole(home / "checkpoints/step-1/manifest.json", b"old")
+    courier = Courier(home, ray.get_runtime_context().get_node_id(), timeout=120)
+
+    courier.pull(away)
+    (away / "checkpoints/step-1").rename(away / "checkpoints/step-2")
+    write_whole(away / "run.json", b"finished")
+    courier.push(away)
+
+    found = {str(f.relative_to(home)): f.read_bytes() for f in home.rglob("*") if f.is_file()}
+    assert found == {"run.json": b"finished", "checkpoints/step-2/manifest.json": b"old"}

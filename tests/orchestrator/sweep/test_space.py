@@ -75,7 +75,7 @@ def test_random_search_of_few_values_repeats_none(space_of):
         ({"train.lr": {"low": 0.1, "high": 1}}, {"search": "grid"}, "needs lists"),
         ({"ensemble.size": [2]}, {"grace": 2}, "sweep.asha"),
         (
-            dict.fromkeys(["train.epochs", "ensemble.size"], list(range(1, 200))),
+            {key: list(range(1, 200)) for key in ("train.epochs", "ensemble.size")},
             {},
             "39,601 points",
         ),
