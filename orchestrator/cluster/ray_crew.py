@@ -148,7 +148,7 @@ def ray_crews(
     def hire(recovering: bool) -> AbstractContextManager[Crew]:
         if not recovering:
             wait_for_room(cluster, needs, reporter)
-        count = room_that_is_left(cluster, needs) if recovering else cluster.workers
+        count = room_that_is_left(cluster, needs, reporter) if recovering else cluster.workers
         return _crew(job, parcel, cluster, count, needs, reporter)
 
     return hire

@@ -13,6 +13,8 @@ from orchestrator.progress import Reporter
 Resources = Mapping[str, float]
 # Long enough for Ray to hand out resources that are free, or about to be.
 _GRACE_SECONDS = 10.0
+# Long enough for Ray to notice that a node is gone, and for most clouds to replace it.
+_RECOVERY_SECONDS = 600.0
 
 
 def worker_needs(
@@ -76,16 +78,21 @@ def wait_for_room(cluster: ClusterSettings, needs: Resources, reporter: Reporter
         )
 
 
-def room_that_is_left(cluster: ClusterSettings, needs: Resources) -> int:
+def room_that_is_left(cluster: ClusterSettings, needs: Resources, reporter: Reporter) -> int:
     """How many workers can start after a failure. Ray may still count a node that is gone."""
-    deadline, count = time.monotonic() + max(cluster.wait, cluster.timeout), cluster.workers
-    while True:
-        count = max(1, min(count, capacity(needs, live_nodes())))
-        if _can_reserve(count, needs, _GRACE_SECONDS):
+    patience = max(cluster.wait, _RECOVERY_SECONDS)
+    deadline, most, told = time.monotonic() + patience, cluster.workers, False
+    while time.monotonic() < deadline:
+        fitting = capacity(needs, live_nodes())
+        if not fitting and not told:
+            reporter.note(f"Waiting up to {patience:g} s for a node with {describe(needs)}.")
+            told = True
+        count = max(1, min(most, fitting))
+        if _can_reserve(count, needs, _GRACE_SECONDS, while_it_fits=fitting > 0):
             return count
-        count = min(count - 1, capacity(needs, _free_by_node())) or cluster.workers
-        if time.monotonic() > deadline:
-            raise RunError(f"No node with {describe(needs)} is left. Pass --resume when one is.")
+        # Other jobs may have taken what was freed.
+        most = min(count - 1, capacity(needs, _free_by_node())) or cluster.workers
+    raise RunError(f"No node has {describe(needs)} left. Pass --resume when one has.")
 
 
 def describe(resources: Resources) -> str:
@@ -109,7 +116,7 @@ def _free_by_node() -> list[Resources]:
     return list(available_resources_per_node().values())
 
 
-def _can_reserve(count: int, needs: Resources, seconds: float) -> bool:
+def _can_reserve(count: int, needs: Resources, seconds: float, while_it_fits: bool = False) -> bool:
     """Ray Train would wait for ever; a trial reservation also wakes an autoscaler."""
     from ray.util import placement_group, remove_placement_group
 
@@ -118,7 +125,8 @@ def _can_reserve(count: int, needs: Resources, seconds: float) -> bool:
         deadline = time.monotonic() + seconds
         # In short waits, between which Ctrl-C gets through.
         while not group.wait(1):
-            if time.monotonic() > deadline:
+            shrunk = while_it_fits and capacity(needs, live_nodes()) < count
+            if shrunk or time.monotonic() > deadline:
                 return False
         return True
     finally:

@@ -8,7 +8,7 @@ import os
 import shlex
 import sys
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from orchestrator.errors import ConfigError
@@ -16,8 +16,8 @@ from orchestrator.jobs.user_files import PACKAGES, files_in
 from orchestrator.machine import version_of
 
 RAY_UPLOAD_LIMIT = 100 * 2**20
-CONFIG_FILE = "job.yaml"
-START_SCRIPT = "start.sh"
+ENTRYPOINT = "exec sh start.sh"
+_CONFIG_FILE = "job.yaml"
 _FINDS_DEPENDENCIES = (
     "import importlib.util as u, sys; "
     "sys.exit(not all(map(u.find_spec, ['pydantic', 'ray', 'safetensors', 'torch', 'typer'])))"
@@ -26,7 +26,7 @@ _FINDS_DEPENDENCIES = (
 _START = """\
 cd {folder} || exit 1
 for python in python python3 {own_python}; do
-  "$python" -P -c {check} 2>/dev/null && exec "$python" -P -m ensemblage "$@"
+  "$python" -P -c {check} 2>/dev/null && exec "$python" -P -m ensemblage {words}
 done
 echo "Error: No Python on the cluster's PATH has Ensemblage's dependencies." \\
   "Install them on every node, or list them under pip in --runtime-env." >&2
@@ -34,16 +34,23 @@ exit 2
 """
 
 
-def write_bundle(archive: Path, files: Mapping[Path, Path], config: str) -> str:
-    """Returns the config's path, as seen from the folder that the job runs in."""
+def write_bundle(
+    archive: Path, files: Mapping[Path, Path], words: Sequence[str], config: str | None
+) -> None:
+    """The job runs `ensemblage WORDS`, followed by the path of the config if there is one.
+
+    The words are in the archive, since Ray shows its entrypoint, passwords included, to all.
+    """
     root = Path(os.path.commonpath([Path.cwd(), *(file.parent for file in files)]))
     folder = Path("user-files", Path.cwd().relative_to(root))
+    shipped = [] if config is None else ["../" * len(folder.parts) + _CONFIG_FILE]
     start = _START.format(
+        words=shlex.join([*words, *shipped]),
         folder=shlex.quote(folder.as_posix()),
         own_python=shlex.quote(sys.executable),
         check=shlex.quote(_FINDS_DEPENDENCIES),
     )
-    texts = {START_SCRIPT: start, CONFIG_FILE: config, f"{folder.as_posix()}/": ""}
+    texts = {"start.sh": start, _CONFIG_FILE: config or "", f"{folder.as_posix()}/": ""}
     if version := version_of("ensemblage"):
         # So that the run records the version that was shipped, not one that the cluster has.
         metadata = f"Metadata-Version: 2.1\nName: ensemblage\nVersion: {version}\n"
@@ -59,7 +66,6 @@ def write_bundle(archive: Path, files: Mapping[Path, Path], config: str) -> str:
                         target.write(block)
                         _check_size(stream.tell(), theirs)
         _check_size(stream.tell(), theirs)
-    return "../" * len(folder.parts) + CONFIG_FILE
 
 
 def _our_files() -> Iterator[tuple[Path, Path]]:

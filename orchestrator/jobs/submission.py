@@ -21,7 +21,7 @@ from orchestrator.config_files import (
     without_password,
 )
 from orchestrator.errors import ConfigError
-from orchestrator.jobs.bundle import START_SCRIPT, write_bundle
+from orchestrator.jobs.bundle import ENTRYPOINT, write_bundle
 from orchestrator.jobs.client import STOP_SECONDS, JobServer
 from orchestrator.jobs.user_files import UserFiles
 from orchestrator.progress import Reporter
@@ -61,27 +61,23 @@ def submit(
     arguments = [command.config, *command.overrides]
     shown = without_password(shlex.join(command.words(arguments)))
     config = None if _is_on_the_cluster(command.config) else _read_config(command)
-    if tracking := _tracking_server(config):
-        # As a variable, since its password belongs in neither the upload nor the job's log.
-        runtime_env["env_vars"].setdefault("MLFLOW_TRACKING_URI", tracking)
-    if config is not None:
-        if config.tracking.uri and tracking:
-            runtime_env["env_vars"]["MLFLOW_TRACKING_URI"], config.tracking.uri = tracking, None
-        if config.data.cache and not Path(config.data.cache).expanduser().is_absolute():
-            config.data.cache = f"~/ensemblage/{config.data.cache}"
-        config = load_config(files.take_from(config.model_dump()))
+    own_uri, env_vars = config and config.tracking.uri, runtime_env["env_vars"]
+    if config and own_uri and _means_the_same_there(own_uri):
+        # As a variable, since a stored config holds no password.
+        env_vars["MLFLOW_TRACKING_URI"], config.tracking.uri = own_uri, None
+    elif _means_the_same_there(inherited := os.environ.get("MLFLOW_TRACKING_URI", "")):
+        env_vars.setdefault("MLFLOW_TRACKING_URI", inherited)
+    text = config and dump_config(_for_the_cluster(config, files))
     with tempfile.TemporaryDirectory() as scratch:
         archive = Path(scratch, "job.zip")
-        shipped = write_bundle(archive, files.files, dump_config(config) if config else "")
+        write_bundle(archive, files.files, command.words([] if config else arguments), text)
         server, job = JobServer(address), f"{command.name}-{secrets.token_hex(4)}"
         if config is not None:
             _warn_of_the_head(command, config, reporter)
-        words = command.words([shipped] if config else arguments)
-        entrypoint = shlex.join(["exec", "sh", START_SCRIPT, *words])
-        server.submit(job, entrypoint, runtime_env | {"working_dir": str(archive)}, shown)
+        server.submit(job, ENTRYPOINT, runtime_env | {"working_dir": str(archive)}, shown)
         size = archive.stat().st_size / 2**20
-    own = f"{len(files.files):,} of your files" if files.files else "its config"
-    reporter.note(f"Submitted job {job} to {server.shown}, with {own} ({size:.1f} MiB).")
+    own = f" with {len(files.files):,} of your files" if files.files else ""
+    reporter.note(f"Submitted job {job} to {server.shown}{own} ({size:.1f} MiB).")
     return server, job
 
 
@@ -105,9 +101,16 @@ def _read_config(command: Command) -> Config:
     return config
 
 
-def _tracking_server(config: Config | None) -> str | None:
-    uri = (config and config.tracking.uri) or os.environ.get("MLFLOW_TRACKING_URI") or ""
-    return uri if is_uri(uri) and not uri.startswith(("sqlite:", "file:")) else None
+def _means_the_same_there(uri: str) -> bool:
+    """True of a tracking server, but not of a file on this machine."""
+    return uri.lower() == "none" or (is_uri(uri) and not uri.startswith(("sqlite:", "file:")))
+
+
+def _for_the_cluster(config: Config, files: UserFiles) -> Config:
+    tree = files.take_from(config.model_dump())
+    if config.data.cache and not Path(config.data.cache).expanduser().is_absolute():
+        tree["data"]["cache"] = f"~/ensemblage/{config.data.cache}"
+    return load_config(tree)
 
 
 def _warn_of_the_head(command: Command, config: Config, reporter: Reporter) -> None:

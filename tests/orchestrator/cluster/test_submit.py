@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from orchestrator.cli import app
 from orchestrator.config_files import dump_config, load_config
-from orchestrator.jobs.bundle import write_bundle
+from orchestrator.jobs.bundle import ENTRYPOINT, write_bundle
 from orchestrator.jobs.user_files import UserFiles
 from tests.orchestrator.cluster.servers import free_port
 
@@ -90,12 +90,12 @@ def test_bundle_runs_the_shipped_packages_among_the_users_files(here, tmp_path):
     files.add(tmp_path / "my project" / "analysis.py", "--include")
     archives = [tmp_path / "1.zip", tmp_path / "2.zip"]
     for archive in archives:
-        shipped = write_bundle(archive, files.files, dump_config(config))
+        write_bundle(archive, files.files, ["--version"], dump_config(config))
     zipfile.ZipFile(archives[0]).extractall(job := tmp_path / "job")
     (job / "orchestrator" / "machine.py").write_text("def version_of(_): return 'as shipped'")
 
     result = subprocess.run(
-        ["sh", "start.sh", "--version"],
+        ["sh", "-c", ENTRYPOINT],
         cwd=job,
         env=os.environ | {"PYTHONPATH": str(job)},
         capture_output=True,
@@ -104,7 +104,7 @@ def test_bundle_runs_the_shipped_packages_among_the_users_files(here, tmp_path):
 
     assert result.stdout == "ensemblage as shipped\n", result.stderr
     inside = job / "user-files" / "my project"
-    assert (inside / load_config(inside / shipped).data.source).exists()
+    assert (inside / load_config(job / "job.yaml").data.source).exists()
     assert archives[0].read_bytes() == archives[1].read_bytes()
 
 

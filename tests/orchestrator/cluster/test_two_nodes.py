@@ -53,7 +53,7 @@ def test_job_trains_on_both_nodes_and_leaves_its_results_in_s3(submitted, undist
     np.testing.assert_allclose(submitted.outputs(), undisturbed, atol=1e-5, rtol=0)
     assert f"epoch {EPOCHS}/{EPOCHS}" in submitted.result.stdout
     assert "MLflow run" in submitted.result.stdout, submitted.result.stdout
-    assert "s3cret" not in submitted.result.stderr + submitted.result.stdout.partition("\n")[2]
+    assert "s3cret" not in submitted.result.stderr + submitted.result.stdout
     assert submitted.result.stderr.endswith("succeeded.\n")
 
 
@@ -71,11 +71,36 @@ def test_client_finds_and_analyses_the_job_in_mlflow(submitted, mlflow):
     assert json.loads(result.stdout)["losses"] == stored["losses"]
 
 
+def test_submitted_sweep_uses_both_nodes_and_logs_each_trial(
+    two_nodes, project, mlflow_server, mlflow, undisturbed
+):
+    # Whichever trial starts first waits for the other, so that it cannot take both.
+    project.plan(1, "meet", other=str(project.faults / "2.fired"))
+    project.plan(2, "meet", other=str(project.faults / "1.fired"))
+    space = "sweep.space={objective.diversity: [0, 0.5]}"
+    options = "cluster.cpus_per_worker=2", f"tracking.uri={mlflow_server}", "checkpoint.every=999"
+    sweep = "sweep", "config.yaml", space, *options, "--out", project.folder / "sweep"
+
+    result = project.run("submit", "--address", two_nodes.url, "--", *sweep)
+
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert {project.fired(step)["node"] for step in (1, 2)} == {HEAD, SECOND}
+    parent = project.record("sweep")["mlflow"]
+    query = f"tags.mlflow.parentRunId = '{parent['run_id']}'"
+    trials = mlflow.search_runs([parent["experiment_id"]], query)
+    assert sorted(trial.data.params["objective.diversity"] for trial in trials) == ["0.0", "0.5"]
+    for trial in trials:
+        assert trial.info.status == "FINISHED"
+        assert len(mlflow.list_artifacts(trial.info.run_id, "predictions")) == 3
+    outputs = [project.outputs(trial) for trial in (project.folder / "sweep" / "trials").iterdir()]
+    assert any(np.allclose(own, undisturbed, atol=1e-5, rtol=0) for own in outputs)
+
+
 def test_detached_job_is_stopped_at_a_checkpoint_and_resumed_by_a_plain_ray_job(
     two_nodes, project, mlflow_server, mlflow, undisturbed
 ):
     project.env |= {"MLFLOW_TRACKING_URI": mlflow_server, "RAY_ADDRESS": two_nodes.url}
-    project.plan(12, "wait_for", name="SIGTERM")
+    project.plan(12, "await_signal", name="SIGTERM")
     train = "train", "config.yaml", "checkpoint.every=999", "--out", project.folder / "run"
     job = project.run("submit", "--detach", "--", *train).stdout.strip()
     wait_until(lambda: project.fired(12), "the job to reach its step")

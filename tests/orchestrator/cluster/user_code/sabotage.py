@@ -6,6 +6,7 @@ import resource
 import signal
 import sys
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,7 +20,9 @@ def suffer(plan):
     except FileNotFoundError:
         return
     fault = json.loads(fired.read_text())
-    fired.write_text(json.dumps(fault | {"pid": os.getpid()}))
+    ray = sys.modules.get("ray")
+    node = ray.util.get_node_ip_address() if ray and ray.is_initialized() else None
+    fired.write_text(json.dumps(fault | {"pid": os.getpid(), "node": node}))
     _FAULTS[fault.pop("kind")](**fault)
 
 
@@ -36,13 +39,19 @@ def _kill_tree(root):
             process.kill()
 
 
-def _wait_for(name):
+def _await_signal(name):
     """Holds training until the signal comes, and then passes it on to the product's handler."""
     came = threading.Event()
     handler = signal.signal(signal.Signals[name], lambda *_: came.set())
     came.wait(120)
     signal.signal(signal.Signals[name], handler)
     _signal(name)
+
+
+def _meet(other):
+    deadline = time.monotonic() + 120
+    while not os.path.exists(other) and time.monotonic() < deadline:
+        time.sleep(0.05)
 
 
 def _die_opening(file):
@@ -64,7 +73,8 @@ def _raise():
 _FAULTS = {
     "signal": _signal,
     "kill_tree": _kill_tree,
-    "wait_for": _wait_for,
+    "await_signal": _await_signal,
+    "meet": _meet,
     "die_opening": _die_opening,
     "limit_files": _limit_files,
     "raise": _raise,
