@@ -1,3 +1,4 @@
+import io
 import sys
 from pathlib import Path
 
@@ -8,6 +9,9 @@ def main() -> None:
     if here != home:
         first = [entry for entry in sys.path if Path(entry).resolve() != here]
         sys.path[:] = first + [entry for entry in sys.path if entry not in first]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A label that the terminal's encoding lacks must not cost a finished run its table.
+        sys.stdout.reconfigure(errors="backslashreplace")
     from orchestrator.cli import app
 
     app(prog_name="ensemblage")

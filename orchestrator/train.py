@@ -72,6 +72,8 @@ def train(
     reporter = Reporter() if quiet else ConsoleReporter()
     interrupts = Interrupts()
     with interrupts.handled(), open_folder(place, resume, name=default_name(settings)) as folder:
+        if "sweep" in folder.record():
+            raise ConfigError(f"{folder.location} holds a sweep. Use ensemblage sweep.")
         from analysis import analyze
         from analysis.runs import analyze_run
         from analysis.sources.source import stored_splits

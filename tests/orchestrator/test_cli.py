@@ -30,12 +30,15 @@ def invoke(tmp_path, monkeypatch):
         ("quickstart --out taken", "already holds a run"),
         ("quickstart --out .", "not empty"),
         ("quickstart --resume", "needs --out"),
+        ("quickstart --out taken --resume", "holds a sweep"),
     ],
 )
 def test_bad_input_gets_one_line_and_changes_nothing(invoke, tmp_path, words, cause):
     (tmp_path / "table.csv").write_text("a,price\n" + "".join(f"{n},{n}.5\n" for n in range(50)))
     (tmp_path / "taken").mkdir()
     (tmp_path / "taken/config.yaml").write_text("mine")
+    (tmp_path / "taken/run.json").write_text('{"format": 1, "sweep": {}}')
+    (tmp_path / "taken/.lock").touch()
     before = {file for file in tmp_path.rglob("*") if file.is_file()}
     result = invoke("train", *words.split())
     assert (result.exit_code, result.stdout) == (2, "")
@@ -76,8 +79,10 @@ def run_without(modules, words, folder):
     )
 
 
-def test_training_in_one_process_needs_neither_ray_nor_mlflow(tmp_path):
-    done = run_without(["ray", "mlflow"], ["train", *QUICK, "tracking.uri=none"], tmp_path)
+def test_one_process_needs_neither_ray_nor_mlflow_nor_unicode(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    words = ["train", *QUICK, "tracking.uri=none", "--out", "größe"]
+    done = run_without(["ray", "mlflow"], words, tmp_path)
     assert done.returncode == 0, done.stderr
     assert "squared" in done.stdout
 
