@@ -91,7 +91,9 @@ def _unwrapped(text: str) -> str:
 
 
 def _empty_rows(text: str, lines: np.ndarray, separator: str) -> int:
-    """Those between rows of data, given the lines of `text` that these start on, from 0."""
+    """Those below the first row of data, given the lines that the rows start on, from 0."""
+    text = text.rstrip("\n")
+    lines = np.append(lines, text.count("\n") + 1)
     after_gap = np.flatnonzero(np.diff(lines) > 1)
     if len(after_gap) == 0:
         return 0

@@ -5,11 +5,13 @@ import io
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import torch
 
 from members.data.encoder import digest_each
 from members.errors import InputError
@@ -36,6 +38,7 @@ Shape = tuple[int, int, int]
 
 _GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F")
 _ORIENTATION = 0x0112
+_WORTH_THREADS = 96 * 96
 
 
 class Images(ABC):
@@ -62,11 +65,20 @@ class Images(ABC):
 
         channels, height, width = shape
         pixels = np.empty((len(rows), height, width, channels), dtype=np.uint8)
-        for place, row in enumerate(rows):
-            image = _eight_bit(self._upright(row), "L" if channels == 1 else "RGB")
+
+        def fill(place: int) -> None:
+            image = _eight_bit(self._upright(rows[place]), "L" if channels == 1 else "RGB")
             if image.size != (width, height):
                 image = image.resize((width, height), Image.Resampling.BILINEAR)
             pixels[place] = np.frombuffer(image.tobytes(), np.uint8).reshape(height, width, -1)
+
+        # Pillow releases the interpreter's lock, which pays for all but small images.
+        if height * width >= _WORTH_THREADS and (threads := torch.get_num_threads()) > 1:
+            with ThreadPoolExecutor(threads) as pool:
+                list(pool.map(fill, range(len(rows))))
+        else:
+            for place in range(len(rows)):
+                fill(place)
         return pixels
 
     def _upright(self, row: int) -> Any:

@@ -40,7 +40,7 @@ class Table:
     """Each row's line, if it came from a text file."""
     separator: str | None = None
     empty_rows: int = 0
-    """Those that a text file had between its rows."""
+    """Those that a text file had among or below its rows."""
     empty_last_columns: int = 0
     """Those that a file without a header had on its right, which may be blanks or nothing."""
     missing: Sequence[str] | None = None

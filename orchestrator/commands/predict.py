@@ -43,7 +43,7 @@ def predict(
     from orchestrator.prediction import fetching, writing
     from orchestrator.progress import ConsoleReporter
 
-    writing.check_destination(out, run, inputs)
+    writing.check_destination(out, inputs)
     if not fetching.is_remote(run):
         fetching.find_run(run)  # Answers before the slow import of torch.
 

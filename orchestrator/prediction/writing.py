@@ -13,11 +13,12 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t", ".parquet": None}
+_SWEEP_TABLES = ("points.parquet", "trials.parquet")
 _FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@\uff0b\uff0d\uff1d\uff20]")
 _NUMBER = re.compile(r"[-+](\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 
 
-def check_destination(out: Path, run: str, inputs: str) -> None:
+def check_destination(out: Path, inputs: str) -> None:
     """Refuses a file that cannot be written, or whose loss the user would regret."""
     if out.suffix.lower() not in _SEPARATORS:
         raise InputError(f"--out {out} must end in .csv, .tsv or .parquet.")
@@ -26,8 +27,9 @@ def check_destination(out: Path, run: str, inputs: str) -> None:
     if out.exists() and os.path.exists(inputs) and out.samefile(inputs):
         raise InputError(f"--out {out} would overwrite the input. Choose another name.")
     place = out.resolve()
-    stored = place.parent.name == "predictions" and (place.parents[1] / "run.json").exists()
-    if out.exists() and (stored or place == Path(run, "trials.parquet").resolve()):
+    of_run = place.parent.name == "predictions" and (place.parents[1] / "run.json").exists()
+    of_sweep = place.name in _SWEEP_TABLES and place.with_name("run.json").exists()
+    if out.exists() and (of_run or of_sweep):
         raise InputError(f"--out {out} would overwrite a run's own results. Choose another name.")
 
 

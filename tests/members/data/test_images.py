@@ -70,6 +70,15 @@ def test_lazy_images_equal_those_in_memory(load, folder, batch):
     assert batch(shipped, 7).equal(batch(eager.splits["train"], 7))
 
 
+def test_threads_decode_the_same_pixels(load, folder, batch, monkeypatch):
+    train = load(folder, image_size=100, memory_gb=0).splits["train"]
+    found = []
+    for threads in (1, 3):
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        found.append(batch(train))
+    assert found[0].equal(found[1])
+
+
 def test_decoded_images_are_cached_by_content(load, folder, batch, cache, monkeypatch):
     monkeypatch.setattr(image_encoder, "_WORTH_CACHING", 1)
     first, second = (batch(load(folder, scaling="none", **WHOLE).splits["train"]) for _ in "12")

@@ -83,10 +83,10 @@ def test_declared_separator_is_remembered_but_not_required(
 
 
 def test_skipped_empty_rows_are_reported(data, tmp_path):
-    text = 'age,income,city,change\n1,2,"Os\n\nlo",3\n1,2,Oslo,3\n,,,\n\n1,2,Oslo,3\n\n'
+    text = 'age,income,city,change\n1,2,"Os\n\nlo",3\n1,2,Oslo,3\n,,,\n\n1,2,Oslo,3\n,,,\n\n'
     (tmp_path / "new.csv").write_text(text)
     prepared = reloaded(data).prepare(tmp_path / "new.csv")
-    assert len(prepared.split) == 3 and "skipped 2 empty rows" in prepared.warnings[0]
+    assert len(prepared.split) == 3 and "skipped 3 empty rows" in prepared.warnings[0]
 
 
 def test_missing_column_is_named(data, people):
