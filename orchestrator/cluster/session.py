@@ -67,7 +67,7 @@ def ray_session(cluster: ClusterSettings, verbose: bool = False) -> Iterator[Non
         if not verbose:
             warnings.filterwarnings("ignore", module=r"ray(\.|$)")
         if is_embedded(cluster):
-            with _embedded(verbose):
+            with _embedded(verbose), _notices_sifted(verbose):
                 yield
             return
         import ray
@@ -87,7 +87,8 @@ def ray_session(cluster: ClusterSettings, verbose: bool = False) -> Iterator[Non
             cause = " ".join(str(error).split())[:300]
             raise ConfigError(f"Cannot join the Ray cluster at {address}: {cause}") from None
         try:
-            yield
+            with _notices_sifted(verbose):
+                yield
         finally:
             ray.shutdown()
 
@@ -165,6 +166,23 @@ def _init(verbose: bool, **options: object) -> None:
     # Ray installs a handler that would exit before the last checkpoint is written.
     if threading.current_thread() is threading.main_thread() and handler is not None:
         signal.signal(signal.SIGTERM, handler)
+
+
+@contextmanager
+def _notices_sifted(verbose: bool) -> Iterator[None]:
+    """Ray prints a paragraph to stdout for each process that dies, which our own line says too."""
+    from ray._private import worker
+
+    def sift(data: Mapping[str, Any], ignore_prefix: bool) -> None:
+        if any("memory pressure" in line for line in data["lines"]):
+            print("Warning: Ray killed a process, as its node ran out of memory.", file=sys.stderr)
+
+    usual = worker.print_to_stdstream
+    worker.print_to_stdstream = usual if verbose else sift
+    try:
+        yield
+    finally:
+        worker.print_to_stdstream = usual
 
 
 def _let_neighbours_unpack() -> None:

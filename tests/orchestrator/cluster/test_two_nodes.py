@@ -159,6 +159,7 @@ def test_killed_worker_server_and_driver_change_no_bit(two_nodes, project, submi
 
     assert killed.returncode == -signal.SIGKILL, killed.stderr
     assert all(map(project.fired, (8, 13, 23)))
+    assert killed.stdout == ""
     assert re.search(rf"Worker . \(process {project.fired(8)['pid']} on .*\) died", killed.stderr)
     assert "The parameter server died" in killed.stderr
     assert re.findall(r"Continuing from step (\d+)", killed.stderr) == ["5", "10"]
