@@ -3,6 +3,8 @@
 import dataclasses
 import json
 import shutil
+import sys
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -101,6 +103,7 @@ class TrainedEnsemble:
                 cause = " ".join(str(error).split())[:200]
                 raise InputError(f"{file} does not load into {member['name']}: {cause}") from None
             modules.append(module.eval())
+        _warn_of_other_code(folder)
         names = [member["name"] for member in description["members"]]
         return cls(info, Preprocessor.from_json(description["preprocessor"]), names, modules)
 
@@ -112,6 +115,21 @@ class TrainedEnsemble:
         ]
         outputs = Objective(self.info.task).outputs(torch.stack(raw))
         return in_own_units(outputs.cpu().numpy(), self.info)
+
+
+def _warn_of_other_code(folder: Path) -> None:
+    """Python imports a module once, so one of the same name wins over the stored copy."""
+    for stored in folder.glob("code/*/**/*.py"):
+        parts = stored.relative_to(folder).with_suffix("").parts[2:]
+        module = sys.modules.get(".".join(parts).removesuffix(".__init__"))
+        used = Path(getattr(module, "__file__", None) or stored)
+        is_users = module in references.user_modules() and used.is_file()
+        if is_users and used.read_bytes() != stored.read_bytes():
+            warnings.warn(
+                f"{used} is in use, and differs from the copy that the run was trained with, "
+                f"{stored}. Predictions may differ too.",
+                stacklevel=2,
+            )
 
 
 def _read_description(folder: Path) -> dict[str, Any]:

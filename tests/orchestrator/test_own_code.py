@@ -1,6 +1,11 @@
 """A user's model and Dataset, from files outside the project."""
 
+import sys
+
 import numpy as np
+import pytest
+
+import ensemblage
 
 LAYERS = """
 from torch import nn
@@ -54,3 +59,14 @@ def test_own_model_and_dataset_train_with_a_built_in_on_two_workers(
     assert there.history()[-1]["validation"]["accuracy"] > 0.8
     # Equal only if both workers drew the same noise for each batch.
     np.testing.assert_allclose(outputs(there), outputs(here), atol=1e-5, rtol=0)
+
+
+def test_loading_warns_when_an_edited_module_replaces_the_stored_one(fit, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code = "from torch import nn\ndef net(): return nn.Sequential(nn.Linear(64, 10), nn.Tanh())\n"
+    (tmp_path / "edited_net.py").write_text(code)
+    folder = fit({"ensemble.model": "edited_net:net"})
+    (tmp_path / "edited_net.py").write_text(code.replace("Tanh", "Identity"))
+    del sys.modules["edited_net"]
+    with pytest.warns(UserWarning, match="differs from the copy"):
+        ensemblage.load(folder.path)
