@@ -40,14 +40,18 @@ def by_method(facts: Facts) -> list[Chart | None]:
         key=lambda p: (p["settings"].get(MEASURE, ""), p["settings"][DIVERSITY]),
     )
     names = [method(point["settings"], facts["keys"]) for point in points]
-    height = max(2.2, 1.1 + 0.3 * len(points))
+    height = max(2.2, 1.1 + 0.38 * len(points))
 
     def chart(title: str, name: str, unit: str, colour: str, caption: str) -> Chart:
         def paint(axes: Axes) -> None:
             for row, point in enumerate(points):
                 runs = [t[name] for t in facts["trials"] if t["point"] == point["point"]]
                 axes.plot(runs, [row] * len(runs), "|", color=INK, ms=9, mew=0.9, zorder=4)
-            _intervals(axes, names, [point["figures"][name] for point in points], colour)
+            figures = [point["figures"][name] for point in points]
+            _scale(axes, axes.xaxis, np.array([figure["mean"] for figure in figures]))
+            # No loss is negative, however far an interval reaches.
+            least = axes.get_xlim()[0] / 2 if axes.get_xscale() == "log" else 0
+            _intervals(axes, names, figures, colour, least)
             axes.set_xlabel(f"{split} {unit}")
 
         return Chart(title, draw(paint, height, label_room(names)), caption)
@@ -198,13 +202,18 @@ def _scatter(
     axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=9, fontsize=8.5, **spacing)
 
 
-def _intervals(axes: Axes, names: list[str], figures: list[Facts], colour: str) -> None:
+def _intervals(
+    axes: Axes, names: list[str], figures: list[Facts], colour: str, least: float = -np.inf
+) -> None:
     for row, figure in enumerate(figures):
         if figure["interval"]:
-            axes.plot(figure["interval"], [row, row], color=colour, linewidth=5, alpha=0.3)
+            ends = np.maximum(figure["interval"], least)
+            axes.plot(ends, [row, row], color=colour, lw=5, alpha=0.3, solid_capstyle="butt")
+        above: Facts = {"xytext": (0, 7), "textcoords": "offset points", "ha": "center", "size": 8}
+        axes.annotate(number(figure["mean"]), (figure["mean"], row), **above)
         axes.plot(figure["mean"], row, "o", color=colour, ms=7)
     axes.set_yticks(range(len(names)), names)
-    axes.set_ylim(len(names) - 0.5, -0.5)
+    axes.set_ylim(len(names) - 0.5, -0.7)
     axes.xaxis.set_major_formatter(tick_format())
     axes.grid(axis="x")
 

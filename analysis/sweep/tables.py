@@ -57,6 +57,8 @@ def ranking(facts: Facts, most: int, brief: bool = False) -> Table:
         notes.append(f"{len(rows)} of {len(ordered)} points; points.parquet holds all.")
     if len(facts["seeds"]) > 1:
         notes.append(f"Means of {len(facts['seeds'])} seeds, ± a 95% interval over seeds.")
+    if any(row[1] == "stopped" for row in rows):
+        notes.append("A stopped point shows its first seed, as ASHA left it.")
     if split == "test":
         notes.append("Choosing by the columns after validation would void the certificate.")
     names = list(short_names(shown_keys(facts["keys"])).values())

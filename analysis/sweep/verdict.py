@@ -90,7 +90,7 @@ def _diversity(facts: Facts) -> str:
     comparison = _comparison(facts, changes, "the same members trained alone")
     if facts["winner"] == facts["control"]:
         name = method(joint["settings"], facts["keys"])
-        opening = "Unclear" if result == "better" else "No"
+        opening = {"better": "Unclear", "worse": "No", "within noise": "Not measurably"}[result]
         return (
             f"{opening}: independent training won on validation. The best jointly trained "
             f"rival ({name}) {comparison}"

@@ -29,9 +29,10 @@ def outputs(folder, trial, split):
         ((0.8, 0.8), 1, "Yes.", "better by more than noise"),
         ((0.8, 1.0), 1, "Not measurably.", "within noise"),
         ((0.8, 1.3), 1, "No.", "worse by more than noise"),
-        ((1.2, 1.0), 0, "No: independent training won", "within noise"),
+        ((1.2, 1.3), 0, "No: independent training won", "worse by more than noise"),
+        ((1.2, 1.0), 0, "Not measurably: independent training won", "within noise"),
         ((1.2, 0.7), 0, "Unclear: independent training won", "better by more than noise"),
-        ((1.0, 1.0), 0, "No: independent training won", "within noise"),
+        ((1.0, 1.0), 0, "Not measurably: independent training won", "within noise"),
     ],
 )
 def test_validation_chooses_and_test_judges(stored_sweep, joint, winner, opening, words):
