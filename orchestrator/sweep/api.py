@@ -99,7 +99,7 @@ def plan(config: Config) -> tuple[Config, Space]:
     config = anchored(config)
     config.sweep.space = config.sweep.space or DEFAULT_SPACE
     if config.sweep.strategy == "optuna" and importlib.util.find_spec("optuna") is None:
-        raise ConfigError("sweep.search=optuna needs Optuna: pip install 'ensemblage[optuna]'")
+        raise ConfigError("sweep.search=optuna needs Optuna: pip install optuna")
     return config, Space(config)
 
 

@@ -1,6 +1,7 @@
 """What each trial takes of the cluster, and how many such trials it holds."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from analysis.sweep.labels import describe as describe_point
@@ -85,3 +86,23 @@ class Placement:
             f"never run: {'this machine' if self._alone else 'the cluster'} has "
             f"{describe(total)}{spread}. Ask for fewer or smaller workers{remedy}."
         )
+
+
+@contextmanager
+def freeing_workers(shape: Shape) -> Iterator[None]:
+    """Ray Train's reservation outlives a trial that is killed, unless Ray has its dashboard."""
+    import ray
+    from ray.util.placement_group import (
+        PlacementGroup,
+        placement_group_table,
+        remove_placement_group,
+    )
+
+    before, job = set(placement_group_table()), ray.get_runtime_context().get_job_id()
+    try:
+        yield
+    finally:
+        for key, group in placement_group_table().items():
+            is_ours = key not in before and key.endswith(job)
+            if is_ours and list(group["bundles"].values()) == [shape.needs] * shape.workers:
+                remove_placement_group(PlacementGroup(ray.PlacementGroupID(bytes.fromhex(key))))

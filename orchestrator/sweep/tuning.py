@@ -25,7 +25,7 @@ from orchestrator.sweep.board import Board
 from orchestrator.sweep.halving import Halving
 from orchestrator.sweep.ledger import ENDED, Ledger, Trial
 from orchestrator.sweep.luggage import Luggage
-from orchestrator.sweep.placement import Placement, Shape
+from orchestrator.sweep.placement import Placement, Shape, freeing_workers
 from orchestrator.sweep.supplies import Supplies
 from orchestrator.sweep.trainable import Order, TrialActor
 
@@ -78,8 +78,9 @@ class Dispatcher(tune.Callback):
             self._slots = self._placement.slots(self._shape, live_nodes())
             self._heard_at = self._chores_at = time.monotonic()
             self._board.announce(self._shape, self._slots)
+            self._orphaned = False
             try:
-                with suppress(_Halt):
+                with freeing_workers(self._shape), suppress(_Halt):
                     self._tune(self._shape)
             finally:
                 for trial_id in list(self._active):
@@ -140,6 +141,7 @@ class Dispatcher(tune.Callback):
         ours = self._active[trial.trial_id]
         if ours.folder.record()["status"] not in ENDED:
             ours.deaths += 1
+            self._orphaned = self._shape.workers > 1
             cause = _cause(trial.get_error())
             if ours.deaths > self._cluster.restarts:
                 ours.fail(f"Its process died {ours.deaths} times (cluster.restarts): {cause}")
@@ -154,6 +156,8 @@ class Dispatcher(tune.Callback):
             raise _Halt
         if any(map(self._agenda.is_overdue, self._active.values())):
             self._board.note("The time budget is spent.")
+            raise _Halt
+        if self._orphaned:  # Its workers' resources are told from others' only once all have left.
             raise _Halt
         now, patience = time.monotonic(), max(self._cluster.wait, _START_SECONDS)
         if now - self._heard_at > patience and self._orders.keys() == self._active.keys():

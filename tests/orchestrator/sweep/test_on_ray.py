@@ -138,3 +138,13 @@ def test_a_trial_on_another_node_keeps_its_home_folder_up_to_date(ray_cluster, t
 
     found = {str(f.relative_to(home)): f.read_bytes() for f in home.rglob("*") if f.is_file()}
     assert found == {"run.json": b"finished", "checkpoints/step-2/manifest.json": b"old"}
+
+
+def test_what_a_killed_trial_had_reserved_is_freed(ray_cluster):
+    import ray
+
+    from orchestrator.sweep.placement import Shape, freeing_workers
+
+    with freeing_workers(Shape(2, 1, 0)):
+        assert ray.util.placement_group([{"CPU": 1}] * 2).wait(60)
+    wait_until_all_is_free()
