@@ -13,6 +13,7 @@ from typing import Any
 
 import ray
 from ray import cloudpickle
+from ray._private import auto_init_hook
 from ray.train import RunConfig, ScalingConfig
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -37,7 +38,7 @@ from orchestrator.training.parameter_server import ParameterServer
 
 # Starting processes and importing torch may take this long, however short cluster.timeout is.
 _START_SECONDS = 180.0
-_STOP_SECONDS = 30.0
+_STOP_SECONDS, _INTERRUPTED_SECONDS = 30.0, 3.0
 
 
 class RayCrew(Crew):
@@ -171,8 +172,7 @@ def _crew(
     with ExitStack() as stack:
         storage = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         fitting: Future[Any] = Future()
-        # Ray Train frees the workers' resources as it ends, and a restart needs them.
-        stack.callback(lambda: fitting.running() and wait([fitting], _STOP_SECONDS))
+        stack.push(lambda _, error, __: _await_end(fitting, error))
         listener = Listener(host)
         stack.callback(listener.close)
         server = None
@@ -229,6 +229,15 @@ def _trainer(
     backend = "nccl" if needs.get("GPU") == 1 else "gloo"
     group = TorchConfig(backend=backend, timeout_s=math.ceil(assignment.cluster.timeout))
     return TorchTrainer(work, torch_config=group, **options)
+
+
+def _await_end(fitting: Future[Any], error: BaseException | None) -> None:
+    """Ray Train frees the workers' resources as it ends, and a restart needs them."""
+    patience = _INTERRUPTED_SECONDS if isinstance(error, KeyboardInterrupt) else _STOP_SECONDS
+    if fitting.running() and wait([fitting], patience).not_done:
+        # Once this Ray is shut down, any call from that thread would start a new one.
+        usual, auto_init_hook.enable_auto_connect = auto_init_hook.enable_auto_connect, False
+        fitting.add_done_callback(lambda _: setattr(auto_init_hook, "enable_auto_connect", usual))
 
 
 def _fit(trainer: Any, fitting: Future[Any]) -> None:

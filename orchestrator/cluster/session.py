@@ -174,7 +174,7 @@ def _notices_sifted(verbose: bool) -> Iterator[None]:
     from ray._private import worker
 
     def sift(data: Mapping[str, Any], ignore_prefix: bool) -> None:
-        if any("memory pressure" in line for line in data["lines"]):
+        if any("killed due to memory pressure" in line for line in data["lines"]):
             print("Warning: Ray killed a process, as its node ran out of memory.", file=sys.stderr)
 
     usual = worker.print_to_stdstream
@@ -208,8 +208,8 @@ def _check_address(address: str) -> None:
     """Ray itself retries an address that nobody answers at for minutes."""
     if "://" in address:
         raise ConfigError(
-            f"cluster.address={address} is not a head's HOST:PORT. To train from outside the "
-            "cluster, use ensemblage submit."
+            f"{address} (cluster.address or RAY_ADDRESS) is not a head's HOST:PORT. To train on "
+            "that cluster, use ensemblage submit; on this machine, set cluster.address=local."
         )
     host, _, port = address.rpartition(":")
     if host and port.isdecimal():

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ray.runtime_env import RuntimeEnv
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
@@ -136,6 +137,10 @@ def _runtime_env(file: Path | None, variables: Sequence[str]) -> dict[str, Any]:
         raise ConfigError(f"{file} is not a Ray runtime environment in YAML.") from None
     if "working_dir" in given:
         raise ConfigError(f"{file} sets working_dir, which submit makes. Add files with --include.")
+    try:
+        RuntimeEnv(**given)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"{file}: {' '.join(str(error).split())[:200]}") from None
     for variable in variables:
         name, equals, value = variable.partition("=")
         if not name or (not equals and name not in os.environ):

@@ -45,6 +45,7 @@ class Project:
         (folder / "data" / "table.csv").write_text("\n".join(["a,b,c,d,kind", *lines]))
 
     def plan(self, step, kind, **details):
+        """A checkpoint follows each epoch and a start's first step; others depend on the clock."""
         (self.faults / str(step)).write_text(json.dumps({"kind": kind, **details}))
 
     def fired(self, step):

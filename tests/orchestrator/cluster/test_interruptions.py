@@ -15,8 +15,8 @@ def test_signals_and_kills_lose_no_work_and_keep_one_mlflow_run(project, undistu
     from mlflow import MlflowClient
 
     project.env["MLFLOW_TRACKING_URI"] = f"sqlite:///{project.folder / 'mlflow.db'}"
-    project.plan(8, "signal", name="SIGINT")
-    project.plan(18, "die_opening", file="member-1.safetensors")
+    project.plan(10, "signal", name="SIGINT")
+    project.plan(16, "die_opening", file="member-1.safetensors")
 
     interrupted = project.train("checkpoint.every=999")
 
@@ -48,7 +48,7 @@ def test_signals_and_kills_lose_no_work_and_keep_one_mlflow_run(project, undistu
 
 def test_full_disk_is_named_and_leaves_the_last_checkpoint_whole(project, undisturbed):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    project.plan(8, "limit_files", size=2000)
+    project.plan(6, "limit_files", size=2000)
     try:
         with pytest.raises(RunError) as caught:
             project.train_here(overrides={"checkpoint.keep": 1})

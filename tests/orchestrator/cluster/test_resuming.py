@@ -43,28 +43,30 @@ def edit_the_step(file):
     ],
 )
 def test_damaged_checkpoint_gives_way_to_the_one_before(project, undisturbed, file, damage):
-    fail_at(project, 18)
-    damage(project.checkpoints()[-1] / file)
+    fail_at(project, 16)
+    before, newest = project.checkpoints()
+    damage(newest / file)
 
     said = project.train_here()
 
     [warning] = said.warnings
     assert warning.startswith(f"Checkpoint step-000000015 is damaged: {file}")
-    assert "Continuing from step 10." in said.notes
+    assert f"Continuing from step {int(before.name[5:])}." in said.notes
     np.testing.assert_array_equal(project.outputs(), undisturbed)
 
 
 def test_damaged_checkpoint_does_not_count_among_those_kept(project):
-    fail_at(project, 18)
-    flip_a_byte(project.checkpoints()[-1] / "member-0.safetensors")
+    fail_at(project, 16)
+    before, newest = project.checkpoints()
+    flip_a_byte(newest / "member-0.safetensors")
 
     project.train_here(overrides={"checkpoint.every": 999})
 
-    assert [folder.name[-2:] for folder in project.checkpoints()] == ["10", "30"]
+    assert [folder.name for folder in project.checkpoints()] == [before.name, "step-000000030"]
 
 
 def test_run_without_a_whole_checkpoint_starts_over(project, undisturbed):
-    fail_at(project, 18)
+    fail_at(project, 16)
     for folder in project.checkpoints():
         flip_a_byte(folder / "member-0.safetensors")
 

@@ -140,11 +140,12 @@ def test_upload_past_rays_limit_names_the_file(here, monkeypatch):
         (["--include", "absent", "--", "train", "quickstart"], "--include: absent"),
         (["--env", "NOT_SET_HERE", "--", "train", "quickstart"], "no such variable"),
         (["--runtime-env", "list.yaml", "--", "train", "quickstart"], "not a Ray runtime"),
+        (["--runtime-env", "pip.yaml", "--", "train", "quickstart"], "pip.yaml: "),
         (["--address", "ray://127.0.0.1:0", "--", "train", "quickstart"], "not a dashboard's"),
     ],
 )
 def test_wrong_input_is_refused_in_one_line(here, words, cause):
-    here({"list.yaml": "[1]"})
+    here({"list.yaml": "[1]", "pip.yaml": "pip: 3"})
 
     assert cause in refusal(*words)
 

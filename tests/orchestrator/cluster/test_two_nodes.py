@@ -100,10 +100,10 @@ def test_detached_job_is_stopped_at_a_checkpoint_and_resumed_by_a_plain_ray_job(
     two_nodes, project, mlflow_server, mlflow, undisturbed
 ):
     project.env |= {"MLFLOW_TRACKING_URI": mlflow_server, "RAY_ADDRESS": two_nodes.url}
-    project.plan(12, "await_signal", name="SIGTERM")
+    project.plan(15, "await_signal", name="SIGTERM")
     train = "train", "config.yaml", "checkpoint.every=999", "--out", project.folder / "run"
     job = project.run("submit", "--detach", "--", *train).stdout.strip()
-    wait_until(lambda: project.fired(12), "the job to reach its step")
+    wait_until(lambda: project.fired(15), "the job to reach its step")
     assert re.search(rf"{job} +running .* train config.yaml", project.run("status").stdout)
 
     assert project.run("stop", job).stdout == f"Job {job} stopped.\n"
@@ -150,19 +150,19 @@ def test_wrong_token_and_unknown_job_get_one_line(two_nodes, project):
 
 def test_killed_worker_server_and_driver_change_no_bit(two_nodes, project, submitted):
     run = str(project.folder / "run")
-    project.plan(8, "signal", name="SIGKILL")
-    project.plan(13, "signal", name="SIGKILL", victim="server", run=run)
-    project.plan(23, "signal", name="SIGKILL", victim="driver", run=run)
+    project.plan(6, "signal", name="SIGKILL")
+    project.plan(7, "signal", name="SIGKILL", victim="server", run=run)
+    project.plan(21, "signal", name="SIGKILL", victim="driver", run=run)
     on_ray = "cluster.workers=2", f"cluster.address={two_nodes.address}", "cluster.restarts=1"
 
     killed = project.train(*on_ray)
 
     assert killed.returncode == -signal.SIGKILL, killed.stderr
-    assert all(map(project.fired, (8, 13, 23)))
+    assert all(map(project.fired, (6, 7, 21)))
     assert killed.stdout == ""
-    assert re.search(rf"Worker . \(process {project.fired(8)['pid']} on .*\) died", killed.stderr)
+    assert re.search(rf"Worker . \(process {project.fired(6)['pid']} on .*\) died", killed.stderr)
     assert "The parameter server died" in killed.stderr
-    assert re.findall(r"Continuing from step (\d+)", killed.stderr) == ["5", "10"]
+    assert re.findall(r"Continuing from step (\d+)", killed.stderr) == ["5", "6"]
 
     resumed = project.train(*on_ray)
 
