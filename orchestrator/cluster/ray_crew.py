@@ -53,7 +53,8 @@ class RayCrew(Crew):
 
     def gather(self, count: int, listener: Listener, fitting: Future[Any]) -> None:
         """Waits for every worker to report and to build its members."""
-        places, patience = {}, max(self._timeout, _START_SECONDS)
+        places: dict[int, dict[str, Any]] = {}
+        patience = max(self._timeout, _START_SECONDS)
         deadline, self._idle = time.monotonic() + patience, False
         while len(places) < count:
             if fitting.done():
@@ -190,7 +191,7 @@ def _crew(
 @contextmanager
 def _parameter_server(job: Job, workers: int, host: str) -> Iterator[tuple[Address, int]]:
     # Beside the driver: a node that it shares with nobody else is one more that could fail.
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    here: Any = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     actor_class: Any = ray.remote(num_cpus=0, scheduling_strategy=here)(ParameterServer)
     actor = actor_class.remote(job.objective.term, len(job.specs), workers)
     try:

@@ -155,7 +155,7 @@ def _embedded(verbose: bool) -> Iterator[None]:
 _TOKEN = secrets.token_hex(32)
 
 
-def _init(verbose: bool, **options: object) -> None:
+def _init(verbose: bool, **options: Any) -> None:
     import ray
 
     level = logging.INFO if verbose else logging.CRITICAL

@@ -68,7 +68,7 @@ def submit(
         env_vars["MLFLOW_TRACKING_URI"], config.tracking.uri = own_uri, None
     elif _means_the_same_there(inherited := os.environ.get("MLFLOW_TRACKING_URI", "")):
         env_vars.setdefault("MLFLOW_TRACKING_URI", inherited)
-    text = config and dump_config(_for_the_cluster(config, files))
+    text = dump_config(_for_the_cluster(config, files)) if config else None
     with tempfile.TemporaryDirectory() as scratch:
         archive = Path(scratch, "job.zip")
         write_bundle(archive, files.files, command.words([] if config else arguments), text)
