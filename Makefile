@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+DATA ?= ../shared/data
 
-.PHONY: demo install lint test
+.PHONY: benchmark demo install lint test
 
 demo: install
 	$(BIN)/ensemblage train quickstart
@@ -21,3 +22,11 @@ install: .venv/installed
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[test]'
 	touch $@
+
+benchmark: install
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[benchmarks]'
+	$(BIN)/python benchmarks/against_torchensemble.py --data $(DATA)
+	$(BIN)/python benchmarks/exchange_speed.py --data $(DATA)
+	$(BIN)/python benchmarks/growth.py
+	$(BIN)/python benchmarks/sweep_speed.py $(DATA)/tabular/winequality-white.csv
+	$(BIN)/python benchmarks/analysis_speed.py --real $(DATA)/predictions/cifar10_8nets.npz
