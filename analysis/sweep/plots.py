@@ -210,6 +210,7 @@ def _intervals(
             ends = np.maximum(figure["interval"], least)
             axes.plot(ends, [row, row], color=colour, lw=5, alpha=0.3, solid_capstyle="butt")
         above: Facts = {"xytext": (0, 7), "textcoords": "offset points", "ha": "center", "size": 8}
+        above["bbox"] = {"facecolor": "white", "linewidth": 0, "pad": 0.5}
         axes.annotate(number(figure["mean"]), (figure["mean"], row), **above)
         axes.plot(figure["mean"], row, "o", color=colour, ms=7)
     axes.set_yticks(range(len(names)), names)
