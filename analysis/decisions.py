@@ -8,7 +8,8 @@ from scipy.optimize import minimize_scalar
 from scipy.special import logsumexp
 
 from analysis.bounds.majority_vote import JointErrors, minimise_moment_bound, second_order
-from analysis.metrics import paired_difference, summarise
+from analysis.intervals import paired
+from analysis.metrics import summarise
 from analysis.outcomes import Outcome
 from analysis.predictions import MIN_FIT_EXAMPLES, Predictions
 from analysis.predictor import Predictor
@@ -100,7 +101,7 @@ def judge(outcomes: dict[str, Outcome], judged: np.ndarray, loss: str) -> dict[s
             verdicts[name] = {
                 "loss": float(outcome[loss].mean()),
                 **summarise(outcome),
-                "change": paired_difference(outcome[loss], reference),
+                "change": paired(outcome[loss], reference),
             }
     return verdicts
 

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from scipy.special import stdtrit
 
 from analysis.outcomes import Outcome
 from analysis.scores import Scan
@@ -38,17 +37,6 @@ def error_by_spread(variances: np.ndarray, losses: np.ndarray) -> dict[str, list
         "rmse": [float(np.sqrt(losses[group].mean())) for group in groups],
         "examples": [len(group) for group in groups],
     }
-
-
-def paired_difference(losses: np.ndarray, reference: np.ndarray) -> dict[str, Any]:
-    """Mean of losses - reference on the same examples, with a 95% Student interval."""
-    gaps = losses.astype(np.float64) - reference
-    gaps[np.abs(gaps) <= 1e-9 * np.abs(reference) + 1e-300] = 0  # Rounding is no difference.
-    mean, count = float(gaps.mean()), len(gaps)
-    if count < 2:
-        return {"mean": mean, "interval": None}
-    margin = float(stdtrit(count - 1, 0.975) * gaps.std(ddof=1) / np.sqrt(count))
-    return {"mean": mean, "interval": [mean - margin, mean + margin]}
 
 
 def summarise(outcome: Outcome) -> dict[str, Any]:

@@ -8,7 +8,8 @@ import numpy as np
 from analysis import certificates, decisions
 from analysis.decomposition import pairwise_diversity
 from analysis.findings import find_warnings
-from analysis.metrics import measure, paired_difference, pairwise_disagreement
+from analysis.intervals import paired
+from analysis.metrics import measure, pairwise_disagreement
 from analysis.options import Options
 from analysis.outcomes import evaluate
 from analysis.predictions import Predictions
@@ -67,7 +68,7 @@ def analyze_source(source: Source, options: Options) -> Analysis:
         "loss": loss,
         "losses": losses,
         "losses_at": losses_at,
-        "against_best_member": paired_difference(outcomes["uniform"][loss], best),
+        "against_best_member": paired(outcomes["uniform"][loss], best),
         "delta": options.delta,
         **certificates.issue(claims, outcomes, options.delta),
         "certificates_withheld": withheld,

@@ -19,9 +19,8 @@ from members.building import build_model, call_model, find_factory, private_copy
 from members.data.base import DataInfo, Inputs
 from members.data.preprocessing import Preprocessor
 from members.errors import InputError
-from members.group import CPU
 from members.objective import Objective
-from members.randomness import preserved_globals
+from members.randomness import CPU, preserved_globals
 from members.specs import MemberSpec
 from members.weights import unpack
 

@@ -11,12 +11,11 @@ from members.building import Factory, build_model, call_model, map_inputs, priva
 from members.cohorts import Cohort, FusedCohort, PlainCohort
 from members.data.base import DataInfo, Inputs
 from members.errors import InputError
-from members.randomness import preserved_globals, seed_globals
+from members.randomness import CPU, preserved_globals, seed_globals
 from members.specs import MemberSpec, Recipe
 from members.stacks import Stack
 from members.weights import pack, start_from, unpack
 
-CPU = torch.device("cpu")
 _STEP_STRIDE = 0x9E3779B97F4A7C15
 # Multiplications per forward pass below which threads wait for each other more than they work.
 _LIGHT_WORK = 10_000_000

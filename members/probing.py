@@ -9,8 +9,8 @@ from members.building import call_model, has_convolutions, private_copy, use_cha
 from members.cohorts import FusedCohort, PlainCohort
 from members.data.base import Inputs
 from members.errors import InputError
-from members.group import CPU, Workshop
-from members.randomness import preserved_globals
+from members.group import Workshop
+from members.randomness import CPU, preserved_globals
 from members.specs import OptimizerSpec, Recipe
 from members.stacks import Stack
 

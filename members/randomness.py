@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+CPU = torch.device("cpu")
+
 
 def generator_of(device: torch.device) -> torch.Generator:
     if device.type == "cuda":

@@ -1,10 +1,11 @@
 """Finds the user's own code from `package.module:name`, `file.py:name` or a live object."""
 
+import ast
 import hashlib
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -91,6 +92,19 @@ def user_modules() -> list[ModuleType]:
         and not _is_installed(Path(file))
         and any(_imported_from(root, name, Path(file)) for root in roots)
     ]
+
+
+def imports_of(file: Path) -> Iterator[str]:
+    """The modules that a file imports. Read, never run: this machine may lack them."""
+    try:
+        tree = ast.parse(file.read_bytes())
+    except (OSError, SyntaxError, ValueError):
+        return
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            yield node.module
 
 
 def folder_name(folder: Path) -> str:

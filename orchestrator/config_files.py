@@ -91,7 +91,7 @@ def without_password(text: str) -> str:
 
 def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     """Every value under its dotted key."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in tree.items():
         if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
             value = dict(enumerate(value))

@@ -9,9 +9,7 @@ from pyarrow import ArrowException, fs
 
 from orchestrator.config_files import without_password
 from orchestrator.errors import ConfigError, RunError
-
-# These vouch for other files, so they arrive after them.
-_LAST = ("manifest.json", "model.json", "run.json")
+from orchestrator.run_folder import in_copying_order
 
 
 class Mirror:
@@ -47,10 +45,9 @@ class Mirror:
         """Uploads what changed, and only then deletes what is gone."""
         names = [Path(at, n).relative_to(folder) for at, _, files in os.walk(folder) for n in files]
         visible = [n.as_posix() for n in names if not any(p.startswith(".") for p in n.parts)]
-        order = {name: position for position, name in enumerate(_LAST, start=1)}
         self.is_behind = True
         try:
-            for name in sorted(visible, key=lambda name: order.get(posixpath.basename(name), 0)):
+            for name in in_copying_order(visible):
                 try:
                     self._upload(folder, name)
                 except FileNotFoundError:

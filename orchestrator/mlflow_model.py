@@ -1,6 +1,5 @@
 """Packs a trained run as an MLflow model. Imports no torch: every tracked run waits for it."""
 
-import ast
 import importlib.metadata
 import json
 import shutil
@@ -17,6 +16,7 @@ from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema, TensorSpec
 from mlflow.types.schema import AnyType
 
 from analysis.predictor import ANALYSIS_FILE
+from members.references import imports_of
 from orchestrator.machine import version_of
 from orchestrator.prediction.columns import answer_columns
 
@@ -107,18 +107,8 @@ def _requirements(user_code: Path) -> list[str]:
     wanted = set(_NEEDED)
     if files := list(user_code.rglob("*.py")):
         providers = importlib.metadata.packages_distributions()
-        for module in {module for file in files for module in _imports(file)}:
+        for module in {name.partition(".")[0] for file in files for name in imports_of(file)}:
             wanted.update(name.lower() for name in providers.get(module, ()))
     versions = {name: version_of(name) for name in sorted(wanted - {"ensemblage"})}
     # A local build such as 2.14.1+cpu is on no index.
     return [f"{name}=={found.partition('+')[0]}" for name, found in versions.items() if found]
-
-
-def _imports(file: Path) -> set[str]:
-    modules = []
-    for node in ast.walk(ast.parse(file.read_bytes())):
-        if isinstance(node, ast.Import):
-            modules += [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            modules.append(node.module)
-    return {module.partition(".")[0] for module in modules}

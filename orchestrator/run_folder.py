@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -48,6 +48,12 @@ def _fresh_name(stem: str) -> str:
         else:
             break
     return name
+
+
+def in_copying_order(names: Iterable[str]) -> list[str]:
+    """Files that vouch for others arrive after them."""
+    late = {"manifest.json": 1, "model.json": 2, "run.json": 3}
+    return sorted(names, key=lambda name: late.get(name.rpartition("/")[2], 0))
 
 
 def is_uri(place: str | Path) -> bool:

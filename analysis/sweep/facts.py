@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from analysis.errors import AnalysisError
-from analysis.sweep.intervals import over_seeds, paired
+from analysis.intervals import over_seeds, paired
 from analysis.sweep.measures import Measured, flat_figures, measure_run, member_scores
 from analysis.sweep.stored import (
     ALWAYS_STORED,

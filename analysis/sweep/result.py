@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow.parquet as pq
 
-from analysis.files import partial_path, write_text
+from analysis.files import replacing, write_text
 from analysis.options import Options
 from analysis.pipeline import analyze_source
 from analysis.result import Analysis
@@ -80,10 +80,5 @@ def analyze_sweep(folder: Path, options: Options, concluding: bool = False) -> S
 
 
 def write_table(path: Path, rows: list[dict[str, Any]]) -> None:
-    table = tables.as_columns(rows)
-    partial = partial_path(path)
-    try:
-        pq.write_table(table, partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path) as partial:
+        pq.write_table(tables.as_columns(rows), partial)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Final, Literal
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ Task = Literal["classification", "regression"]
 Inputs = torch.Tensor | tuple[torch.Tensor, ...] | dict[str, torch.Tensor]
 """One batch. A model is called as model(x), model(*x) or model(**x)."""
 
-SPLITS = ("train", "validation", "test")
+SPLITS: Final = ("train", "validation", "test")
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,6 @@
 """The user's own map-style torch Dataset."""
 
-import contextlib
-import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -15,6 +13,7 @@ from members.data.part import Part
 from members.data.settings import DataSettings
 from members.data.table import from_columns
 from members.errors import InputError
+from members.randomness import CPU, preserved_globals, seed_globals
 
 _TARGET_KEYS = ("label", "labels", "target", "targets", "y")
 _PROBES = 16
@@ -30,31 +29,13 @@ def is_dataset(value: object) -> bool:
     return not plain and hasattr(value, "__getitem__") and hasattr(value, "__len__")
 
 
-@contextlib.contextmanager
-def own_random_state() -> Iterator[None]:
-    """Restores the global generators of torch, NumPy and Python afterwards."""
-    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
-    try:
-        yield
-    finally:
-        torch.set_rng_state(states[0])
-        np.random.set_state(states[1])
-        random.setstate(states[2])
-
-
-def seed_globally(seed: int) -> None:
-    torch.default_generator.manual_seed(seed)  # torch.manual_seed would reseed every GPU too.
-    np.random.seed(seed % 2**32)
-    random.seed(seed)
-
-
 def read_items(dataset: Any, rows: Any, seed: int | None, keep: Callable[[Any], Any]) -> list[Any]:
     """Without a seed each item is read under the same one, and so is the same in any batch."""
     items = []
-    with own_random_state():
+    with preserved_globals(CPU):
         for place, row in enumerate(rows):
             if seed is None or place == 0:
-                seed_globally(seed or 0)
+                seed_globals(seed or 0, CPU)
             items.append(keep(dataset[int(row)]))
     return items
 

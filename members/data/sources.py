@@ -19,6 +19,7 @@ from members.data.part import Part
 from members.data.settings import BUILT_IN, MEMORY, DataSettings
 from members.data.table import Table, from_array, from_columns, from_frame, is_frame
 from members.errors import InputError
+from members.randomness import CPU, preserved_globals, seed_globals
 
 _INPUT_NAMES = ("x", "inputs", "images", "features", "data", "arr_0")
 _TARGET_NAMES = ("target", "targets", "label", "labels", "class", "y", "fine_label", "arr_1")
@@ -63,8 +64,8 @@ def open_place(
     except TypeError as error:
         raise InputError(f"data.source_args do not fit {place}: {error}.") from None
     # Seeded, so that a function that makes up or shuffles its data does so alike on resuming.
-    with datasets.own_random_state():
-        datasets.seed_globally(0)
+    with preserved_globals(CPU):
+        seed_globals(0, CPU)
         return function(**settings.source_args)
 
 

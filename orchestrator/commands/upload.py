@@ -29,5 +29,6 @@ def upload(
         destination = find_destination(load_config(folder.path / "config.yaml", overrides).tracking)
         if destination is None:
             raise ConfigError("This run has tracking.uri=none. Name a store with --tracking-uri.")
+        destination = destination.continuing(folder.record())
         logged = Follower(folder, destination, verbose=False, again=True).finish()
     print(printable(describe(destination, logged)))

@@ -1,6 +1,5 @@
 """Finds the user's files that a job needs: what its config names, and what that code imports."""
 
-import ast
 import importlib.util
 import os
 import sys
@@ -67,7 +66,7 @@ class UserFiles:
             return
         self._followed.add(file)
         self.files[at or file] = file
-        for module in _imports(file):
+        for module in references.imports_of(file):
             self._take_module(module, folders)
 
     def _take_module(self, module: str, folders: list[Path]) -> None:
@@ -92,19 +91,6 @@ def files_in(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
         for entry in sorted(path.iterdir()):
             if not entry.name.startswith(".") and entry.name != "__pycache__":
                 yield from files_in(entry, (*above, path.resolve()))
-
-
-def _imports(file: Path) -> Iterator[str]:
-    """Read, never run: this machine may lack what the file imports."""
-    try:
-        tree = ast.parse(file.read_bytes())
-    except (OSError, SyntaxError, ValueError):
-        return
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            yield node.module
 
 
 def _editable(top: str) -> list[Path]:

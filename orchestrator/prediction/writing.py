@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from analysis.files import partial_path
+from analysis.files import replacing
 from members.errors import InputError
 
 if TYPE_CHECKING:
@@ -36,12 +36,8 @@ def check_destination(out: Path, inputs: str) -> None:
 def write_table(table: "pd.DataFrame", out: Path) -> None:
     """Leaves either the whole new file or the old one."""
     try:
-        partial = partial_path(out)
-        try:
+        with replacing(out) as partial:
             _write(table, partial, _SEPARATORS[out.suffix.lower()])
-            partial.replace(out)
-        finally:
-            partial.unlink(missing_ok=True)
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror or error}.") from None
 

@@ -11,10 +11,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orchestrator.errors import RunError
-from orchestrator.run_folder import RunFolder, write_whole
-
-# These vouch for other files, so they arrive after them.
-_LAST = ("manifest.json", "model.json", "run.json")
+from orchestrator.run_folder import RunFolder, in_copying_order, write_whole
 
 
 @contextmanager
@@ -44,8 +41,7 @@ class Courier:
 
     def push(self, folder: Path) -> None:
         stamps = _stamps(folder)
-        order = {name: position for position, name in enumerate(_LAST, start=1)}
-        for name in sorted(stamps, key=lambda name: order.get(Path(name).name, 0)):
+        for name in in_copying_order(stamps):
             if self._sent.get(name) != stamps[name]:
                 self._at_home(write_whole, self._home / name, (folder / name).read_bytes())
         if gone := [self._home / name for name in self._sent.keys() - stamps.keys()]:

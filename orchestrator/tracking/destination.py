@@ -2,8 +2,10 @@
 
 import os
 import shlex
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from orchestrator.config import TrackingSettings
 from orchestrator.config_files import without_password
@@ -17,6 +19,7 @@ _SQLITE = "sqlite:///"
 class Destination:
     uri: str
     experiment: str
+    is_default: bool = False
 
     @property
     def database(self) -> Path | None:
@@ -28,6 +31,11 @@ class Destination:
     def shown(self) -> str:
         return without_password(self.uri)
 
+    def continuing(self, record: Mapping[str, Any]) -> "Destination":
+        """The default store lies in the working folder, but a run stays in the one it began in."""
+        before = Destination(record.get("mlflow", {}).get("uri", ""), self.experiment)
+        return before if self.is_default and before.database and before.database.exists() else self
+
     def how_to_open(self, experiment_id: str, run_id: str) -> str:
         if self.uri.startswith(("http://", "https://")):
             return f"{self.shown.rstrip('/')}/#/experiments/{experiment_id}/runs/{run_id}"
@@ -36,7 +44,8 @@ class Destination:
 
 def find_destination(settings: TrackingSettings) -> Destination | None:
     """None if tracking is off."""
-    uri = settings.uri or os.environ.get("MLFLOW_TRACKING_URI") or f"{_SQLITE}mlflow.db"
+    named = settings.uri or os.environ.get("MLFLOW_TRACKING_URI")
+    uri = named or f"{_SQLITE}mlflow.db"
     if uri.lower() == "none":
         return None
     if uri.startswith(_SQLITE):
@@ -46,4 +55,4 @@ def find_destination(settings: TrackingSettings) -> Destination | None:
         raise ConfigError(
             f"tracking.uri={uri} is no store. Write http://HOST:PORT, sqlite:///FILE or none."
         )
-    return Destination(uri, settings.experiment)
+    return Destination(uri, settings.experiment, is_default=not named)

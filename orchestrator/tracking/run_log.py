@@ -41,7 +41,7 @@ class RunLog:
         self._folder = RunFolder(path)
         self._children: dict[Path, RunLog] = {}
         self._tags: dict[str, str] = {}
-        self.run_id = ""
+        self.run_id, self._status, self._epochs = "", "", 0
 
     def sync(self, abandoned: bool = False, again: bool = False) -> None:
         """`abandoned`: nothing trains here any more. `again`: resend a finished run's files."""

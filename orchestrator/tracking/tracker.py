@@ -84,6 +84,7 @@ def tracked(
     if destination is None:
         yield
         return
+    destination = destination.continuing(folder.record())
     follower = Follower(folder, destination, verbose)
     try:
         yield

@@ -57,7 +57,9 @@ class Standing:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Standing":
-        return cls(**(stored | {"tally": Tally(**stored["tally"])}))
+        standing = cls(**stored)
+        standing.tally = Tally(**stored["tally"])
+        return standing
 
     def timing(self, examples_per_epoch: int) -> dict[str, float]:
         """Speed over the whole of the epochs, and how the steps' own time divides."""

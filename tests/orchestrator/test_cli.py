@@ -61,8 +61,10 @@ def test_a_tracking_outage_costs_nothing_and_upload_makes_up_for_it(invoke, tmp_
     assert result.exit_code == 0
     assert "ensemblage upload" in result.stderr
     assert (tmp_path / "run/report.html").exists()
-    for _ in range(2):
-        assert invoke("upload", "run", "--tracking-uri", "sqlite:///new.db").exit_code == 0
+    assert invoke("upload", "run", "--tracking-uri", "sqlite:///new.db").exit_code == 0
+    # With no store named, a run goes on in the one that has it.
+    assert invoke("train", *QUICK, "--out", "run", "--resume").exit_code == 0
+    assert not (tmp_path / "mlflow.db").exists()
     client = MlflowClient(f"sqlite:///{tmp_path}/new.db")
     [run] = client.search_runs(["1"])
     assert run.info.status == "FINISHED"

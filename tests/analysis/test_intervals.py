@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from analysis.sweep.intervals import over_seeds, paired
+from analysis.intervals import over_seeds, paired
 
 
 def test_the_interval_over_seeds_is_students():

@@ -26,9 +26,10 @@ def paired(losses: np.ndarray, reference: np.ndarray) -> dict[str, Any]:
     one seed can give.
 
     Args:
-        losses: [S, N] per seed and example.
-        reference: [S, N] of the same seeds and examples.
+        losses: [S, N] per seed and example, or [N] for one seed.
+        reference: Those of the same seeds and examples.
     """
+    losses, reference = np.atleast_2d(losses, reference)
     gaps = losses.astype(np.float64) - reference
     gaps[np.abs(gaps) <= 1e-9 * np.abs(reference) + 1e-300] = 0  # Rounding is no difference.
     (seeds, examples), mean = gaps.shape, float(gaps.mean())
