@@ -4,5 +4,5 @@ ensemble: {size: 4, model: lenet5}
 objective: {diversity: 1, measure: tight, l2: 8e-4}
 train: {epochs: 20, batch_size: 128, optimizer: sgd, lr: 0.025, warmup_epochs: 1, schedule: cosine}
 sweep:
-  space: {objective.diversity: [0, 0.5, 1]}
-  seeds: 3
+  space: {objective.diversity: [0, 1]}
+  seeds: 2
