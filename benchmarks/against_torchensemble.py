@@ -28,7 +28,7 @@ def cases(data: Path) -> dict[str, dict[str, Any]]:
         "data.source": str(data / "tabular/winequality-white.csv"),
         "data": {"target": "quality", "task": "regression"},
         "ensemble": {"model": "mlp", "model_args": {"hidden": [50]}},
-        "train": {"epochs": 6, "batch_size": 32, "lr": 5e-3},
+        "train": {"epochs": 5, "batch_size": 32, "lr": 5e-3},
     }
     cifar = {
         "data": {"source": str(data / "cifar10"), "limit": 5120, "augment": ["crop", "flip"]},

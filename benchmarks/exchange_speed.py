@@ -19,7 +19,7 @@ def workers(data: Path, rounds: int) -> None:
     job = {
         "data": {"source": str(data / "cifar10"), "limit": 2560, "augment": ["crop", "flip"]},
         "ensemble": {"model": "lenet5_wide", "size": 2},
-        "train": {"epochs": 5, "lr": 1e-3},
+        "train": {"epochs": 4, "lr": 1e-3},
         "cluster": {"workers": 2, "cpus_per_worker": 1, "device": "cpu"},
     }
     layouts = {

@@ -241,9 +241,18 @@ def _await_end(fitting: Future[Any], error: BaseException | None) -> None:
         fitting.add_done_callback(lambda _: setattr(auto_init_hook, "enable_auto_connect", usual))
 
 
+def _without_ray_data(trainer: Any) -> Any:
+    """Spares every start an actor and seconds of imports, for datasets that we never pass."""
+    if usual := getattr(trainer, "_create_default_callbacks", None):
+        trainer._create_default_callbacks = lambda: [
+            callback for callback in usual() if type(callback).__name__ != "DatasetsCallback"
+        ]
+    return trainer
+
+
 def _fit(trainer: Any, fitting: Future[Any]) -> None:
     fitting.set_running_or_notify_cancel()
     try:
-        fitting.set_result(trainer.fit())
+        fitting.set_result(_without_ray_data(trainer).fit())
     except BaseException as error:
         fitting.set_exception(error)
