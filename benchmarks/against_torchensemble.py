@@ -32,6 +32,7 @@ def cases(data: Path) -> dict[str, dict[str, Any]]:
     }
     cifar = {
         "data": {"source": str(data / "cifar10"), "limit": 5120, "augment": ["crop", "flip"]},
+        "data.validation": 0.018,  # 900 images: beside 5,120, the default's proportion.
         "ensemble": {"model": "lenet5", "size": 4},
         "train": {"epochs": 3, "batch_size": 128, "lr": 2e-3},
     }
@@ -100,7 +101,9 @@ def rival(given: dict[str, Any], mode: str) -> Figures:
         info.outputs,
         **config.ensemble.model_args,
     )
-    ensemble = getattr(torchensemble, kind)(model, config.ensemble.size, cuda=False, **MODES[mode])
+    ensemble = getattr(torchensemble, kind)(
+        estimator=model, n_estimators=config.ensemble.size, cuda=False, **MODES[mode]
+    )
     # It takes a class or one module to copy, and copies would all start from the same weights.
     ensemble._make_estimator = model
     ensemble.set_optimizer("Adam", lr=config.train.lr, weight_decay=config.objective.l2)
