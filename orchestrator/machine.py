@@ -1,7 +1,9 @@
 """What this machine offers."""
 
+import ctypes
 import importlib.metadata
 import os
+import platform
 from contextlib import suppress
 from pathlib import Path
 
@@ -24,6 +26,14 @@ def available_cpus(cgroup: Path = _CGROUP, membership: Path = Path("/proc/self/c
             if quota > 0:
                 cores = min(cores, max(1, quota // period))
     return cores
+
+
+def keep_freed_memory() -> None:
+    """glibc returns a step's activations to the kernel, and the next step faults them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold, mallopt = -1, -3, ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 512 << 20)
+        mallopt(mmap_threshold, 32 << 20)
 
 
 def in_temporary_copy(path: Path) -> bool:
