@@ -13,7 +13,7 @@ from typing import Any
 from members.errors import InputError
 
 LOCAL = "<local>"
-_OUR_PACKAGES = {"analysis", "ensemblage", "members", "orchestrator"}
+OUR_PACKAGES = frozenset({"analysis", "ensemblage", "members", "orchestrator"})
 _local_objects: dict[str, Callable[..., Any]] = {}
 _folders: list[str] = []
 
@@ -86,7 +86,7 @@ def user_modules() -> list[ModuleType]:
     return [
         module
         for name, module in list(sys.modules.items())
-        if name.partition(".")[0] not in _OUR_PACKAGES | {"__main__"}
+        if name.partition(".")[0] not in OUR_PACKAGES | {"__main__"}
         and isinstance(file := getattr(module, "__dict__", {}).get("__file__"), str)
         and Path(file).is_absolute()
         and not _is_installed(Path(file))
@@ -130,7 +130,7 @@ def _imported_from(root: Path, name: str, file: Path) -> bool:
 
 def _import_module(name: str) -> ModuleType:
     top = name.partition(".")[0]
-    if top in _OUR_PACKAGES and Path(f"{top}.py").exists():
+    if top in OUR_PACKAGES and Path(f"{top}.py").exists():
         raise InputError(f"'{top}' is also an Ensemblage package. Write {top}.py:NAME instead.")
     search_in(Path.cwd())
     try:

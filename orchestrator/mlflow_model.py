@@ -16,11 +16,10 @@ from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema, TensorSpec
 from mlflow.types.schema import AnyType
 
 from analysis.predictor import ANALYSIS_FILE
-from members.references import imports_of
+from members.references import OUR_PACKAGES, imports_of
 from orchestrator.machine import version_of
 from orchestrator.prediction.columns import answer_columns
 
-_PACKAGES = ("analysis", "members", "orchestrator")
 _NEEDED = (
     *("mlflow", "numpy", "pandas", "pillow", "pyarrow", "pydantic", "safetensors", "scipy"),
     *("torch", "torchvision"),
@@ -96,7 +95,7 @@ def _zip_packages(file: Path) -> Path:
     """One file uploads faster than a hundred, and hides no installed Ensemblage when loaded."""
     root = Path(__file__).parents[1]
     with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
-        for package in _PACKAGES:
+        for package in sorted(OUR_PACKAGES - {"ensemblage"}):
             for module in sorted((root / package).rglob("*.py")):
                 archive.write(module, module.relative_to(root))
     return file

@@ -11,8 +11,9 @@ import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from members.references import OUR_PACKAGES
 from orchestrator.errors import ConfigError
-from orchestrator.jobs.user_files import PACKAGES, files_in
+from orchestrator.jobs.user_files import files_in
 from orchestrator.machine import version_of
 
 RAY_UPLOAD_LIMIT = 100 * 2**20
@@ -70,7 +71,7 @@ def write_bundle(
 
 def _our_files() -> Iterator[tuple[Path, Path]]:
     home = Path(__file__).parents[2]
-    for package in PACKAGES:
+    for package in OUR_PACKAGES:
         for file in files_in(home / package):
             yield file.relative_to(home), file
 

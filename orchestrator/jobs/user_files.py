@@ -11,7 +11,6 @@ from members import references
 from members.data.settings import local_path
 from orchestrator.errors import ConfigError
 
-PACKAGES = ("analysis", "ensemblage", "members", "orchestrator")
 _DATA_KEYS = ("source", "validation", "test")
 
 
@@ -72,7 +71,7 @@ class UserFiles:
     def _take_module(self, module: str, folders: list[Path]) -> None:
         """A package travels with all of its Python files."""
         top = module.partition(".")[0]
-        if top in PACKAGES or top in sys.stdlib_module_names:
+        if top in references.OUR_PACKAGES or top in sys.stdlib_module_names:
             return
         nearby = [folder / name for folder in folders for name in (top, f"{top}.py")]
         found = [(path, path.parent) for path in nearby if path.exists()]

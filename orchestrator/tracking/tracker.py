@@ -4,12 +4,16 @@ import dataclasses
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from members.references import OUR_PACKAGES
+from orchestrator.config_files import without_password
 from orchestrator.errors import ConfigError, RunError
 from orchestrator.machine import in_temporary_copy
 from orchestrator.progress import Reporter
@@ -20,42 +24,32 @@ _PATIENCE_SECONDS = 120.0
 _SLOWEST_BYTES_PER_SECOND = 200_000
 
 
+class _DiedError(Exception):
+    """The follower ended without an answer."""
+
+
 class Follower:
     def __init__(
         self, folder: RunFolder, destination: Destination, verbose: bool, again: bool = False
     ) -> None:
         self._folder, self._destination = folder, destination
-        packages = str(Path(__file__).parents[2])
-        # In a group of its own, so that Ctrl-C does not keep it from logging the status.
-        # The order goes through a pipe, since a command line would show the store's password.
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _START, packages],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=None if verbose else subprocess.DEVNULL,
-            process_group=0,
-            cwd=folder.path if in_temporary_copy(Path.cwd()) else None,  # Ray may replace that one.
-            text=True,
-            env=os.environ | {"OMP_NUM_THREADS": "1"},
-        )
-        order = {"to": dataclasses.asdict(destination), "verbose": verbose, "again": again}
-        print(
-            json.dumps(order | {"folder": str(folder.path)}), file=self._process.stdin, flush=True
-        )
+        self._verbose, self._again = verbose, again
+        self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self._printed = Path(self._scratch.name, "printed.txt")
+        self._packages = _lasting_packages(Path(self._scratch.name))
+        self._process = self._start()
 
     def finish(self) -> dict[str, str]:
         """Waits for the last sync, and records in the folder where the run is logged."""
-        try:
-            # An explicit end, since a forked child of the trainer may hold the pipe open.
-            answer = self._process.communicate("end", timeout=self._patience())[0]
-            outcome: dict[str, str] = json.loads(answer)
-        except subprocess.TimeoutExpired:
-            outcome = {"error": "it did not answer in time"}
-        except ValueError:
-            outcome = {"error": "the logging process died"}
-        finally:
-            self._process.kill()
-            self._process.wait()
+        with self._scratch:
+            try:
+                outcome = self._outcome()
+            except _DiedError:
+                self._process = self._start()  # It takes up whatever the first left undone.
+                try:
+                    outcome = self._outcome()
+                except _DiedError as error:
+                    outcome = {"error": f"the logging process died twice ({error})"}
         if "error" in outcome:
             raise RunError(f"MLflow at {self._destination.shown} failed: {outcome['error']}")
         with suppress(OSError, RunError, ConfigError):
@@ -63,9 +57,63 @@ class Follower:
             self._folder.publish()
         return outcome
 
+    def _start(self) -> subprocess.Popen[str]:
+        order = {
+            "to": dataclasses.asdict(self._destination),
+            "verbose": self._verbose,
+            "again": self._again,
+            "folder": str(self._folder.path),
+        }
+        with self._printed.open("w") as printed:
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _START, str(self._packages)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=None if self._verbose else printed,
+                process_group=0,  # So that Ctrl-C does not keep it from logging the status.
+                cwd=self._folder.path if in_temporary_copy(Path.cwd()) else None,
+                text=True,
+                env=os.environ | {"OMP_NUM_THREADS": "1"},
+            )
+        # Through a pipe, since a command line would show the store's password.
+        with suppress(BrokenPipeError):
+            print(json.dumps(order), file=process.stdin, flush=True)
+        return process
+
+    def _outcome(self) -> dict[str, str]:
+        try:
+            # An explicit end, since a forked child of the trainer may hold the pipe open.
+            answer = self._process.communicate("end", timeout=self._patience())[0]
+            outcome: dict[str, str] = json.loads(answer)
+            return outcome
+        except subprocess.TimeoutExpired:
+            return {"error": "it did not answer in time"}
+        except (ValueError, BrokenPipeError):
+            raise _DiedError(self._cause_of_death()) from None
+        finally:
+            self._process.kill()
+            self._process.wait()
+
+    def _cause_of_death(self) -> str:
+        status = self._process.wait()
+        if status < 0:
+            return f"signal {-status}"
+        last_line = self._printed.read_text(errors="replace").strip().rpartition("\n")[2]
+        return without_password(last_line)[:300] or f"exit status {status}"
+
     def _patience(self) -> float:
         files = [file.stat().st_size for file in self._folder.path.rglob("*") if file.is_file()]
         return _PATIENCE_SECONDS + len(files) + sum(files) / _SLOWEST_BYTES_PER_SECOND
+
+
+def _lasting_packages(scratch: Path) -> Path:
+    """Where to import from. Ray may delete a job's folder at any time, to unpack it anew."""
+    home = Path(__file__).parents[2]
+    if not in_temporary_copy(home):
+        return home
+    for package in OUR_PACKAGES:
+        shutil.copytree(home / package, scratch / package)
+    return scratch
 
 
 # Ray's stop and batch schedulers send SIGTERM to every process of a job.
