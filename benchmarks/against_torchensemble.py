@@ -31,10 +31,11 @@ def cases(data: Path) -> dict[str, dict[str, Any]]:
         "train": {"epochs": 5, "batch_size": 32, "lr": 5e-3},
     }
     cifar = {
-        "data": {"source": str(data / "cifar10"), "limit": 5120, "augment": ["crop", "flip"]},
-        "data.validation": 0.018,  # 900 images: beside 5,120, the default's proportion.
+        "data": {"source": str(data / "cifar10"), "limit": 10240, "augment": ["crop", "flip"]},
+        "data.validation": 0.036,  # 1,800 images: beside 10,240, the default's proportion.
         "ensemble": {"model": "lenet5", "size": 4},
-        "train": {"epochs": 3, "batch_size": 128, "lr": 2e-3},
+        # TorchEnsemble's decay steps once an epoch, which over three is another schedule.
+        "train": {"epochs": 3, "batch_size": 128, "lr": 2e-3, "schedule": "constant"},
     }
     return {
         "wine16": wine | {"ensemble.size": 16},
@@ -107,7 +108,8 @@ def rival(given: dict[str, Any], mode: str) -> Figures:
     # It takes a class or one module to copy, and copies would all start from the same weights.
     ensemble._make_estimator = model
     ensemble.set_optimizer("Adam", lr=config.train.lr, weight_decay=config.objective.l2)
-    ensemble.set_scheduler("CosineAnnealingLR", T_max=config.train.epochs)
+    if config.train.schedule == "cosine":
+        ensemble.set_scheduler("CosineAnnealingLR", T_max=config.train.epochs)
     validation = Stopwatch(sets["validation"], 4 * config.train.batch_size)
     with silenced():
         ensemble.fit(

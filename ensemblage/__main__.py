@@ -1,3 +1,5 @@
+import atexit
+import gc
 import io
 import sys
 from pathlib import Path
@@ -12,6 +14,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A label that the terminal's encoding lacks must not cost a finished run its table.
         sys.stdout.reconfigure(errors="backslashreplace")
+    atexit.register(gc.freeze)  # Collecting torch's objects at exit would take seconds.
     from orchestrator.cli import app
 
     app(prog_name="ensemblage")

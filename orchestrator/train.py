@@ -18,7 +18,7 @@ from orchestrator.jobs.missing_data import naming_the_cluster
 from orchestrator.progress import ConsoleReporter, Reporter
 from orchestrator.run_folder import RunFolder, check_destination, open_folder
 from orchestrator.tracking.destination import find_destination
-from orchestrator.tracking.tracker import tracked
+from orchestrator.tracking.tracker import tracking
 
 if TYPE_CHECKING:
     from analysis import Analysis
@@ -72,31 +72,30 @@ def train(
     reporter = Reporter() if quiet else ConsoleReporter()
     interrupts = Interrupts()
     with interrupts.handled(), open_folder(place, resume, name=default_name(settings)) as folder:
-        if "sweep" in folder.record():
-            raise ConfigError(f"{folder.location} holds a sweep. Use ensemblage sweep.")
-        from analysis import analyze
-        from analysis.runs import analyze_run
-        from analysis.sources.source import stored_splits
-        from orchestrator.training.run import Run
+        with tracking(folder, destination, reporter, verbose) as begin_logging:
+            if "sweep" in folder.record():
+                raise ConfigError(f"{folder.location} holds a sweep. Use ensemblage sweep.")
+            from analysis import analyze
+            from analysis.runs import analyze_run
+            from analysis.sources.source import stored_splits
+            from orchestrator.training.run import Run
 
-        analyses: list[Analysis] = []
-        run = Run(
-            settings,
-            load_and_tell(settings, data, reporter),
-            folder,
-            reporter,
-            verbose,
-            conclude=lambda path: analyses.append(analyze_run(path)),
-        )
-        if run.is_trained:
-            reporter.note(f"{folder.location} is already trained.")
-            analyses.append(analyze(folder.path, stored_splits(folder.path)[-1]))
-        with (
-            tracked(folder, destination, reporter, verbose),
-            telling_how_to_resume(folder, reporter),
-        ):
-            for _ in run.epochs(interrupts):
-                pass
+            analyses: list[Analysis] = []
+            run = Run(
+                settings,
+                load_and_tell(settings, data, reporter),
+                folder,
+                reporter,
+                verbose,
+                conclude=lambda path: analyses.append(analyze_run(path)),
+            )
+            if run.is_trained:
+                reporter.note(f"{folder.location} is already trained.")
+                analyses.append(analyze(folder.path, stored_splits(folder.path)[-1]))
+            begin_logging()
+            with telling_how_to_resume(folder, reporter):
+                for _ in run.epochs(interrupts):
+                    pass
         return Result(folder.location, analyses[0], folder.record().get("mlflow", {}).get("run_id"))
 
 

@@ -24,7 +24,7 @@ from orchestrator.sweep.ledger import Ledger
 from orchestrator.sweep.placement import Placement
 from orchestrator.sweep.space import DEFAULT_SPACE, Space, anchored
 from orchestrator.tracking.destination import find_destination
-from orchestrator.tracking.tracker import tracked
+from orchestrator.tracking.tracker import tracking
 from orchestrator.train import Result, default_name, load_and_tell, prepare, telling_how_to_resume
 from orchestrator.training.resuming import check_continues
 
@@ -65,30 +65,28 @@ def sweep(
     interrupts = Interrupts()
     name = f"{default_name(settings)}-sweep"
     with interrupts.handled(), open_folder(place, resume, name=name) as folder:
-        from orchestrator.sweep.conclusion import conclude
-        from orchestrator.sweep.supplies import Supplies
+        with tracking(folder, destination, reporter, verbose) as begin_logging:
+            from orchestrator.sweep.conclusion import conclude
+            from orchestrator.sweep.supplies import Supplies
 
-        placement = place_trials(settings, space, verbose)
-        loaded = load_and_tell(settings, data, reporter)
-        _check_continues(folder, settings, loaded)
-        supplies = Supplies(space, settings, loaded, data)
-        ledger = Ledger(folder, space)
-        _begin(ledger, settings, loaded)
-        agenda, board = Agenda(ledger), Board(ledger, quiet)
-        with (
-            tracked(folder, destination, reporter, verbose),
-            telling_how_to_resume(folder, reporter),
-            _recording_the_end(ledger),
-        ):
-            if agenda.ready():
-                with ray_session(settings.cluster, verbose):
-                    from orchestrator.sweep.tuning import Dispatcher
+            placement = place_trials(settings, space, verbose)
+            loaded = load_and_tell(settings, data, reporter)
+            _check_continues(folder, settings, loaded)
+            supplies = Supplies(space, settings, loaded, data)
+            ledger = Ledger(folder, space)
+            _begin(ledger, settings, loaded)
+            agenda, board = Agenda(ledger), Board(ledger, quiet)
+            begin_logging()
+            with telling_how_to_resume(folder, reporter), _recording_the_end(ledger):
+                if agenda.ready():
+                    with ray_session(settings.cluster, verbose):
+                        from orchestrator.sweep.tuning import Dispatcher
 
-                    with board.showing(), interrupts.deferred():
-                        Dispatcher(
-                            ledger, agenda, placement, supplies, board, interrupts, verbose
-                        ).run()
-            analysis = conclude(ledger)
+                        with board.showing(), interrupts.deferred():
+                            Dispatcher(
+                                ledger, agenda, placement, supplies, board, interrupts, verbose
+                            ).run()
+                analysis = conclude(ledger)
         return SweepResult(
             folder.location, analysis, folder.record().get("mlflow", {}).get("run_id")
         )

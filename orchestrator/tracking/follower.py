@@ -1,7 +1,7 @@
 """The process that logs a folder to MLflow while another one trains in it.
 
-It reads one line of JSON, follows the folder until more input comes or the trainer dies,
-and answers with one line of JSON.
+It reads one line of JSON and waits for a second line. Then it follows the folder until more input
+comes or the trainer dies, and answers with one line of JSON.
 """
 
 import importlib
@@ -17,7 +17,7 @@ from filelock import FileLock
 from orchestrator.config_files import without_password
 from orchestrator.tracking.destination import Destination
 from orchestrator.tracking.run_log import RunLog
-from orchestrator.tracking.store import open_store
+from orchestrator.tracking.store import import_mlflow, open_store
 
 _SECONDS_BETWEEN_SYNCS = 3.0
 
@@ -29,6 +29,10 @@ def main() -> None:
     # Unbuffered, so that reading the order does not swallow what follows it.
     orders = os.fdopen(0, "rb", buffering=0)
     order = json.loads(orders.readline())
+    with suppress(Exception):  # It will fail again where the cause is reported.
+        _import_ahead(Destination(**order["to"]))
+    if not orders.readline():
+        os._exit(0)
     ended = threading.Event()
 
     def wait_for_end() -> None:
@@ -44,6 +48,13 @@ def main() -> None:
     os._exit(0)
 
 
+def _import_ahead(destination: Destination) -> None:
+    import_mlflow()
+    importlib.import_module("orchestrator.mlflow_model")
+    if destination.database is not None:
+        importlib.import_module("mlflow.store.tracking.sqlalchemy_store")
+
+
 def _follow(order: dict[str, Any], ended: threading.Event) -> dict[str, str]:
     log = None
     while True:
@@ -52,8 +63,6 @@ def _follow(order: dict[str, Any], ended: threading.Event) -> dict[str, str]:
             if log is None:
                 client, experiment = open_store(Destination(**order["to"]), order["verbose"])
                 log = RunLog(client, experiment, Path(order["folder"]))
-                # Now, so that the end of the run does not wait for it.
-                importlib.import_module("orchestrator.mlflow_model")
             last = ended.is_set()
             log.sync(abandoned=last, again=last and order["again"])
             if last:

@@ -21,12 +21,17 @@ _DEFAULTS = {
 }
 
 
-def open_store(destination: Destination, verbose: bool = False) -> tuple[Any, str]:
-    """An MlflowClient, and the id of the experiment, which is created if need be."""
+def import_mlflow() -> Any:
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
     import mlflow
 
+    return mlflow
+
+
+def open_store(destination: Destination, verbose: bool = False) -> tuple[Any, str]:
+    """An MlflowClient, and the id of the experiment, which is created if need be."""
+    mlflow = import_mlflow()
     if not verbose:
         logging.disable(logging.WARNING)
     database = destination.database

@@ -8,7 +8,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -29,6 +29,8 @@ class _DiedError(Exception):
 
 
 class Follower:
+    """Imports MLflow from the start, but touches no store before `begin`."""
+
     def __init__(
         self, folder: RunFolder, destination: Destination, verbose: bool, again: bool = False
     ) -> None:
@@ -37,7 +39,15 @@ class Follower:
         self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         self._printed = Path(self._scratch.name, "printed.txt")
         self._packages = _lasting_packages(Path(self._scratch.name))
-        self._process = self._start()
+        self._start()
+
+    def begin(self) -> None:
+        self.has_begun = True
+        self._tell("begin")
+
+    def dismiss(self) -> None:
+        with self._scratch, suppress(BrokenPipeError), self._process:
+            self._process.kill()
 
     def finish(self) -> dict[str, str]:
         """Waits for the last sync, and records in the folder where the run is logged."""
@@ -45,7 +55,7 @@ class Follower:
             try:
                 outcome = self._outcome()
             except _DiedError:
-                self._process = self._start()  # It takes up whatever the first left undone.
+                self._start()  # It takes up whatever the first left undone.
                 try:
                     outcome = self._outcome()
                 except _DiedError as error:
@@ -57,7 +67,7 @@ class Follower:
             self._folder.publish()
         return outcome
 
-    def _start(self) -> subprocess.Popen[str]:
+    def _start(self) -> None:
         order = {
             "to": dataclasses.asdict(self._destination),
             "verbose": self._verbose,
@@ -65,7 +75,7 @@ class Follower:
             "folder": str(self._folder.path),
         }
         with self._printed.open("w") as printed:
-            process = subprocess.Popen(
+            self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _START, str(self._packages)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -75,12 +85,16 @@ class Follower:
                 text=True,
                 env=os.environ | {"OMP_NUM_THREADS": "1"},
             )
-        # Through a pipe, since a command line would show the store's password.
+        self.has_begun = False
+        self._tell(json.dumps(order))  # A command line would show the store's password.
+
+    def _tell(self, line: str) -> None:
         with suppress(BrokenPipeError):
-            print(json.dumps(order), file=process.stdin, flush=True)
-        return process
+            print(line, file=self._process.stdin, flush=True)
 
     def _outcome(self) -> dict[str, str]:
+        if not self.has_begun:
+            self.begin()
         try:
             # An explicit end, since a forked child of the trainer may hold the pipe open.
             answer = self._process.communicate("end", timeout=self._patience())[0]
@@ -125,20 +139,26 @@ _START = (
 
 
 @contextmanager
-def tracked(
+def tracking(
     folder: RunFolder, destination: Destination | None, reporter: Reporter, verbose: bool = False
-) -> Iterator[None]:
-    """Logs the folder, and a sweep's trials in it, for as long as the block runs."""
+) -> Iterator[Callable[[], None]]:
+    """Logs the folder, and a sweep's trials in it, from the call of what it yields to its end.
+
+    Enter it early: MLflow's import is free while data loads, but stalls training's threads.
+    """
     if destination is None:
-        yield
+        yield lambda: None
         return
     destination = destination.continuing(folder.record())
     follower = Follower(folder, destination, verbose)
     try:
-        yield
+        yield follower.begin
     finally:
         try:
-            reporter.note(describe(destination, follower.finish()))
+            if follower.has_begun:
+                reporter.note(describe(destination, follower.finish()))
+            else:
+                follower.dismiss()
         except RunError as error:
             reporter.warn(
                 f"{error}\nThe folder holds everything. To log it later: "
