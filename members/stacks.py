@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from members.convolution import convolve
+
 DrawMasks = Callable[[Sequence[int], float, Tensor], Tensor]
 Layers = list[tuple[str, nn.Module]]
 
@@ -55,18 +57,27 @@ class Stack:
                 (layer, {n: stacked[prefix + n] for n in layer.state_dict()})
                 for prefix, layer in part
             ]
-            for part in (self.spatial, self.dense)
+            for part in (_pooling_first(self.spatial), self.dense)
         )
+
+        # A bias changes no maximum's place, and costs less on the smaller maps behind the pooling.
+        pools = [type(layer) is nn.MaxPool2d for layer, _ in spatial] + [False]
 
         def forward(x: Tensor, draw: DrawMasks) -> Tensor:
             rows = len(x)
+            late_bias = None
             for position, (layer, own) in enumerate(spatial):
                 if type(layer) is nn.Conv2d:
-                    x = _convolve(x, layer, own, groups=count if position else 1)
+                    bias = own["bias"].view(-1) if "bias" in own else None
+                    if pools[position + 1]:
+                        bias, late_bias = None, bias
+                    x = convolve(x, layer, own["weight"], bias, groups=count if position else 1)
                 elif type(layer) is nn.BatchNorm2d:
                     x = _batch_norm(x, layer, own)
                 else:
                     x = layer.forward(x)
+                    if late_bias is not None:
+                        x, late_bias = x.add_(late_bias.view(-1, 1, 1)), None
             x = x.reshape(rows, count, -1).permute(1, 2, 0) if spatial else x.reshape(rows, -1).T
             for layer, own in dense:
                 if type(layer) is nn.Linear:
@@ -92,6 +103,15 @@ def _layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Modul
         yield prefix, module
 
 
+def _pooling_first(layers: Layers) -> Layers:
+    """Max-pooling before a ReLU gives the same as after it, and leaves the ReLU less to do."""
+    ordered = list(layers)
+    for k in range(1, len(ordered)):
+        if [type(layer) for _, layer in ordered[k - 1 : k + 1]] == [nn.ReLU, nn.MaxPool2d]:
+            ordered[k - 1], ordered[k] = ordered[k], ordered[k - 1]
+    return ordered
+
+
 def _is_run_of(layers: Layers, kinds: tuple[type[nn.Module], ...]) -> bool:
     """Whether it opens with the first of `kinds`, and holds only those and activations."""
     found = [type(layer) for _, layer in layers]
@@ -104,13 +124,6 @@ def _has_usual_settings(layer: nn.Module) -> bool:
     if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
         return bool(layer.track_running_stats and layer.momentum)
     return not isinstance(layer, nn.Flatten) or (layer.start_dim, layer.end_dim) == (1, -1)
-
-
-def _convolve(x: Tensor, layer: nn.Conv2d, own: dict[str, Tensor], groups: int) -> Tensor:
-    weight, bias = own["weight"].flatten(0, 1), own["bias"].view(-1) if "bias" in own else None
-    x = x.contiguous(memory_format=torch.channels_last)
-    x = F.conv2d(x, weight, bias, layer.stride, layer.padding, layer.dilation, groups)
-    return x.contiguous(memory_format=torch.channels_last)
 
 
 def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -25,7 +25,6 @@ _SECONDS_BETWEEN_SYNCS = 3.0
 def main() -> None:
     answer = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Whatever a library prints must not spoil the answer.
-    os.nice(10)
     # Unbuffered, so that reading the order does not swallow what follows it.
     orders = os.fdopen(0, "rb", buffering=0)
     order = json.loads(orders.readline())
@@ -56,7 +55,7 @@ def _import_ahead(destination: Destination) -> None:
 
 
 def _follow(order: dict[str, Any], ended: threading.Event) -> dict[str, str]:
-    log = None
+    log, has_yielded = None, False
     while True:
         last = ended.is_set()
         try:
@@ -70,4 +69,7 @@ def _follow(order: dict[str, Any], ended: threading.Event) -> dict[str, str]:
         except Exception as error:  # Whatever the store does, the next round tries again.
             if last:
                 return {"error": without_password(" ".join(str(error).split()))[:300]}
+        if not has_yielded:  # Only now, or a busy machine would show the run half a minute late.
+            os.nice(10)
+            has_yielded = True
         ended.wait(_SECONDS_BETWEEN_SYNCS)

@@ -16,7 +16,8 @@ from orchestrator.machine import keep_freed_memory
 from orchestrator.training.exchange import Exchange
 from orchestrator.training.job import Job
 
-# Evaluation keeps no activations, so it affords larger batches than training.
+# Evaluation keeps no activations, so it affords larger batches than training. Large networks on a
+# CPU keep the training size, whose memory is already mapped and partly cached.
 _EVALUATION_BATCHES = 4
 
 
@@ -59,8 +60,11 @@ class Worker:
             mixed_precision=settings.precision == "bfloat16",
             compiled=settings.compile,
         )
-        if self._group.is_light(settings.batch_size):
+        is_light = self._group.is_light(settings.batch_size)
+        if is_light:
             torch.set_num_threads(1)
+        batches = _EVALUATION_BATCHES if is_light or device.type != "cpu" else 1
+        self._evaluation_size = batches * settings.batch_size
 
     def train(self, start: int, stop: int) -> Stretch:
         """Runs steps start to stop - 1. Nothing in here reads a value back from the device."""
@@ -131,7 +135,7 @@ class Worker:
         return tensor.pin_memory().to(self._device, non_blocking=True)
 
     def _evaluate(self, split: str, start: int, stop: int) -> Iterator[Tensor]:
-        size = self._job.schedule.settings.batch_size * _EVALUATION_BATCHES
+        size = self._evaluation_size
         for first in range(start, stop, size):
             inputs = self._splits[split].inputs(np.arange(first, min(first + size, stop)))
             yield self._job.objective.outputs(self._group.forward(inputs, None))

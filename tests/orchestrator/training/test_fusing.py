@@ -44,6 +44,12 @@ def wide(outputs):
     return normed(outputs, 32, activation=nn.Softplus)
 
 
+def irregular(outputs):
+    first = nn.Conv2d(1, 5, 3, padding="same"), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)
+    second = nn.Conv2d(5, 8, (3, 2), (2, 1), (1, 2), (1, 2)), nn.ReLU(), nn.MaxPool2d(2)
+    return nn.Sequential(*first, *second, nn.Flatten(), nn.Linear(80, outputs))
+
+
 def table():
     # No column is constant within a batch: behind batch norm its gradient would be rounding
     # noise alone, which Adam scales up to whole steps.
@@ -83,6 +89,22 @@ def test_convolutions_are_fused_where_narrow_or_on_request(fit, outputs, model, 
     one, other = fit(given, images()), fit(given | {"ensemble.fuse": not chosen}, images())
     assert (stored_choice(one), stored_choice(other)) == (chosen, not chosen)
     np.testing.assert_allclose(outputs(one), outputs(other), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("eight_lanes", [False, True])
+def test_reordered_layers_and_padded_channels_change_nothing(
+    fit, outputs, monkeypatch, eight_lanes
+):
+    monkeypatch.setattr("members.convolution._HAS_EIGHT_LANES", eight_lanes)
+    given = {"ensemble.model": irregular, "train": {"optimizer": "sgd", "lr": 0.05}}
+    fused, plain = (fit(given | {"ensemble.fuse": fuse}, images()) for fuse in (True, False))
+    np.testing.assert_allclose(outputs(fused), outputs(plain), atol=1e-5, rtol=0)
+
+
+def test_fused_convolutions_train_in_mixed_precision(fit, outputs):
+    given = {"ensemble": {"model": "lenet5", "fuse": True}, "train.optimizer": "sgd"}
+    full, mixed = fit(given, images()), fit(given | {"train.precision": "bfloat16"}, images())
+    assert 0 < np.abs(outputs(full) - outputs(mixed)).max() < 0.01
 
 
 @pytest.mark.parametrize("model", [Branching, Noisy])
