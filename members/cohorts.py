@@ -53,9 +53,7 @@ class PlainCohort(Cohort):
                 use_channels_last(module)
         self._trained = [_trainable(module) for module in modules]
         self._device = next(modules[0].parameters()).device
-        self._calls: list[Callable[..., Any]] = [
-            torch.compile(module) if compiled else module for module in modules
-        ]
+        self._calls = [_compiled(module) if compiled else module for module in modules]
         self.optimizer = Optimizer(
             recipe.optimizer, [p for own in self._trained for p in own.values()]
         )
@@ -96,13 +94,16 @@ class FusedCohort(Cohort):
             stacked[name].requires_grad_(first.requires_grad)
         self._names = list(_trainable(modules[0]))
         self.optimizer = Optimizer(recipe.optimizer, [stacked[name] for name in self._names])
-        self._compiled = compiled
+        self._is_compiled = compiled
         forward = batched_forward(modules[0], stacked, len(modules), width)
-        self._forward = torch.compile(forward) if compiled else forward
+        self._forward = _compiled(forward) if compiled else forward
 
     def forward(self, inputs: Inputs, seeds: Sequence[int]) -> Tensor:
         draw = DropoutMasks(seeds).draw
-        return self._forward(inputs, torch.compiler.disable(draw) if self._compiled else draw)
+        if self._is_compiled:
+            draw = torch.compiler.disable(draw)
+        outputs: Tensor = self._forward(inputs, draw)
+        return outputs
 
     def clip(self, limit: float) -> None:
         gradients = [p.grad for p in self.optimizer.parameters if p.grad is not None]
@@ -117,6 +118,13 @@ class FusedCohort(Cohort):
             for slot, tensors in self.optimizer.state.items()
             for name, tensor in zip(self._names, tensors, strict=True)
         }
+
+
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For training only: evaluation's other shapes and mode would each be compiled anew."""
+    # With the compiler's own random numbers, dropout would draw other masks.
+    fast = torch.compile(function, options={"fallback_random": True})
+    return lambda *args, **kwargs: (fast if torch.is_grad_enabled() else function)(*args, **kwargs)
 
 
 def _trainable(module: nn.Module) -> dict[str, Tensor]:

@@ -1,5 +1,7 @@
 """Fused members train as plain ones do."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -105,6 +107,15 @@ def test_fused_convolutions_train_in_mixed_precision(fit, outputs):
     given = {"ensemble": {"model": "lenet5", "fuse": True}, "train.optimizer": "sgd"}
     full, mixed = fit(given, images()), fit(given | {"train.precision": "bfloat16"}, images())
     assert 0 < np.abs(outputs(full) - outputs(mixed)).max() < 0.01
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="torch.compile needs a C++ compiler")
+def test_compiling_changes_nothing_fused_or_plain(fit, outputs):
+    noisy = {"model": "mlp", "model_args": {"hidden": [8], "dropout": 0.3}}
+    members = [noisy | {"count": 2, "fuse": True}, noisy | {"count": 1, "fuse": False}]
+    given = {"ensemble.members": members, "train": {"optimizer": "sgd", "batch_size": 500}}
+    compiled, eager = (fit(given | {"train.compile": on}, table()) for on in (True, False))
+    np.testing.assert_allclose(outputs(compiled), outputs(eager), atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("model", [Branching, Noisy])
