@@ -26,6 +26,7 @@ install: .venv/installed
 benchmark: install
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[benchmarks]'
 	$(BIN)/python benchmarks/against_torchensemble.py --data $(DATA)
+	$(BIN)/python benchmarks/fusing_speed.py --data $(DATA)
 	$(BIN)/python benchmarks/exchange_speed.py --data $(DATA)
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/sweep_speed.py $(DATA)/tabular/winequality-white.csv

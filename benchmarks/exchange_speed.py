@@ -2,100 +2,69 @@
 
 import functools
 import multiprocessing
+import os
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import psutil
-import torch
-import torch.distributed as dist
-from turns import Figures, in_turns, options, train
+from turns import Figures, in_turns, options, paired_ratio, time_in_turns
 
 from members.data.loading import load_data
+from orchestrator.cluster.session import ray_session
 from orchestrator.config_files import load_config
-from orchestrator.training.exchange import CollectiveExchange, LocalExchange, ServerExchange
-from orchestrator.training.job import plan_job
+from orchestrator.progress import Reporter
+from orchestrator.run_folder import open_folder
+from orchestrator.tracking.destination import find_destination
+from orchestrator.tracking.tracker import tracking
 from orchestrator.training.links import Address
 from orchestrator.training.parameter_server import ParameterServer
-from orchestrator.training.worker import Worker
+from orchestrator.training.run import Run
 
-BATCH, STEPS, STRETCH = 128, 2000, 8
-
-
-def recipe(data: Path) -> dict[str, Any]:
-    return {
-        "data": {"source": str(data / "cifar10"), "limit": 2560, "augment": ["crop", "flip"]},
-        "ensemble": {"model": "lenet5_wide", "size": 2},
-        "train": {"epochs": 4, "lr": 1e-3},
-        "cluster": {"workers": 2, "cpus_per_worker": 1, "device": "cpu"},
-    }
+BATCH, STEPS, STEPS_PER_EPOCH = 128, 2000, 8
+INDEPENDENT, SINGLE = "2 workers, diversity 0", "1 worker"
+LAYOUTS = {
+    INDEPENDENT: {"objective.diversity": 0},
+    "2 workers, parameter server": {},
+    "2 workers, collective": {"cluster.exchange": "collective"},
+    SINGLE: {"cluster.workers": 1},
+}
 
 
 def workers(data: Path, rounds: int) -> None:
-    job = recipe(data)
-    layouts = {
-        "2 workers, diversity 0": {"objective.diversity": 0},
-        "2 workers, parameter server": {},
-        "2 workers, collective": {"cluster.exchange": "collective"},
-        "1 worker": {"cluster.workers": 1},
+    """Four runs live on one Ray and train an epoch each in turn, short enough to outrun drift."""
+    recipe = {
+        "data": {"source": str(data / "cifar10"), "augment": ["crop", "flip"], "validation": 0},
+        "data.limit": BATCH * STEPS_PER_EPOCH,
+        "ensemble": {"model": "lenet5_wide", "size": 2},
+        "train": {"epochs": 10_000, "lr": 1e-3},
+        # Each still runs one thread. Reserving a whole core would leave room for only one run.
+        "cluster": {"workers": 2, "cpus_per_worker": 0.25, "device": "cpu"},
     }
-    medians = in_turns(
-        {name: functools.partial(train, job | own) for name, own in layouts.items()}, rounds
-    )
-    alone, single = (medians[name]["step"] for name in ("2 workers, diversity 0", "1 worker"))
-    for name, figures in medians.items():
-        step = figures["step"]
+    # So that four controllers together poll as often as one does.
+    os.environ["RAY_TRAIN_HEALTH_CHECK_INTERVAL_S"] = "0.8"
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+        recipe["tracking.uri"] = f"sqlite:///{scratch}/mlflow.db"
+        common = load_config(recipe)
+        loaded, epochs = load_data(common.data), {}
+        stack.enter_context(ray_session(common.cluster))
+        for number, (name, own) in enumerate(LAYOUTS.items()):
+            folder = stack.enter_context(open_folder(f"{scratch}/{number}", resume=False))
+            run = Run(load_config(recipe, own), loaded, folder, Reporter())
+            stack.enter_context(tracking(folder, find_destination(common.tracking), Reporter()))()
+            epochs[name] = stack.enter_context(closing(run.epochs())).__next__
+        seconds = time_in_turns(epochs, 20 * rounds, warm_up=3)
+    for name, own in seconds.items():
+        kept, gain = (paired_ratio(seconds[other], own) for other in (INDEPENDENT, SINGLE))
         print(
-            f"{name:28} {step * 1e3:6.1f} ms a step  {alone / step:6.1%} of diversity 0  "
-            f"{single / step:.2f}x one worker  {figures['waiting']:.1%} waiting",
+            f"{name:28} {np.median(own) / STEPS_PER_EPOCH * 1e3:6.1f} ms a step  "
+            f"{kept:.1%} of diversity 0  {gain:.2f} times one worker",
             flush=True,
         )
-
-
-def _take_turns(rank: int, data: Path, store: str, address: Address, turns: int) -> None:
-    """One of two processes, which switch layout after each of the loop's one-second stretches."""
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
-    config = load_config(recipe(data), {"train.epochs": 1000})
-    job, _ = plan_job(config, load_data(config.data))
-    term, cpu = job.objective.term, torch.device("cpu")
-    layouts = {
-        "2 workers, diversity 0": Worker(job, rank, 2, cpu, None),
-        "2 workers, parameter server": Worker(
-            job, rank, 2, cpu, ServerExchange(address.connect(rank, None))
-        ),
-        "2 workers, collective": Worker(job, rank, 2, cpu, CollectiveExchange(term, 2)),
-        "1 worker": None if rank else Worker(job, 0, 1, cpu, LocalExchange(term)),
-    }
-    seconds = np.zeros((turns + 1, len(layouts)))
-    for turn in range(turns + 1):
-        for place, worker in enumerate(layouts.values()):
-            dist.barrier()
-            began = time.perf_counter()
-            if worker is not None:
-                worker.train(turn * STRETCH, (turn + 1) * STRETCH)
-            dist.barrier()
-            seconds[turn, place] = (time.perf_counter() - began) / STRETCH
-    steps = seconds[1:]  # The first turn warms up.
-    for name, own in zip(layouts, steps.T, strict=True) if rank == 0 else []:
-        print(
-            f"{name:28} {np.median(own) * 1e3:6.1f} ms a step  "
-            f"{np.median(steps[:, 0] / own):6.1%} of diversity 0  "
-            f"{np.median(steps[:, -1] / own):.2f}x one worker",
-            flush=True,
-        )
-    dist.destroy_process_group()
-
-
-def stretches(data: Path, rounds: int) -> None:
-    """The product's workers and exchanges without Ray, in turns short enough to outrun drift."""
-    with running_server(2) as (address, _), tempfile.TemporaryDirectory() as scratch:
-        torch.multiprocessing.spawn(_take_turns, (data, f"{scratch}/store", address, 7 * rounds), 2)
 
 
 @contextmanager
@@ -144,9 +113,7 @@ def server(rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    arguments = options(__doc__, "workers", "stretches", "server")
-    if "stretches" in arguments.cases:
-        stretches(arguments.data.resolve(), arguments.rounds)
+    arguments = options(__doc__, "workers", "server")
     if "workers" in arguments.cases:
         workers(arguments.data.resolve(), arguments.rounds)
     if "server" in arguments.cases:

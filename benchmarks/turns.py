@@ -6,9 +6,14 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+from scipy.stats import quantile_test
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 Figures = dict[str, float]
@@ -38,6 +43,36 @@ def in_turns(contenders: Mapping[str, Callable[[], Figures]], rounds: int) -> di
     }
 
 
+def time_in_turns(
+    contenders: Mapping[str, Callable[[], object]], turns: int, warm_up: int
+) -> dict[str, np.ndarray]:
+    """The seconds of each call. The order changes, so that none always follows the same other."""
+    names, shuffler = list(contenders), np.random.default_rng(0)
+    seconds = np.zeros((len(names), warm_up + turns))
+    for turn in range(warm_up + turns):
+        for place in shuffler.permutation(len(names)):
+            began = time.perf_counter()
+            contenders[names[place]]()
+            seconds[place, turn] = time.perf_counter() - began
+    return dict(zip(names, seconds[:, warm_up:], strict=True))
+
+
+@dataclass(frozen=True)
+class Ratio:
+    median: float
+    low: float
+    high: float
+
+    def __format__(self, form: str) -> str:
+        return f"{self.median:{form}} ({self.low:{form}} to {self.high:{form}})"
+
+
+def paired_ratio(above: np.ndarray, below: np.ndarray) -> Ratio:
+    """The median of the ratios within each turn, and its 95% interval."""
+    ratios = above / below
+    return Ratio(float(np.median(ratios)), *quantile_test(ratios).confidence_interval(0.95))
+
+
 def train(config: Mapping[str, Any]) -> Figures:
     """Runs `ensemblage train` as a user does, with tracking and checkpoints on."""
     with tempfile.TemporaryDirectory() as scratch:
@@ -52,7 +87,5 @@ def train(config: Mapping[str, Any]) -> Figures:
         quality = json.loads(analysis.read_text())["metrics"]["ensemble"]
         return {
             "epoch": (last["time"] - first["time"]) / (len(lines) - 1),
-            "step": (last["time"] - first["time"]) / (last["step"] - first["step"]),
             "quality": quality["accuracy"] if "accuracy" in quality else quality["rmse"] ** 2,
-            "waiting": json.loads(record.read_text())["timing"]["exchange_share"],
         }
