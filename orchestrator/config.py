@@ -121,7 +121,7 @@ class TrainSettings(Section):
     precision: Literal["float32", "bfloat16"] = _key(
         "float32", "`bfloat16` is mixed precision; scores and predictions stay float32."
     )
-    compile: bool = _key(False, "Run the models through `torch.compile`.")
+    compile: bool = _key(False, "Train through `torch.compile`, which needs a C++ compiler.")
 
 
 class ClusterSettings(Section):

@@ -35,11 +35,13 @@ def watch(process, seen):
         for child in [process, *process.children(recursive=True)]:
             with suppress(psutil.Error):
                 seen.processes.add(child)
-                seen.hosts.update(link.laddr.ip for link in child.net_connections())
                 if child.name() == "gcs_server":
                     home = Path(child.environ()["HOME"])
                     seen.shielded |= home != Path.home() and any(home.glob("ray_bootstrap_*"))
-        time.sleep(0.5)
+        # One call for all: each reads the machine's whole table of sockets.
+        ours = {child.pid for child in seen.processes}
+        seen.hosts.update(link.laddr.ip for link in psutil.net_connections() if link.pid in ours)
+        time.sleep(1)
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,9 @@ import torch.nn.functional as F
 
 from members.data.loading import load_data
 from orchestrator.config_files import load_config
+from orchestrator.training.exchange import ServerExchange
 from orchestrator.training.job import plan_job
+from orchestrator.training.worker import Worker
 
 NOISY = {"hidden": [16], "dropout": 0.3, "batch_norm": True}
 ONE_PLAIN_STEP = {
@@ -63,14 +65,14 @@ def trained_weights(folder, index):
     return safetensors.torch.load_file(folder.path / "model" / f"member-{index}.safetensors")
 
 
-def assert_stepped_by_autograd(folder):
+def assert_stepped_by_autograd(folder, weights_after=trained_weights):
     """One SGD step at rate 1 moves each weight by minus its gradient."""
     config, job, modules, inputs, targets = starting_point(folder)
     weights = np.ones(len(targets)) if job.class_weights is None else job.class_weights[targets]
     objective = whole_objective(modules, inputs, targets, config.objective, torch.tensor(weights))
     objective.backward()
     for index, module in enumerate(modules):
-        after = trained_weights(folder, index)
+        after = weights_after(folder, index)
         for name, before in module.named_parameters():
             torch.testing.assert_close(before - after[name], before.grad, atol=2e-7, rtol=1e-5)
 
@@ -82,14 +84,39 @@ def test_gradients_equal_autograd_of_the_whole_objective(fit, source, measure, f
     assert_stepped_by_autograd(fit(ONE_PLAIN_STEP | given))
 
 
+@pytest.fixture(scope="module")
+def two_actors(ray_cluster):
+    """Serve every measure in turn, since each start of Ray Train takes 20 seconds."""
+    import ray
+
+    @ray.remote(num_cpus=0)
+    class Holder:
+        def step(self, job, rank, server):
+            with server.connect(rank, timeout=120) as link:
+                worker = Worker(job, rank, 2, torch.device("cpu"), ServerExchange(link))
+                worker.train(0, 1)
+            return {s.index: worker.export(k)[0] for k, s in enumerate(job.specs[rank::2])}
+
+    actors = [Holder.remote() for _ in range(2)]
+    yield actors
+    for actor in actors:
+        ray.kill(actor)
+
+
 @pytest.mark.parametrize(("source", "measure"), TERMS)
-def test_gradients_through_the_parameter_server_equal_autograd(fit, ray_cluster, source, measure):
-    given = {"data.source": source, "objective.measure": measure, "cluster.workers": 2}
-    folder = fit(ONE_PLAIN_STEP | given)
-    record = folder.record()
-    assert [worker["members"] for worker in record["workers"]] == [[0, 2], [1]]
-    assert len({record["server"]["pid"], *(worker["pid"] for worker in record["workers"])}) == 3
-    assert_stepped_by_autograd(folder)
+def test_gradients_through_the_parameter_server_equal_autograd(
+    fit, ray_cluster, two_actors, source, measure
+):
+    import ray
+
+    from orchestrator.cluster.ray_crew import _parameter_server
+
+    folder = fit(ONE_PLAIN_STEP | {"data.source": source, "objective.measure": measure})
+    job = starting_point(folder)[1]
+    with _parameter_server(job, 2, "127.0.0.1") as (server, _):
+        first, second = ray.get([a.step.remote(job, r, server) for r, a in enumerate(two_actors)])
+    assert (list(first), list(second)) == ([0, 2], [1])
+    assert_stepped_by_autograd(folder, lambda _, k: safetensors.torch.load((first | second)[k]))
 
 
 @pytest.mark.parametrize(
@@ -113,7 +140,11 @@ def test_options_of_the_objective_keep_gradients_exact(fit, extra):
 def test_every_layout_gives_the_same_predictions(fit, outputs, ray_cluster, layout):
     given = {"ensemble": {"size": 3, "model_args": NOISY}, "objective.diversity": 1}
     here, there = fit(given), fit(given | {"cluster": layout})
-    assert len(there.record()["workers"]) == layout["workers"]
+    record = there.record()
+    dealt = [[0, 1, 2]] if layout["workers"] == 1 else [[0, 2], [1]]
+    assert [worker["members"] for worker in record["workers"]] == dealt
+    processes = {place["pid"] for place in (*record["workers"], record["server"]) if place}
+    assert len(processes) == layout["workers"] + (layout == {"workers": 2})
     np.testing.assert_allclose(outputs(there), outputs(here), atol=1e-5, rtol=0)
 
 
