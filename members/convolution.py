@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.grad import conv2d_input
 
 _LANES = 8
 _HAS_EIGHT_LANES = torch.backends.cpu.get_cpu_capability() == "AVX2"
@@ -53,7 +54,7 @@ class _PaddedInputGradient(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
         [weight], (rows, _, height, width) = ctx.saved_tensors, ctx.size
         channels, groups = weight.shape[1], ctx.settings[-1]
-        padded = torch.nn.grad.conv2d_input(
+        padded = conv2d_input(
             (rows, groups * _LANES, height, width),
             F.pad(weight, (0, 0, 0, 0, 0, _LANES - channels)),
             gradient.contiguous(),

@@ -1,6 +1,7 @@
 import os
 import site
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ STAY_HOME = {
     "DO_NOT_TRACK": "true",
     "AWS_EC2_METADATA_DISABLED": "true",
 }
+SHARED_RAY = ExitStack()
 
 
 def pytest_configure(config):
@@ -33,11 +35,19 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    on_ray = {item.path for item in items if "ray_cluster" in item.fixturenames}
     for item in items:
+        item.shares_ray = item.path in on_ray
         # Under xdist, a file stays on one worker, and so do all who share the one Ray.
-        shares_ray = "ray_cluster" in item.fixturenames
         if not item.get_closest_marker("xdist_group"):
-            item.add_marker(pytest.mark.xdist_group("ray" if shares_ray else item.path.stem))
+            item.add_marker(pytest.mark.xdist_group("ray" if item.shares_ray else item.path.stem))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(nextitem):
+    # A run joins any Ray that is up, so other files' results would depend on their order.
+    if nextitem is None or not nextitem.shares_ray:
+        SHARED_RAY.close()
 
 
 @pytest.fixture(scope="session")
@@ -47,14 +57,13 @@ def shared_data():
     return SHARED_DATA
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def ray_cluster():
-    """One embedded Ray, which every run in this process then joins."""
+    """An embedded Ray, which stays up while the next file uses it too."""
     from orchestrator.cluster.session import ray_session
     from orchestrator.config import ClusterSettings
     from orchestrator.machine import available_cpus
 
     if available_cpus() < 2:
         pytest.skip("two Ray workers need two cores")
-    with ray_session(ClusterSettings()):
-        yield
+    SHARED_RAY.enter_context(ray_session(ClusterSettings()))
