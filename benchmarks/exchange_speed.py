@@ -26,17 +26,27 @@ from orchestrator.training.parameter_server import ParameterServer
 from orchestrator.training.run import Run
 
 BATCH, STEPS, STEPS_PER_EPOCH = 128, 2000, 8
-INDEPENDENT, SINGLE = "2 workers, diversity 0", "1 worker"
+INDEPENDENT, JOINT, SINGLE = "2 workers, diversity 0", "2 workers, parameter server", "1 worker"
 LAYOUTS = {
     INDEPENDENT: {"objective.diversity": 0},
-    "2 workers, parameter server": {},
+    JOINT: {},
     "2 workers, collective": {"cluster.exchange": "collective"},
     SINGLE: {"cluster.workers": 1},
 }
 
 
 def workers(data: Path, rounds: int) -> None:
-    """Four runs live on one Ray and train an epoch each in turn, short enough to outrun drift."""
+    # Apart, since a waiting run's helpers take 5% of a core, which only two workers would miss.
+    for baseline, *others in ([name for name in LAYOUTS if name != SINGLE], [SINGLE, JOINT]):
+        steps = step_seconds([baseline, *others], data, 30 * rounds)
+        for name, own in steps.items():
+            ratio = f"  {paired_ratio(steps[baseline], own):.3f} times the throughput"
+            step = f"{np.median(own) * 1e3:6.1f} ms a step"
+            print(f"{name:28} {step}{ratio if name in others else ''}", flush=True)
+
+
+def step_seconds(layouts: list[str], data: Path, turns: int) -> dict[str, np.ndarray]:
+    """The runs live on one Ray and train an epoch each in turn, short enough to outrun drift."""
     recipe = {
         "data": {"source": str(data / "cifar10"), "augment": ["crop", "flip"], "validation": 0},
         "data.limit": BATCH * STEPS_PER_EPOCH,
@@ -45,26 +55,20 @@ def workers(data: Path, rounds: int) -> None:
         # Each still runs one thread. Reserving a whole core would leave room for only one run.
         "cluster": {"workers": 2, "cpus_per_worker": 0.25, "device": "cpu"},
     }
-    # So that four controllers together poll as often as one does.
-    os.environ["RAY_TRAIN_HEALTH_CHECK_INTERVAL_S"] = "0.8"
+    # So that the controllers together poll as often as one does.
+    os.environ["RAY_TRAIN_HEALTH_CHECK_INTERVAL_S"] = f"{0.2 * len(layouts):g}"
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         recipe["tracking.uri"] = f"sqlite:///{scratch}/mlflow.db"
         common = load_config(recipe)
         loaded, epochs = load_data(common.data), {}
         stack.enter_context(ray_session(common.cluster))
-        for number, (name, own) in enumerate(LAYOUTS.items()):
+        for number, name in enumerate(layouts):
             folder = stack.enter_context(open_folder(f"{scratch}/{number}", resume=False))
-            run = Run(load_config(recipe, own), loaded, folder, Reporter())
+            run = Run(load_config(recipe, LAYOUTS[name]), loaded, folder, Reporter())
             stack.enter_context(tracking(folder, find_destination(common.tracking), Reporter()))()
             epochs[name] = stack.enter_context(closing(run.epochs())).__next__
-        seconds = time_in_turns(epochs, 20 * rounds, warm_up=3)
-    for name, own in seconds.items():
-        kept, gain = (paired_ratio(seconds[other], own) for other in (INDEPENDENT, SINGLE))
-        print(
-            f"{name:28} {np.median(own) / STEPS_PER_EPOCH * 1e3:6.1f} ms a step  "
-            f"{kept:.1%} of diversity 0  {gain:.2f} times one worker",
-            flush=True,
-        )
+        seconds = time_in_turns(epochs, turns, warm_up=3)
+    return {name: own / STEPS_PER_EPOCH for name, own in seconds.items()}
 
 
 @contextmanager
