@@ -23,8 +23,11 @@ install: .venv/installed
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[test]'
 	touch $@
 
-benchmark: install
+.venv/installed-for-benchmarks: .venv/installed
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[benchmarks]'
+	touch $@
+
+benchmark: .venv/installed-for-benchmarks
 	$(BIN)/python benchmarks/against_torchensemble.py --data $(DATA)
 	$(BIN)/python benchmarks/fusing_speed.py --data $(DATA)
 	$(BIN)/python benchmarks/exchange_speed.py --data $(DATA)

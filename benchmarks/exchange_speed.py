@@ -36,7 +36,7 @@ LAYOUTS = {
 
 
 def workers(data: Path, rounds: int) -> None:
-    # Apart, since a waiting run's helpers take 5% of a core, which only two workers would miss.
+    # Apart, since a waiting run's helpers take 4% of a core, which only two workers would miss.
     for baseline, *others in ([name for name in LAYOUTS if name != SINGLE], [SINGLE, JOINT]):
         steps = step_seconds([baseline, *others], data, 30 * rounds)
         for name, own in steps.items():
@@ -56,7 +56,7 @@ def step_seconds(layouts: list[str], data: Path, turns: int) -> dict[str, np.nda
         "cluster": {"workers": 2, "cpus_per_worker": 0.25, "device": "cpu"},
     }
     # So that the controllers together poll as often as one does.
-    os.environ["RAY_TRAIN_HEALTH_CHECK_INTERVAL_S"] = f"{0.2 * len(layouts):g}"
+    os.environ["RAY_TRAIN_HEALTH_CHECK_INTERVAL_S"] = str(len(layouts))
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         recipe["tracking.uri"] = f"sqlite:///{scratch}/mlflow.db"
         common = load_config(recipe)

@@ -26,10 +26,18 @@ REAL_HOME = "ENSEMBLAGE_REAL_HOME"
 # Ray reads some of these on import, so they are set before it.
 _DEFAULTS = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "1",
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
     "MLFLOW_DISABLE_TELEMETRY": "true",
+}
+# An embedded Ray has no dashboard to feed, and its polling takes time from the workers' cores.
+_LESS_POLLING = {
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "600000",
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
+    "LOG_NAME_UPDATE_INTERVAL_S": "2",
 }
 _STAY_HOME = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -62,7 +70,8 @@ def return_home() -> None:
 @contextmanager
 def ray_session(cluster: ClusterSettings, verbose: bool = False) -> Iterator[None]:
     """Uses the Ray that this process has already joined, if any, and then leaves it running."""
-    defaults = {name: os.environ.get(name, value) for name, value in _DEFAULTS.items()}
+    wanted = _DEFAULTS | (_LESS_POLLING if is_embedded(cluster) and not verbose else {})
+    defaults = {name: os.environ.get(name, value) for name, value in wanted.items()}
     with environment(defaults), warnings.catch_warnings():
         if not verbose:
             warnings.filterwarnings("ignore", module=r"ray(\.|$)")
