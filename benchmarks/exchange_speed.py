@@ -3,19 +3,20 @@
 import functools
 import multiprocessing
 import os
+import signal
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
 from turns import Figures, in_turns, options, paired_ratio, time_in_turns
 
 from members.data.loading import load_data
-from orchestrator.cluster.session import ray_session
 from orchestrator.config_files import load_config
 from orchestrator.progress import Reporter
 from orchestrator.run_folder import open_folder
@@ -25,50 +26,83 @@ from orchestrator.training.links import Address
 from orchestrator.training.parameter_server import ParameterServer
 from orchestrator.training.run import Run
 
-BATCH, STEPS, STEPS_PER_EPOCH = 128, 2000, 8
-INDEPENDENT, JOINT, SINGLE = "2 workers, diversity 0", "2 workers, parameter server", "1 worker"
+BATCH, STEPS, STEPS_PER_EPOCH = 128, 2000, 12
+INDEPENDENT, SINGLE = "2 workers, diversity 0", "1 worker"
 LAYOUTS = {
     INDEPENDENT: {"objective.diversity": 0},
-    JOINT: {},
+    "2 workers, parameter server": {},
     "2 workers, collective": {"cluster.exchange": "collective"},
     SINGLE: {"cluster.workers": 1},
 }
 
 
 def workers(data: Path, rounds: int) -> None:
-    # Apart, since a waiting run's helpers take 4% of a core, which only two workers would miss.
-    for baseline, *others in ([name for name in LAYOUTS if name != SINGLE], [SINGLE, JOINT]):
-        steps = step_seconds([baseline, *others], data, 30 * rounds)
-        for name, own in steps.items():
-            ratio = f"  {paired_ratio(steps[baseline], own):.3f} times the throughput"
-            step = f"{np.median(own) * 1e3:6.1f} ms a step"
-            print(f"{name:28} {step}{ratio if name in others else ''}", flush=True)
+    """Four runs, each on a Ray of its own, train an epoch in turn: too short for speed to drift."""
+    with ExitStack() as stack:
+        epochs = {name: stack.enter_context(frozen_run(data, own)) for name, own in LAYOUTS.items()}
+        seconds = time_in_turns(epochs, 25 * rounds, warm_up=3)
+    for name, own in seconds.items():
+        kept, gain = (paired_ratio(seconds[other], own) for other in (INDEPENDENT, SINGLE))
+        print(
+            f"{name:28} {np.median(own) / STEPS_PER_EPOCH * 1e3:6.1f} ms a step  "
+            f"{kept:.1%} of diversity 0  {gain:.2f} times one worker",
+            flush=True,
+        )
 
 
-def step_seconds(layouts: list[str], data: Path, turns: int) -> dict[str, np.ndarray]:
-    """The runs live on one Ray and train an epoch each in turn, short enough to outrun drift."""
-    recipe = {
-        "data": {"source": str(data / "cifar10"), "augment": ["crop", "flip"], "validation": 0},
-        "data.limit": BATCH * STEPS_PER_EPOCH,
-        "ensemble": {"model": "lenet5_wide", "size": 2},
-        "train": {"epochs": 10_000, "lr": 1e-3},
-        # Each still runs one thread. Reserving a whole core would leave room for only one run.
-        "cluster": {"workers": 2, "cpus_per_worker": 0.25, "device": "cpu"},
-    }
-    # So that the controllers together poll as often as one does.
-    os.environ["RAY_TRAIN_HEALTH_CHECK_INTERVAL_S"] = str(len(layouts))
-    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
-        recipe["tracking.uri"] = f"sqlite:///{scratch}/mlflow.db"
-        common = load_config(recipe)
-        loaded, epochs = load_data(common.data), {}
-        stack.enter_context(ray_session(common.cluster))
-        for number, name in enumerate(layouts):
-            folder = stack.enter_context(open_folder(f"{scratch}/{number}", resume=False))
-            run = Run(load_config(recipe, LAYOUTS[name]), loaded, folder, Reporter())
-            stack.enter_context(tracking(folder, find_destination(common.tracking), Reporter()))()
-            epochs[name] = stack.enter_context(closing(run.epochs())).__next__
-        seconds = time_in_turns(epochs, turns, warm_up=3)
-    return {name: own / STEPS_PER_EPOCH for name, own in seconds.items()}
+@contextmanager
+def frozen_run(data: Path, layout: dict[str, Any]) -> Iterator[Callable[[], None]]:
+    """A function that trains one epoch. Between calls, the run and its Ray take no CPU time."""
+    context = multiprocessing.get_context("spawn")
+    here, there = context.Pipe()
+    driver = context.Process(target=_train_when_told, args=(data, layout, there))
+    driver.start()
+    there.close()
+    here.recv()
+    root = psutil.Process(driver.pid)
+    family = [root, *root.children(recursive=True)]
+
+    def signal_all(number: int) -> None:
+        for process in family:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+    def epoch() -> None:
+        signal_all(signal.SIGCONT)
+        here.send(True)
+        here.recv()
+        signal_all(signal.SIGSTOP)
+
+    try:
+        signal_all(signal.SIGSTOP)
+        yield epoch
+    finally:
+        signal_all(signal.SIGCONT)
+        here.send(False)
+        driver.join()
+
+
+def _train_when_told(data: Path, layout: dict[str, Any], pipe: Connection) -> None:
+    # Ray would take a process that was frozen while the others started for dead.
+    os.environ.update(RAY_health_check_failure_threshold="1000")
+    with tempfile.TemporaryDirectory() as scratch, open_folder(scratch + "/run", False) as folder:
+        recipe = {
+            "data": {"source": str(data / "cifar10"), "augment": ["crop", "flip"], "validation": 0},
+            "data.limit": BATCH * STEPS_PER_EPOCH,
+            "ensemble": {"model": "lenet5_wide", "size": 2},
+            "train": {"epochs": 10_000, "lr": 1e-3},
+            "cluster": {"workers": 2, "cpus_per_worker": 1, "device": "cpu"},
+            "tracking.uri": f"sqlite:///{scratch}/mlflow.db",
+        }
+        config = load_config(recipe, layout)
+        with tracking(folder, find_destination(config.tracking), Reporter()) as begin_logging:
+            run = Run(config, load_data(config.data), folder, Reporter())
+            begin_logging()
+            with closing(run.epochs()) as epochs:
+                for _ in epochs:
+                    pipe.send(None)
+                    if not pipe.recv():
+                        break
 
 
 @contextmanager
