@@ -5,10 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from scipy.optimize import brentq
 from scipy.stats import binom
 
 from analysis import analyze
-from analysis.bounds.direct import clopper_pearson
+from analysis.bounds.direct import betting_bound, clopper_pearson
+from analysis.bounds.kl import kl_from_uniform
+from analysis.bounds.majority_vote import MOMENT_BOUNDS
+from analysis.bounds.paper import PairLosses
 from analysis.predictor import Predictor
 from tests.analysis.synthetic import classifiers, regressors
 
@@ -100,3 +104,57 @@ def test_the_exact_failure_chance_of_clopper_pearson_is_at_most_delta(examples):
     risks = np.linspace(0.001, 0.999, 500)[:, None]
     chances = (binom.pmf(counts, examples, risks) * (risks > bounds)).sum(axis=1)
     assert 0.9 * DELTA < chances.max() <= DELTA
+
+
+def mean_inverse_delta(bound, risk, members=1, examples=20):
+    """The exact mean of 1 / (the least delta at which `bound(errors, delta)` is below `risk`).
+
+    At most 1 means coverage at every delta, by Markov's inequality. The proofs of these bounds
+    promise that much, and leave it far less slack than they leave the count of failures.
+    `errors` are those of the best of `members` that err independently at the rate `risk`.
+    """
+    at_least = binom.sf(np.arange(-1, examples + 1), examples, risk) ** members
+    total = 0.0
+    for count, chance in enumerate(-np.diff(at_least)):
+        errors = (np.arange(examples) < count).astype(float)
+
+        def margin(log_delta, errors=errors):
+            return bound(errors, np.exp(log_delta)) - risk
+
+        if margin(5) < 0:
+            total += chance * np.exp(-brentq(margin, -300, 5, xtol=1e-5))
+    return total
+
+
+def test_the_betting_bound_covers_at_every_delta_and_a_tighter_one_does_not():
+    def scaled(factor):
+        return lambda errors, delta: factor * betting_bound(3 * errors, 3, delta) / 3
+
+    for risk in (0.1, 0.6):
+        assert mean_inverse_delta(scaled(1), risk) == pytest.approx(1, abs=0.002)
+        assert mean_inverse_delta(scaled(0.98), risk) > 1.01
+
+
+def pac_bayes(name, members, factor=1):
+    """The bound on the error rate of one of `members`, which has all the weight."""
+    rho = np.eye(members)[0]
+
+    def bound(errors, delta):
+        pairs = np.full((members, members), errors.mean())
+        if name == "pair_loss":
+            return factor * PairLosses(pairs, 0, 1, len(errors)).bound(rho, delta)
+        # Uncapped, and without the factor that leads from a member's error to the vote's.
+        moments = errors.mean(), errors.mean(), kl_from_uniform(rho), len(errors), delta
+        return factor * MOMENT_BOUNDS[name](*moments) / {"first_order": 2, "tandem": 4}[name]
+
+    return bound
+
+
+@pytest.mark.parametrize("name", ["first_order", "tandem", "pair_loss"])
+def test_pac_bayes_bounds_cover_at_every_delta_and_tighter_ones_do_not(name):
+    for risk in (0.1, 0.5, 0.9):
+        for members in (1, 8):
+            assert mean_inverse_delta(pac_bayes(name, members), risk, members) <= 1
+    assert mean_inverse_delta(pac_bayes(name, 1, factor=0.98), 0.9) > 1
+    without_kl = pac_bayes(name, 1)
+    assert mean_inverse_delta(without_kl, 0.5, members=8) > 1
