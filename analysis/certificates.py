@@ -17,8 +17,10 @@ from analysis.options import Options
 from analysis.outcomes import Outcome
 from analysis.predictions import Predictions
 from analysis.predictor import Predictor, floored
+from analysis.repeats import Repeats, unseen_rows
 from analysis.scores import ZERO_PROBABILITY, Scores
 
+UNSEEN = "test_set_unseen"
 _WEIGHTS_IN_WORDS = {
     "uniform": "equal weights",
     "weighted": "learned weights",
@@ -68,7 +70,7 @@ def plan(
     judged: np.ndarray | None,
     options: Options,
 ) -> list[Claim]:
-    """Every valid claim. The first is the lead: it is the same whatever the data show."""
+    """Every valid claim. The first is the lead: it is the same whatever the losses are."""
     claims = []
     # A direct bound needs a predictor that never saw its examples.
     direct = {"uniform": None} | {
@@ -121,17 +123,18 @@ def plan(
     return claims
 
 
-def issue(claims: list[Claim], outcomes: dict[str, Outcome], delta: float) -> dict[str, Any]:
-    """The certificate keys of the analysis."""
+def issue(
+    claims: list[Claim], outcomes: dict[str, Outcome], scores: Scores, delta: float
+) -> list[dict[str, Any]]:
+    """Each claim's certificate, as in `certificate_details`."""
     rivals = Counter(claim.loss for claim in claims)
-    values: dict[str, dict[str, float]] = {}
-    details: list[dict[str, Any]] = []
+    details = []
     for claim in claims:
-        losses = outcomes[claim.predictor_name][claim.loss]
-        whole = claim.examples is None or len(claim.examples) == len(losses)
-        losses = losses if whole else losses[claim.examples]
-        bound = claim.bound(losses, delta)
-        values.setdefault(claim.name, {})[claim.variant] = bound
+        losses, covered = outcomes[claim.predictor_name][claim.loss], scores
+        data = "test"
+        if claim.examples is not None and len(claim.examples) < len(losses):
+            losses, covered = losses[claim.examples], scores.take(claim.examples)
+            data = "test, without the fifth that was fitted on"
         details.append(
             {
                 "name": claim.name,
@@ -139,19 +142,56 @@ def issue(claims: list[Claim], outcomes: dict[str, Outcome], delta: float) -> di
                 "loss": claim.loss,
                 "predictor": claim.predictor_name,
                 "covers": _in_words(claim),
-                "data": "test" if whole else "test, without the fifth that was fitted on",
+                "data": "test, unseen inputs" if claim.name == UNSEEN else data,
                 "examples": len(losses),
                 "confidence": 1 - delta,
                 "observed": float(losses.mean()),
-                "bound": bound,
+                "constant_loss": covered.constant_loss(claim.loss),
+                "bound": claim.bound(losses, delta),
                 # The union bound: these hold together, so one may pick among them.
                 "simultaneous_bound": claim.bound(losses, delta / rivals[claim.loss]),
             }
         )
+    return details
+
+
+def for_unseen_inputs(lead: Claim, input_ids: np.ndarray | None) -> Claim | None:
+    """The lead claim on the test rows with unseen inputs, if enough of those are known."""
+    if input_ids is None:
+        return None
+    unseen, distinct = unseen_rows(input_ids)
+    if len(distinct) < MIN_EXAMPLES:
+        return None
+    first = np.searchsorted(unseen, distinct)
+
+    def bound(losses: np.ndarray, delta: float) -> float:
+        # Equal rows may be independent draws, which all count, or copies, which count once.
+        # The data cannot tell which, and the larger bound holds either way.
+        return max(lead.bound(losses, delta), lead.bound(losses[first], delta))
+
+    return replace(lead, name=UNSEEN, bound=bound, examples=unseen)
+
+
+def summarise(
+    details: list[dict[str, Any]], withheld: str | None, repeats: Repeats | None
+) -> dict[str, Any]:
+    """The certificate keys of the analysis. Among many repeats, only UNSEEN may lead or be best."""
+    values: dict[str, dict[str, float]] = {}
+    for each in details:
+        values.setdefault(each["name"], {})[each["variant"]] = each["bound"]
+    eligible = details
+    if details and repeats is not None and repeats.are_many:
+        eligible = [each for each in details if each["name"] == UNSEEN]
+        if not eligible:
+            withheld = f"{repeats.in_words()}, " + (
+                "and this run does not record which. Train again to certify unseen inputs."
+                if repeats.found_by == "count"
+                else "which leaves too few unseen inputs to certify."
+            )
     lead = best = None
-    if details:
-        lead = details[0]
-        pool = [each for each in details if each["loss"] == lead["loss"]]
+    if eligible:
+        lead = eligible[0]
+        pool = [each for each in eligible if each["loss"] == lead["loss"]]
         best = min(pool, key=lambda each: each["simultaneous_bound"])
         best = {**best, "bound": best["simultaneous_bound"], "chosen_among": len(pool)}
     return {
@@ -159,6 +199,8 @@ def issue(claims: list[Claim], outcomes: dict[str, Outcome], delta: float) -> di
         "lead_certificate": lead,
         "best_certificate": best,
         "certificate_details": details,
+        "certificates_withheld": withheld,
+        "repeats": None if repeats is None else repeats.to_dict(),
     }
 
 
@@ -199,4 +241,6 @@ def _in_words(claim: Claim) -> str:
         words.append(f"floor {predictor.floor:.2g}")
     if predictor.clip:
         words.append("clipped to [{:g}, {:g}]".format(*predictor.clip))
+    if claim.name == UNSEEN:
+        words.append("on unseen inputs")
     return ", ".join(words)

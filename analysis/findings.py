@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from scipy.special import entr
 
 from analysis.decomposition import pairwise_diversity
 from analysis.scores import ZERO_PROBABILITY, Scan, Scores
@@ -31,16 +30,8 @@ def find_warnings(
     return [{"code": code, "message": message} for code, message in found]
 
 
-def _constant_loss(scores: Scores) -> float:
-    """The main loss of the best prediction that ignores the input."""
-    if scores.loss == "squared":
-        return float(scores.labels.var(axis=0).mean())
-    shares = np.bincount(scores.labels) / scores.examples
-    return float(entr(shares).sum() if scores.loss == "cross_entropy" else 1 - shares.max())
-
-
 def _at_chance(facts: dict[str, Any], scores: Scores) -> Found:
-    constant = _constant_loss(scores)
+    constant = scores.constant_loss(scores.loss)
     useless = np.array(facts["losses"][scores.loss]["members"]) >= 0.98 * constant
     guess = "the mean"
     if scores.loss != "squared":
@@ -50,6 +41,10 @@ def _at_chance(facts: dict[str, Any], scores: Scores) -> Found:
         inaccurate = 1 - scores.errors.mean(axis=1) <= commonest + noise
         # With rare classes, a member can rank well and still never beat the commonest class.
         useless = inaccurate & useless if scores.loss == "cross_entropy" else inaccurate
+        # Class weights give up both accuracy and cross-entropy to find the rare classes.
+        useless &= ~_tells_classes_apart(~scores.errors, scores.labels)
+        if scores.loss == "cross_entropy":
+            useless &= ~_tells_classes_apart(np.exp(scores.true_logs), scores.labels)
     if constant > 0 and useless.any():
         names = listing([facts["members"][index] for index in np.flatnonzero(useless)])
         message = (
@@ -57,6 +52,21 @@ def _at_chance(facts: dict[str, Any], scores: Scores) -> Found:
             "training worked, and that rows and classes are in the labels' order."
         )
         yield "at_chance", message
+
+
+def _tells_classes_apart(hits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """[M] whether each member's recalls clearly sum to over 1, which ignoring the input cannot.
+
+    `hits` is [M, N]: whether a member names the true class, or the probability it gives it.
+    """
+    total, variance = np.zeros((2, len(hits)))
+    for label in np.unique(labels):
+        own = hits[:, labels == label]
+        count = own.shape[1]
+        total += own.mean(axis=1)
+        # The second term stands for the spread that a class of few examples cannot show.
+        variance += (own.var(axis=1) + 0.25 / count) / count
+    return total - 1 > np.maximum(2 * np.sqrt(variance), 0.05)
 
 
 def _identical(facts: dict[str, Any], scores: Scores) -> Found:
@@ -78,7 +88,7 @@ def _identical(facts: dict[str, Any], scores: Scores) -> Found:
 def _cancelling(facts: dict[str, Any], scores: Scores) -> Found:
     parts = facts["losses"][scores.loss]
     typical, whole = float(np.median(parts["members"])), parts["ensemble"]
-    cancels = typical > 2 * whole and typical > _constant_loss(scores) / 2
+    cancels = typical > 2 * whole and typical > scores.constant_loss(scores.loss) / 2
     if scores.loss == "squared":
         # Even independent errors cannot cut the loss by more than a factor M.
         cancels = cancels or whole * scores.size < 0.7 * parts["member_mean"]

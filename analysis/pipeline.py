@@ -35,12 +35,17 @@ def analyze_source(source: Source, options: Options) -> Analysis:
         )
         predictors |= learned
     withheld = certificates.reason_to_withhold(predictions, options)
+    repeats = source.repeats if predictions.split == "test" else None
     claims = []
     if withheld is None:
         judged = None if fit is None else fit.judged
         claims = certificates.plan(scores, len(predictions.names), predictors, judged, options)
+        if repeats is not None and repeats.are_many:
+            unseen = certificates.for_unseen_inputs(claims[0], predictions.input_ids)
+            claims = claims if unseen is None else [unseen, *claims]
         predictors |= {claim.predictor_name: claim.predictor for claim in claims}
     outcomes = evaluate(predictors, predictions, scores)
+    issued = certificates.issue(claims, outcomes, scores, options.delta)
 
     losses_at = {}
     if fit is not None and decided is not None:
@@ -70,8 +75,7 @@ def analyze_source(source: Source, options: Options) -> Analysis:
         "losses_at": losses_at,
         "against_best_member": paired(outcomes["uniform"][loss], best),
         "delta": options.delta,
-        **certificates.issue(claims, outcomes, options.delta),
-        "certificates_withheld": withheld,
+        **certificates.summarise(issued, withheld, repeats),
         "predictors": {name: predictor.to_dict() for name, predictor in predictors.items()},
         "decisions": decided,
         "metrics": measure(seen, outcomes["uniform"], disagreement),

@@ -33,6 +33,8 @@ class Predictions:
         weight_norms: Squared L2 norm of each member's weights, if known.
         l2: The L2 coefficient they were trained with, if known.
         grouped: True if the examples are not independent draws.
+        input_ids: [N] equal for equal inputs, and -1 for the inputs of a training or validation
+            example, if known.
     """
 
     kind: Kind
@@ -45,6 +47,7 @@ class Predictions:
     weight_norms: list[float] | None = None
     l2: float | None = None
     grouped: bool = False
+    input_ids: np.ndarray | None = None
 
     @property
     def size(self) -> int:

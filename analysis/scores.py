@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
-from scipy.special import logsumexp
+from scipy.special import entr, logsumexp
 
 from analysis import decomposition
 from analysis.errors import AnalysisError
@@ -71,6 +71,13 @@ class Scores:
         voter = Predictor("classification", tuple(rho), rule="vote")
         winners = decomposition.vote_winners(voter, self.answers[members])
         return (winners != self.labels).astype(np.float64)
+
+    def constant_loss(self, loss: str) -> float:
+        """The loss of the best prediction that ignores the input."""
+        if loss == "squared":
+            return float(self.labels.var(axis=0).mean())
+        shares = np.bincount(self.labels) / self.examples
+        return float(entr(shares).sum() if loss == "cross_entropy" else 1 - shares.max())
 
     def decompose(self, rho: np.ndarray) -> dict[str, dict]:
         """Every loss that applies, the main one first."""

@@ -33,6 +33,8 @@ class PredictionWriter:
         weight_norms: Squared L2 norm of each member's weights.
         l2: The L2 coefficient of training.
         grouped: True if the examples are not independent draws.
+        input_ids: [N] for all the rows to come: equal for equal inputs, and -1 for the inputs
+            of a training or validation example.
     """
 
     def __init__(
@@ -46,6 +48,7 @@ class PredictionWriter:
         weight_norms: Sequence[float] | None = None,
         l2: float | None = None,
         grouped: bool = False,
+        input_ids: np.ndarray | None = None,
     ) -> None:
         self._path = Path(path)
         self._header: dict[str, Any] = {
@@ -61,6 +64,7 @@ class PredictionWriter:
         _check_header(self._header, self._path)
         self._pending: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
         self._pending_bytes = 0
+        self._unwritten_ids = None if input_ids is None else np.array(input_ids, np.int64)
         self._dtype: type | None = None
         self._file: pq.ParquetWriter | None = None
 
@@ -114,6 +118,8 @@ class PredictionWriter:
             try:
                 if error_type is None:
                     self._flush()
+                    if self._unwritten_ids is not None and len(self._unwritten_ids):
+                        raise AnalysisError(f"{self._path}: there are more input_ids than rows.")
             finally:
                 if self._file is not None:
                     self._file.close()
@@ -130,6 +136,12 @@ class PredictionWriter:
         columns = [pa.array(np.concatenate(rows)), _column(np.concatenate(labels))]
         columns += [_column(member) for member in block]
         names = ["row", "label", *_member_columns(len(block))]
+        if self._unwritten_ids is not None:
+            ids, self._unwritten_ids = np.split(self._unwritten_ids, [block.shape[1]])
+            if len(ids) < block.shape[1]:
+                raise AnalysisError(f"{self._path}: there are more rows than input_ids.")
+            columns.append(pa.array(ids))
+            names.append("input_id")
         if self._file is None:
             fields = [pa.field(n, c.type, False) for n, c in zip(names, columns, strict=True)]
             header = json.dumps(self._header, default=str)
@@ -159,6 +171,9 @@ def read_predictions(path: str | os.PathLike[str]) -> Predictions:
         table = file.read(["row", "label"], use_threads=False)
         rows = _matrix(table["row"], 1)[:, 0]
         labels = _matrix(table["label"], len(names) if kind == "values" else 1)
+        input_ids = None
+        if "input_id" in file.schema_arrow.names:
+            input_ids = _matrix(file.read(["input_id"], use_threads=False)["input_id"], 1)[:, 0]
     width = 1 if kind == "votes" else len(names)
 
     def blocks() -> Iterator[np.ndarray]:
@@ -180,6 +195,7 @@ def read_predictions(path: str | os.PathLike[str]) -> Predictions:
         weight_norms=header.get("weight_norms"),
         l2=header.get("l2"),
         grouped=bool(header.get("grouped")),
+        input_ids=input_ids,
     )
 
 

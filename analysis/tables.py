@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from analysis.repeats import many_repeats
 from analysis.wording import (
     LOSS_NAMES,
     confidence,
@@ -110,6 +111,15 @@ def training_expression(facts: dict[str, Any]) -> Table | None:
     )
 
 
+def repeats_caveat(facts: dict[str, Any]) -> str | None:
+    if not (repeats := many_repeats(facts)):
+        return None
+    return (
+        f"{repeats.in_words()}. If they are copies, only a bound on unseen inputs holds for new "
+        "data, and the others are too low."
+    )
+
+
 def direct_certificates(facts: dict[str, Any]) -> Table | None:
     rows = [
         [
@@ -125,13 +135,16 @@ def direct_certificates(facts: dict[str, Any]) -> Table | None:
     if not rows:
         return None
     best = facts["best_certificate"]
+    note = repeats_caveat(facts) or (
+        "They hold if the examples are independent draws that neither trained nor chose the "
+        f"members. The best of all {best['chosen_among']} on the {LOSS_NAMES[best['loss']]}, after "
+        f"the union bound, is {loss_value(best['loss'], best['bound'])} ({best['covers']})."
+    )
     return Table(
         f"Direct certificates on test, each at {confidence(facts['delta'])} confidence",
         ["loss", "predictor", "examples", "observed", "at most"],
         rows,
-        "They hold if the examples are independent draws that neither trained nor chose the "
-        f"members. The best of all {best['chosen_among']} on the {LOSS_NAMES[best['loss']]}, after "
-        f"the union bound, is {loss_value(best['loss'], best['bound'])} ({best['covers']}).",
+        note,
         text_columns=2,
     )
 
@@ -152,7 +165,8 @@ def pac_bayes_certificates(facts: dict[str, Any]) -> Table | None:
         f"PAC-Bayes certificates on test, each at {confidence(facts['delta'])} confidence",
         ["bound", "loss", "predictor", *(f"{headings[variant]} weights" for variant in variants)],
         rows,
-        "Looser, but valid for all weights at once, so weights may be chosen on these examples.",
+        repeats_caveat(facts)
+        or "Looser, but valid for all weights at once, so weights may be chosen on these examples.",
         text_columns=3,
     )
 
@@ -179,7 +193,7 @@ def decisions(facts: dict[str, Any]) -> Table | None:
         rows.append([label, _metric(score, judged), loss_value(loss, judged["loss"]), difference])
     origin = "validation" if decided["fitted_on"] == "validation" else "randomly set aside"
     return Table(
-        f"Decisions, judged on {counted(decided['judged_examples'], 'unseen example')}",
+        f"Decisions, judged on {counted(decided['judged_examples'], 'held-out example')}",
         ["predictor", _METRICS[score], LOSS_NAMES[loss], "change (95%)"],
         rows,
         f"Fitted on {decided['fitted_examples']:,} other examples ({origin}).",

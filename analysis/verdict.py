@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from analysis.predictions import MIN_FIT_EXAMPLES
+from analysis.repeats import many_repeats
 from analysis.wording import LOSS_NAMES, confidence, counted, listing, loss_value, number, percent
 
 
@@ -20,27 +21,42 @@ def headline(facts: dict[str, Any]) -> str:
 
 
 def _risk(facts: dict[str, Any]) -> str:
-    lead = facts["lead_certificate"]
+    lead, repeats = facts["lead_certificate"], many_repeats(facts)
     if lead is None:
-        return f"No certificate: {facts['certificates_withheld']}"
+        sentence = f"No certificate: {facts['certificates_withheld']}"
+        if repeats and not facts["certificates"]:  # Withheld for another reason.
+            sentence += f" Also, {repeats.in_words()}."
+        return sentence
     sure = f"With {confidence(facts['delta'])} confidence"
-    examples = counted(lead["examples"], "test example")
+    examples, new = counted(lead["examples"], "test example"), "new data"
+    if repeats:
+        examples, new = f"{examples} with such inputs", "new data with unseen inputs"
     if lead["loss"] == "squared":
         low, high = facts["predictors"][lead["predictor"]]["clip"]
-        return (
-            f"{sure}, the squared loss on new data is at most {number(lead['bound'])} (RMSE "
+        sentence = (
+            f"{sure}, the squared loss on {new} is at most {number(lead['bound'])} (RMSE "
             f"{number(math.sqrt(lead['bound']))}) for the plain average of the members, each "
             f"clipped to [{low:g}, {high:g}]. It was {number(lead['observed'])} on {examples}."
         )
-    rule = "majority vote" if facts["kind"] == "votes" else "plain average"
-    subject = "the model" if facts["size"] == 1 else f"the members' {rule}"
-    sentence = (
-        f"{sure}, {subject} errs on at most {percent(lead['bound'])} of new data. It erred on "
-        f"{percent(lead['observed'])} of {examples}."
-    )
-    if facts["loss"] == "cross_entropy" and facts["size"] > 1:
+    else:
+        rule = "majority vote" if facts["kind"] == "votes" else "plain average"
+        subject = "the model" if facts["size"] == 1 else f"the members' {rule}"
+        sentence = (
+            f"{sure}, {subject} errs on at most {percent(lead['bound'])} of {new}. It erred on "
+            f"{percent(lead['observed'])} of {examples}."
+        )
+    if repeats:
+        sentence += f" Only unseen inputs are certified, as {repeats.in_words()}."
+    elif facts["loss"] == "cross_entropy" and facts["size"] > 1:
         vote = facts["certificates"]["test_set_vote"]["uniform"]
         sentence += f" For their majority vote the bound is {percent(vote)}."
+    if lead["constant_loss"] <= lead["bound"]:
+        guess = "the mean" if lead["loss"] == "squared" else "the commonest class"
+        sentence += (
+            f" A constant prediction beats this certificate: always predicting {guess} has "
+            f"{LOSS_NAMES[lead['loss']]} {loss_value(lead['loss'], lead['constant_loss'])} on "
+            "these examples."
+        )
     return sentence
 
 
@@ -95,7 +111,7 @@ def _members(facts: dict[str, Any]) -> str:
         which = f"all but {listing(dropped, 4)}" if fewer else listing(kept, 4)
         sentences = [
             f"{len(kept)} of {size} ({which}) came within {tolerance} of the whole on {place}. "
-            f"On unseen examples that subset {_change(decisions, 'subset', loss)}."
+            f"On other examples that subset {_change(decisions, 'subset', loss)}."
         ]
     learned = "weights" if decisions["temperature"] is None else "weights and a temperature"
     sentences.append(f"Learning {learned} {_change(decisions, 'weighted', loss)}.")

@@ -3,9 +3,10 @@
 import math
 from typing import Any
 
+from analysis.repeats import many_repeats
 from analysis.report import plots, uncertainty_plots
 from analysis.report.page import Section, render_page
-from analysis.tables import Table, every_table
+from analysis.tables import Table, every_table, repeats_caveat
 from analysis.wording import LOSS_NAMES, confidence, counted, number, percent, printable
 
 QUESTIONS = {
@@ -33,7 +34,8 @@ def report_page(facts: dict[str, Any], history: list[dict[str, Any]], run: dict[
         ),
         Section(
             "Certificates",
-            "Upper bounds on the loss on new data from the same source as the test examples.",
+            repeats_caveat(facts)
+            or "Upper bounds on the loss on new data from the same source as the test examples.",
             charts=certified,
             tables=[tables.get("direct_certificates"), tables.get("pac_bayes_certificates")],
         ),
@@ -68,6 +70,8 @@ def report_page(facts: dict[str, Any], history: list[dict[str, Any]], run: dict[
 def _key_figures(facts: dict[str, Any]) -> list[tuple[str, str]]:
     metrics, lead, loss = facts["metrics"], facts["lead_certificate"], facts["loss"]
     sure = f"at {confidence(facts['delta'])} confidence"
+    if many_repeats(facts):
+        sure = f"on unseen inputs, {sure}"
     if loss == "squared":
         figures = [
             (number(metrics["ensemble"]["rmse"]), f"{facts['split']} RMSE"),

@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, NullLocator
 
+from analysis.certificates import UNSEEN
 from analysis.report.charts import (
     BLUE,
     GREEN,
@@ -89,6 +90,8 @@ def certificates(facts: Facts, loss: str) -> Chart | None:
         each["predictor"].partition("_")[0] if is_direct else BOUND_NAMES[each["name"]]
         for each, is_direct in zip(shown, direct, strict=True)
     ]
+    if shown[0]["name"] == UNSEEN:
+        names[0] = "unseen inputs"
     bounds, rows = np.array([each["bound"] for each in shown]), np.arange(len(shown))
 
     def paint(axes: Axes) -> None:

@@ -9,7 +9,9 @@ from typing import Any
 
 from analysis.errors import AnalysisError
 from analysis.predictions import SPLITS, Predictions
+from analysis.repeats import Repeats
 from analysis.sources.arrays import INPUT_KINDS, from_arrays, from_mapping, read_npz
+from analysis.sources.equal_outputs import find_repeats
 from analysis.sources.member_files import files_in, read_labels, read_member_files
 from analysis.sources.overlap import check_overlap
 from analysis.storage import read_predictions
@@ -28,6 +30,7 @@ class Source:
         history: The lines of a run's history.jsonl.
         run: A run's run.json, and under "config" the text of its config.yaml.
         notes: Warnings from reading.
+        inferred_repeats: The repeats of a run that stored no input ids.
     """
 
     name: str
@@ -37,6 +40,13 @@ class Source:
     history: list[dict[str, Any]] = field(default_factory=list)
     run: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    inferred_repeats: Repeats | None = None
+
+    @property
+    def repeats(self) -> Repeats | None:
+        """The repeats among the test rows, if known."""
+        ids = self.predictions.input_ids
+        return self.inferred_repeats or (None if ids is None else Repeats.of(ids, "inputs"))
 
 
 def is_run_folder(path: Path) -> bool:
@@ -141,6 +151,11 @@ def open_run(folder: Path, split: str) -> Source:
         )
     config = folder / "config.yaml"
     run["config"] = config.read_text("utf-8-sig", "replace") if config.is_file() else ""
+    repeats = None
+    # Only training writes a fingerprint. Other models, such as trees, often give equal outputs.
+    if split == "test" and splits[split].input_ids is None and "fingerprint" in run:
+        input_ids, repeats = find_repeats(splits, run.get("warnings"))
+        splits[split] = replace(splits[split], input_ids=input_ids)
     return Source(
         name=str(run.get("name") or folder.resolve().name),
         predictions=splits[split],
@@ -149,6 +164,7 @@ def open_run(folder: Path, split: str) -> Source:
         history=_read_json(folder / "history.jsonl", notes, lines=True),
         run=run,
         notes=notes,
+        inferred_repeats=repeats,
     )
 
 

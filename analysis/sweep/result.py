@@ -67,7 +67,13 @@ def analyze_sweep(folder: Path, options: Options, concluding: bool = False) -> S
     best = analyze_source(
         open_run(folder / "trials" / facts["best_trial"], facts["split"]), options
     )
-    for key in ("certificates", "lead_certificate", "certificates_withheld", "predictors"):
+    for key in (
+        "certificates",
+        "lead_certificate",
+        "certificates_withheld",
+        "repeats",
+        "predictors",
+    ):
         facts[key] = getattr(best, key)
     risk = best.verdict["risk"]
     if best.lead_certificate and len(facts["seeds"]) > 1:

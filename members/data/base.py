@@ -75,6 +75,9 @@ class Data:
     """Changes when the examples or their split do, so that a resumed run can notice."""
     grouped: bool = False
     """Split by a group column: held-out rows are then not independent draws."""
+    test_input_ids: np.ndarray | None = None
+    """[N] equal for equal inputs, and -1 for those of a training or validation example.
+    None where reading all inputs would be too slow."""
     notes: list[str] = field(default_factory=list)
     """What was inferred and dropped."""
     warnings: list[str] = field(default_factory=list)

@@ -27,6 +27,8 @@ from members.seeds import derive_seed
 
 Choice = dict[str, tuple[str, np.ndarray]]
 """For each split, the part that it comes from and its rows there."""
+# Up to this share of a split may be repeats without a word, as in the analysis.
+_FEW_REPEATS = 0.05
 
 
 def load_data(settings: DataSettings, source: Any = None) -> Data:
@@ -54,13 +56,16 @@ def load_data(settings: DataSettings, source: Any = None) -> Data:
     findings.note(f"Examples: {sizes}.")
 
     digests = {name: split.digests() for name, split in splits.items()}
-    _warn_of_weak_splits(splits, digests, targets, findings)
+    input_ids = _input_ids(digests)
+    _warn_of_weak_splits(splits, targets, findings)
+    _warn_of_repeats(input_ids, findings)
     return Data(
         splits=dict(splits),
         info=_describe(targets, splits["train"].targets, encoder),
         preprocessor=Preprocessor(encoder),
         fingerprint=_fingerprint(splits, digests, targets),
         grouped=settings.group is not None,
+        test_input_ids=input_ids.get("test"),
         notes=findings.notes,
         warnings=findings.warnings,
     )
@@ -143,10 +148,7 @@ def _describe(targets: Targets, train: np.ndarray, encoder: AnyEncoder) -> DataI
 
 
 def _warn_of_weak_splits(
-    splits: dict[str, EncodedSplit],
-    digests: dict[str, np.ndarray | None],
-    targets: Targets,
-    findings: Findings,
+    splits: dict[str, EncodedSplit], targets: Targets, findings: Findings
 ) -> None:
     train = splits["train"]
     if targets.task == "classification":
@@ -155,20 +157,40 @@ def _warn_of_weak_splits(
             findings.warn(
                 f"No training example is of class {listed(targets.names[c] for c in absent)}."
             )
-    repeats = []
     for name in SPLITS[1:]:
-        split, own, trained_on = splits[name], digests[name], digests["train"]
+        split = splits[name]
         if isinstance(split, DatasetSplit) and split.random:
             findings.warn(
                 "The Dataset transforms held-out examples at random too, under a fixed seed. "
                 "To evaluate without that, give a dict of Datasets by split."
             )
-        if own is not None and trained_on is not None and (count := np.isin(own, trained_on).sum()):
-            repeats.append(f"{count:,} of {len(split):,} {name}")
+
+
+def _input_ids(digests: dict[str, np.ndarray | None]) -> dict[str, np.ndarray]:
+    """[N] for each held-out split: equal for equal inputs, and -1 for an earlier split's."""
+    known = [each for name in SPLITS if (each := digests[name]) is not None]
+    if len(known) < len(SPLITS):
+        return {}
+    ids = {}
+    for place, name in enumerate(SPLITS[1:], start=1):
+        seen = np.isin(known[place], np.concatenate(known[:place]))
+        _, first, codes = np.unique(known[place], return_index=True, return_inverse=True)
+        ids[name] = np.where(seen, -1, first[codes])
+    return ids
+
+
+def _warn_of_repeats(input_ids: dict[str, np.ndarray], findings: Findings) -> None:
+    earlier = {"validation": "training", "test": "training or validation"}
+    repeats = [
+        f"{count:,} of {len(ids):,} {name} examples have the same inputs as a {earlier[name]} "
+        "example"
+        for name, ids in input_ids.items()
+        if (count := (ids < 0).sum()) > _FEW_REPEATS * len(ids)
+    ]
     if repeats:
         findings.warn(
-            f"{' and '.join(repeats)} examples have the same inputs as a training example. If "
-            "they are copies, held-out results look too good: remove them, or set data.group."
+            f"{', and '.join(repeats)}. If they are copies, held-out results look too good: "
+            "remove them, or set data.group."
         )
 
 

@@ -110,6 +110,7 @@ class Loop:
                 weight_norms=norms,
                 l2=self._config.objective.l2,
                 grouped=data.grouped,
+                input_ids=data.test_input_ids if name == "test" else None,
             ) as writer:
                 for part, outputs in self._predict(name):
                     writer.write(split.rows[part], split.targets[part], outputs)

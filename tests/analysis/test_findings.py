@@ -87,3 +87,15 @@ def test_perfect_and_hopeless_ensembles_stay_finite(examples, shift):
 def test_what_training_found_in_the_data_is_repeated(tmp_path):
     (run_folder(tmp_path) / "run.json").write_text(json.dumps({"warnings": ["Rows repeat."]}))
     assert warnings_of(tmp_path) == {"training_data": "Rows repeat."}
+
+
+@pytest.mark.parametrize(("kind", "weight"), [("probs", 19), ("votes", 19), ("probs", 300)])
+def test_members_trained_with_class_weights_are_not_at_chance(kind, weight):
+    rng = np.random.default_rng(0)
+    labels = (np.arange(2000) % 20 == 0).astype(int)
+    feature = 1.5 * labels + rng.normal(size=(3, 2000))
+    feature[2] = rng.permutation(feature[2])
+    rare = 1 / (1 + np.exp(1.125 - 1.5 * feature) * 19 / weight)  # Bayes' rule, with the weight.
+    probs = np.stack([1 - rare, rare], axis=2)
+    found = warnings_of(probs if kind == "probs" else probs.argmax(axis=2), labels)
+    assert ": member 2. " in found["at_chance"]

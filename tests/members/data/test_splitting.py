@@ -85,6 +85,25 @@ def test_held_out_copies_of_training_rows_are_reported(load, people):
     assert data.warnings[0].startswith("5 of 25 test examples have the same inputs")
 
 
+def test_a_few_repeats_are_marked_without_a_warning(load, people):
+    data = load({"train": people[:40], "test": people[39:]}, target="bought", validation=0)
+    assert not data.warnings and data.test_input_ids.tolist() == [-1, *range(1, 21)]
+
+
+def test_repeats_of_validation_and_of_test_rows_are_marked(load, people):
+    parts = {"train": people[:40], "validation": people[40:50]}
+    data = load(parts | {"test": people.iloc[[55, 45, 0, 56, 55]]}, target="bought")
+    assert data.test_input_ids.tolist() == [0, -1, -1, 3, 0]
+    assert data.warnings[0].startswith("2 of 5 test examples have the same inputs as a training or")
+
+
+def test_repeated_images_are_marked(load):
+    pixels = np.random.default_rng(0).integers(256, size=(12, 8, 8, 3), dtype=np.uint8)
+    labels = np.arange(12) % 2
+    parts = {"train": (pixels[:10], labels[:10]), "test": (pixels[8:], labels[8:])}
+    assert load(parts, validation=0).test_input_ids.tolist() == [-1, -1, 2, 3]
+
+
 def test_too_few_rows_or_groups(load, people):
     with pytest.raises(InputError, match="Too few examples"):
         load(people[:2], target="income")

@@ -1,0 +1,65 @@
+"""Counts the test rows that repeat the inputs of a training, validation or other test row."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from analysis.wording import counted
+
+# Up to this share of the test rows may be repeats without a word.
+FEW_REPEATS = 0.05
+# The input id of a test row whose inputs are those of a training or validation row.
+SEEN = -1
+
+
+@dataclass(frozen=True)
+class Repeats:
+    """How many of a test split's `examples` are repeats.
+
+    Attributes:
+        seen: Rows with the inputs of a training or validation row.
+        duplicates: Other rows that have the inputs of an earlier test row.
+        found_by: "inputs", "outputs", or "count" if it is unknown which rows they are.
+    """
+
+    examples: int
+    seen: int
+    duplicates: int
+    found_by: Literal["inputs", "outputs", "count"]
+
+    @classmethod
+    def of(cls, input_ids: np.ndarray, found_by: Literal["inputs", "outputs"]) -> Self:
+        unseen, distinct = unseen_rows(input_ids)
+        total = len(input_ids)
+        return cls(total, total - len(unseen), len(unseen) - len(distinct), found_by)
+
+    @property
+    def are_many(self) -> bool:
+        return max(self.seen, self.duplicates) > FEW_REPEATS * self.examples
+
+    def in_words(self) -> str:
+        what = "outputs" if self.found_by == "outputs" else "inputs"
+        rows = counted(self.examples, "test example")
+        if not self.seen:
+            return f"{self.duplicates:,} of {rows} repeat the {what} of another test example"
+        words = f"{self.seen:,} of {rows} repeat the {what} of a training or validation example"
+        if self.duplicates:
+            words += f", and {self.duplicates:,} more those of another test example"
+        return words
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def many_repeats(facts: dict[str, Any]) -> Repeats | None:
+    """The repeats of an analysis, if they are too many to certify all test rows alike."""
+    repeats = Repeats(**facts["repeats"]) if facts.get("repeats") else None
+    return repeats if repeats is not None and repeats.are_many else None
+
+
+def unseen_rows(input_ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The positions of all rows with unseen inputs, and of the first row with each such input."""
+    unseen = np.flatnonzero(input_ids != SEEN)
+    _, first = np.unique(input_ids[unseen], return_index=True)
+    return unseen, unseen[np.sort(first)]

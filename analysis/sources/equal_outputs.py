@@ -1,0 +1,66 @@
+"""Finds the repeated test rows of a run that stored no input ids, by their equal outputs.
+
+Those are runs on a Dataset, whose inputs would take a further epoch to compare, and older runs.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from analysis.predictions import Predictions
+from analysis.repeats import SEEN, Repeats
+
+# Relative to the outputs' scale. One input's float32 outputs differ a little between batches.
+_TOLERANCE = 1e-5
+_DIMENSIONS = 6
+_OLDER_WARNING = re.compile(r"([\d,]+) of [\d,]+ test examples have the same inputs as a training")
+
+
+def find_repeats(
+    splits: Mapping[str, Predictions], warnings: Any
+) -> tuple[np.ndarray | None, Repeats | None]:
+    """The test split's [N] input ids and its repeats, each where it can be known.
+
+    `warnings` are those of run.json, where older runs counted the repeats of training rows.
+    """
+    found = _OLDER_WARNING.search(str(warnings))
+    count = int(found[1].replace(",", "")) if found else 0
+    ids = _input_ids(splits) if "train" in splits and splits["test"].kind != "votes" else None
+    if ids is not None and (ids == SEEN).sum() >= count:
+        return ids, Repeats.of(ids, "outputs")
+    return None, Repeats(splits["test"].examples, count, 0, "count") if count else None
+
+
+def _input_ids(splits: Mapping[str, Predictions]) -> np.ndarray | None:
+    """None where different inputs too may have equal outputs."""
+    from scipy.spatial import KDTree
+
+    test = splits["test"]
+    points = _project(test)
+    spread = float(points.std(axis=0).max())
+    # Members compute standardised targets, or logits of size 1 and up.
+    unit = float(test.labels.std(axis=0).max()) if test.kind == "values" else 1.0
+    radius = _TOLERANCE * max(unit, spread)
+    if not spread > 100 * radius:
+        return None
+    seen = np.concatenate([_project(each) for name, each in splits.items() if name != "test"])
+    distances, _ = KDTree(np.unique(seen, axis=0)).query(points, distance_upper_bound=10 * radius)
+    near_misses = np.isfinite(distances) & (distances > radius)
+    if near_misses.sum() > max(3, 0.01 * test.examples):
+        return None
+    distinct, positions = np.unique(points, axis=0, return_inverse=True)
+    _, neighbours = KDTree(distinct).query(distinct, k=16, distance_upper_bound=radius)
+    return np.where(distances <= radius, SEEN, neighbours.min(axis=1)[positions.reshape(-1)])
+
+
+def _project(predictions: Predictions) -> np.ndarray:
+    """[N, _DIMENSIONS] random projections of all members' outputs, which keep their scale."""
+    width = predictions.size * len(predictions.names)
+    directions = np.random.default_rng(0).normal(size=(width, _DIMENSIONS)) / np.sqrt(width)
+    points = np.empty((predictions.examples, _DIMENSIONS))
+    for part, chunk in predictions.chunks():
+        outputs = chunk.swapaxes(0, 1).reshape(-1, width)
+        points[part] = np.nan_to_num(outputs, posinf=0, neginf=0) @ directions
+    return points
