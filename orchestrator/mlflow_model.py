@@ -62,7 +62,8 @@ def _input_schema(preprocessor: dict[str, Any]) -> Schema:
         return _table_schema(preprocessor)
     if kind == "images":
         colour = [3] * (preprocessor["shape"][0] == 3)
-        return Schema([TensorSpec(np.dtype("uint8"), [-1, -1, -1, *colour])])
+        dtype = np.dtype(preprocessor.get("dtype") or "uint8")
+        return Schema([TensorSpec(dtype, [-1, -1, -1, *colour])])
     if kind == "array":
         return Schema([TensorSpec(np.dtype(preprocessor["dtype"]), [-1, *preprocessor["shape"]])])
     named = preprocessor["structure"] != "tensor"

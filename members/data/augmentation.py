@@ -1,4 +1,4 @@
-"""Random crops and flips of whole batches of [n, H, W, C] uint8 pixels."""
+"""Random crops and flips of whole batches of [n, H, W, C] pixels."""
 
 import numpy as np
 import torch
@@ -10,11 +10,14 @@ def draw_moves(count: int, padding: int, flip: bool, seed: int) -> np.ndarray:
     return (np.random.default_rng(seed).random((3, count)) * ends).astype(np.int64)
 
 
-def move_on_host(pixels: np.ndarray, moves: np.ndarray, padding: int) -> np.ndarray:
+def move_on_host(
+    pixels: np.ndarray, moves: np.ndarray, padding: int, black: float = 0
+) -> np.ndarray:
     """Copies whole image rows, which on a CPU is several times faster than a gather."""
     count, height, width, channels = pixels.shape
     top, left, flipped = moves
-    padded = np.zeros((count, height + 2 * padding, width + 2 * padding, channels), np.uint8)
+    shape = (count, height + 2 * padding, width + 2 * padding, channels)
+    padded = np.full(shape, black, pixels.dtype)
     padded[:, padding : padding + height, padding : padding + width] = pixels
     windows = np.lib.stride_tricks.sliding_window_view(
         padded.reshape(count, height + 2 * padding, -1), (height, width * channels), axis=(1, 2)
@@ -29,11 +32,13 @@ def move_on_host(pixels: np.ndarray, moves: np.ndarray, padding: int) -> np.ndar
     return moved
 
 
-def move_on_device(pixels: torch.Tensor, moves: torch.Tensor, padding: int) -> torch.Tensor:
+def move_on_device(
+    pixels: torch.Tensor, moves: torch.Tensor, padding: int, black: float = 0
+) -> torch.Tensor:
     """The same result as one gather, which never waits for the device."""
     count, height, width, _ = pixels.shape
     top, left, flipped = moves[:, :, None]
-    padded = torch.nn.functional.pad(pixels, (0, 0, *[padding] * 4))
+    padded = torch.nn.functional.pad(pixels, (0, 0, *[padding] * 4), value=black)
     each, down, across = (torch.arange(n, device=pixels.device) for n in (count, height, width))
     columns = left + torch.where(flipped > 0, width - 1 - across, across)
     return padded[each[:, None, None], (top + down)[:, :, None], columns[:, None, :]]

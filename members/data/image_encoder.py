@@ -9,8 +9,8 @@ import torch
 from members.data import augmentation
 from members.data.encoder import EncodedSplit, Encoder
 from members.data.findings import Findings
-from members.data.images import EncodedImages, Images, Shape, decode_cached
-from members.data.limits import machine_memory
+from members.data.images import EncodedImages, Images, Shape, decode_cached, held_as
+from members.data.limits import machine_memory, require_memory
 from members.data.settings import DataSettings
 from members.errors import InputError
 
@@ -19,6 +19,8 @@ _SAMPLE = 2_000
 """Training images that decide the size and the normalisation."""
 _SAMPLE_BYTES = 2**27
 _WORTH_CACHING = 2_000
+_BYTES_PER_INPUT = 16
+"""The least that a step holds per value of its batch: floats, their copies and a layer's output."""
 
 
 class ImageEncoder(Encoder):
@@ -26,31 +28,65 @@ class ImageEncoder(Encoder):
     shape: Shape
     mean: list[float]
     scale: list[float]
-    """Per channel, of pixels from 0 to 255."""
+    """Per channel, in the units of the training images."""
+    dtype: str | None = None
+    """Of the training images' pixels. None, as in format 1, cuts every image down to 8 bits."""
+    black: float = 0.0
+    """What a crop is padded with."""
 
     @classmethod
     def fit(
-        cls, images: Images, rows: np.ndarray, settings: DataSettings, findings: Findings
+        cls,
+        images: Images,
+        rows: np.ndarray,
+        settings: DataSettings,
+        findings: Findings,
+        batch_size: int = 16,
     ) -> Self:
-        shapes = np.array([images.shape(row) for row in _spread(rows, _SAMPLE // 4)])
+        described = [images.describe(row) for row in _spread(rows, _SAMPLE // 4)]
+        shapes = np.array([shape for shape, _ in described])
         size = np.median(shapes[:, 1:], axis=0)
         size *= min(1, _LARGEST_DEFAULT_SIDE / size.max())
         height, width = np.broadcast_to(settings.image_size or size.round().clip(1), 2)
         shape = (int(shapes[:, 0].max()), int(height), int(width))
+        batch_size = min(batch_size, len(rows))
+        require_memory(
+            batch_size * math.prod(shape) * _BYTES_PER_INPUT,
+            f"A batch of {batch_size:,} images of {height:.0f} by {width:.0f}",
+            "Lower data.image_size or train.batch_size",
+        )
+        dtypes = sorted({dtype.name for _, dtype in described})
+        dtype = np.result_type(*dtypes).name
         resized = "resized to " * bool(np.any(shapes[:, 1:] != shape[1:]))
         findings.note(
-            f"{'Grey' if shape[0] == 1 else 'Colour'} images, {resized}{shape[1]} high and "
-            f"{shape[2]} wide (data.image_size)."
+            f"{'Grey' if shape[0] == 1 else 'Colour'} images{f' of {dtype}' * (dtype != 'uint8')}, "
+            f"{resized}{shape[1]} high and {shape[2]} wide (data.image_size)."
         )
-        if settings.scaling == "none":
-            return cls(shape=shape, mean=[0] * shape[0], scale=[255] * shape[0])
-        count = min(_SAMPLE, max(1, _SAMPLE_BYTES // math.prod(shape)))
-        pixels = images.decode(_spread(rows, count), shape).reshape(-1, shape[0])
-        shares = np.stack([np.bincount(c, minlength=256) for c in pixels.T]) / len(pixels)
-        levels = np.arange(256)
-        mean = (shares * levels).sum(axis=1)
-        spread = np.sqrt((shares * (levels - mean[:, None]) ** 2).sum(axis=1))
-        return cls(shape=shape, mean=mean.tolist(), scale=np.maximum(spread, 1).tolist())
+        if dtypes == ["uint16", "uint8"]:
+            findings.warn("Images of 8 and 16 bits are mixed: 255 in one counts as 65,535.")
+        white = {"uint8": 255, "uint16": 65_535}.get(dtype, 1)
+        encoder = cls(shape=shape, dtype=dtype, mean=[0] * shape[0], scale=[white] * shape[0])
+        if settings.scaling != "none":
+            count = _SAMPLE_BYTES // (math.prod(shape) * held_as(dtype).itemsize)
+            sample = images.decode(_spread(rows, min(_SAMPLE, max(1, count))), shape, dtype)
+            encoder._standardise(sample.reshape(-1, shape[0]))
+        return encoder
+
+    def _standardise(self, pixels: np.ndarray) -> None:
+        """Sets the scaling from [n, C] training pixels."""
+        if pixels.dtype == np.uint8:
+            fractions = np.stack([np.bincount(c, minlength=256) for c in pixels.T]) / len(pixels)
+            levels = np.arange(256)
+            mean = (fractions * levels).sum(axis=1)
+            spread = np.sqrt((fractions * (levels - mean[:, None]) ** 2).sum(axis=1)).clip(1)
+        else:
+            pixels = pixels[~np.isnan(pixels).any(axis=1)]
+            if len(pixels) == 0:
+                raise InputError("The training images hold no finite pixel.")
+            mean, spread = (f(axis=0, dtype=np.float64) for f in (pixels.mean, pixels.std))
+            spread = np.where(np.ptp(pixels, axis=0) > 0, spread, 1)
+            self.black = float(pixels.min())  # Zero may lie far outside the range, as in kelvin.
+        self.mean, self.scale = mean.tolist(), spread.tolist()
 
     def input_shape(self) -> list[int]:
         return list(self.shape)
@@ -59,9 +95,13 @@ class ImageEncoder(Encoder):
         self, inputs: Images, rows: np.ndarray, settings: DataSettings, findings: Findings
     ) -> "ImageSplit":
         if not isinstance(inputs, Images):
-            raise InputError("The model was trained on images: give image files or uint8 pixels.")
+            raise InputError(
+                "The model was trained on images: give image files or an array of "
+                f"{self.dtype or 'uint8'} pixels."
+            )
         split = ImageSplit(self, len(rows), settings)
         size = len(inputs if settings.limit is None else rows) * math.prod(self.shape)
+        size *= held_as(self.dtype).itemsize
         room = machine_memory() / 4 if settings.memory_gb is None else settings.memory_gb * 1e9
         if size > room:
             findings.note("The images are decoded batch by batch (data.memory_gb).")
@@ -71,11 +111,11 @@ class ImageEncoder(Encoder):
             and settings.limit is None
             and len(inputs) >= _WORTH_CACHING
         ):
-            every = inputs.all_digests()
-            split.pixels = decode_cached(inputs, rows, self.shape, every, settings.cache_folder())
-            split.known_digests = every[rows]
+            cache = settings.cache_folder()
+            split.pixels = decode_cached(inputs, rows, self.shape, self.dtype, cache)
+            split.known_digests = inputs.all_digests()[rows]
         else:
-            split.pixels = inputs.decode(rows, self.shape)
+            split.pixels = inputs.decode(rows, self.shape, self.dtype)
             split.known_digests = inputs.digests(rows)
         return split
 
@@ -83,7 +123,7 @@ class ImageEncoder(Encoder):
 class ImageSplit(EncodedSplit):
     def __init__(self, encoder: ImageEncoder, count: int, settings: DataSettings) -> None:
         super().__init__(count)
-        self.shape = encoder.shape
+        self.shape, self.dtype, self.black = encoder.shape, encoder.dtype, encoder.black
         self.pixels: np.ndarray | None = None
         self.undecoded: tuple[Images, np.ndarray] | None = None
         self.known_digests: np.ndarray | None = None
@@ -105,12 +145,15 @@ class ImageSplit(EncodedSplit):
         if self._resident is not None:
             batch = self._resident.index_select(0, self._send(np.array(indices, dtype=np.int64)))
         elif moves is not None and self.device.type == "cpu":
-            batch = self._send(augmentation.move_on_host(self._read(indices), moves, self.padding))
+            pixels = self._read(indices)
+            batch = self._send(augmentation.move_on_host(pixels, moves, self.padding, self.black))
         else:
             batch = self._send(self._read(indices))
         if moves is not None and self.device.type != "cpu":
-            batch = augmentation.move_on_device(batch, self._send(moves), self.padding)
+            batch = augmentation.move_on_device(batch, self._send(moves), self.padding, self.black)
         values = batch.flatten(2).float().sub_(self._mean).mul_(self._gain)
+        if batch.is_floating_point():
+            values.nan_to_num_()  # A missing pixel counts as the mean.
         return values.view(batch.shape).permute(0, 3, 1, 2)
 
     def digests(self) -> np.ndarray | None:
@@ -124,7 +167,7 @@ class ImageSplit(EncodedSplit):
             return self.pixels.take(indices, axis=0)
         assert self.undecoded is not None
         images, rows = self.undecoded
-        return images.decode(rows[indices], self.shape)
+        return images.decode(rows[indices], self.shape, self.dtype)
 
     def _bulk(self) -> np.ndarray | None:
         return self.pixels

@@ -1,7 +1,6 @@
 """Images that are decoded on demand: files in folders, bytes from Parquet, or pixel arrays."""
 
 import hashlib
-import io
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from members.data import pixels
 from members.data.encoder import digest_each
 from members.errors import InputError
 
@@ -36,8 +36,6 @@ SUFFIXES = frozenset(
 Shape = tuple[int, int, int]
 """Channels, height and width."""
 
-_GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F")
-_ORIENTATION = 0x0112
 _WORTH_THREADS = 96 * 96
 
 
@@ -49,28 +47,22 @@ class Images(ABC):
     def digests(self, rows: np.ndarray) -> np.ndarray: ...
 
     @abstractmethod
-    def open(self, row: int) -> Any:
-        """A PIL image."""
+    def open(self, row: int, full_depth: bool) -> Any:
+        """A Pillow image or, with `full_depth` and more than 8 bits, an [H, W, C] array."""
 
     def name(self, row: int) -> str:
         return f"image {row}"
 
-    def shape(self, row: int) -> Shape:
-        image = self._upright(row)
-        return (1 if image.mode in _GREY_MODES else 3, image.height, image.width)
+    def describe(self, row: int) -> tuple[Shape, np.dtype]:
+        return pixels.describe(self.open(int(row), full_depth=True))
 
-    def decode(self, rows: np.ndarray, shape: Shape) -> np.ndarray:
-        """[n, H, W, C] uint8 pixels."""
-        from PIL import Image
-
+    def decode(self, rows: np.ndarray, shape: Shape, dtype: str | None) -> np.ndarray:
+        """[n, H, W, C] pixels for a model of `dtype` images: uint8, or float32 if it is deeper."""
         channels, height, width = shape
-        pixels = np.empty((len(rows), height, width, channels), dtype=np.uint8)
+        decoded = np.empty((len(rows), height, width, channels), held_as(dtype))
 
         def fill(place: int) -> None:
-            image = _eight_bit(self._upright(rows[place]), "L" if channels == 1 else "RGB")
-            if image.size != (width, height):
-                image = image.resize((width, height), Image.Resampling.BILINEAR)
-            pixels[place] = np.frombuffer(image.tobytes(), np.uint8).reshape(height, width, -1)
+            decoded[place] = self._converted(int(rows[place]), shape, dtype)
 
         # Pillow releases the interpreter's lock, which pays for all but small images.
         if height * width >= _WORTH_THREADS and (threads := torch.get_num_threads()) > 1:
@@ -79,35 +71,29 @@ class Images(ABC):
         else:
             for place in range(len(rows)):
                 fill(place)
-        return pixels
+        return decoded
 
-    def _upright(self, row: int) -> Any:
-        from PIL import Image, ImageOps
+    def _converted(self, row: int, shape: Shape, dtype: str | None) -> np.ndarray:
+        image = self.open(row, full_depth=dtype is not None)
+        own = pixels.describe(image)[1].name
+        # 8 and 16 bits both span black to white. Other types have units of their own.
+        if own == "uint8" and dtype in (None, "uint8"):
+            return pixels.as_uint8(image, shape)
+        if (own, dtype) == ("uint8", "uint16"):
+            return pixels.as_uint8(image, shape) * np.float32(257)
+        if (own, dtype) == ("uint16", "uint8"):
+            return (pixels.as_float32(image, shape) / 257).round()
+        if own == "uint8" or dtype in (None, "uint8"):
+            raise InputError(
+                f"{self.name(row)} has {own} pixels and the training images {dtype or 'uint8'}, "
+                "which have no scale in common. Save all the images with one type of pixel."
+            )
+        return pixels.as_float32(image, shape)
 
-        try:
-            image = self.open(int(row))
-            image.load()
-            turned = "exif" in image.info and image.getexif().get(_ORIENTATION, 1) != 1
-            return ImageOps.exif_transpose(image) if turned else image
-        except InputError:
-            raise
-        except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError) as error:
-            cause = "not an image" if isinstance(error, Image.UnidentifiedImageError) else error
-            raise InputError(f"Cannot read {self.name(row)}: {cause}. Remove it.") from None
 
-
-def _eight_bit(image: Any, mode: str) -> Any:
-    from PIL import Image
-
-    if image.mode.startswith("I"):  # Pillow's own conversion would clip 16 bits to white.
-        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-    elif image.mode == "F":
-        values = np.nan_to_num(np.asarray(image))
-        values = values * 255 if values.max() <= 1 else values
-        image = Image.fromarray(values.round().clip(0, 255).astype(np.uint8))
-    elif image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == mode else image.convert(mode)
+def held_as(dtype: str | None) -> np.dtype:
+    """The type in which decoded images are kept, for a model of `dtype` images."""
+    return np.dtype("uint8" if dtype in (None, "uint8") else "float32")
 
 
 class EncodedImages(Images):
@@ -123,10 +109,19 @@ class EncodedImages(Images):
             self._digests = self.digests(np.arange(len(self)))
         return self._digests
 
-    def open(self, row: int) -> Any:
+    def open(self, row: int, full_depth: bool) -> Any:
         from PIL import Image
 
-        return Image.open(io.BytesIO(self.read(row)))
+        content = self.read(row)
+        try:
+            return (pixels.read_full_depth if full_depth else pixels.read_eight_bit)(content)
+        except Image.UnidentifiedImageError:
+            cause = "not an image"
+            if content.startswith((b"II*", b"MM\0*")):
+                cause = "a damaged TIFF, or one with 64 bits, float colour or many bands"
+        except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError) as error:
+            cause = str(error)
+        raise InputError(f"Cannot read {self.name(row)}: {cause}. Convert or remove it.")
 
     def digests(self, rows: np.ndarray) -> np.ndarray:
         return digest_each(self.read(row) for row in rows)
@@ -174,7 +169,7 @@ class ImageBytes(EncodedImages):
 
 
 class ImagePixels(Images):
-    """A uint8 array: [N, H, W], or with 1, 3 or 4 channels last or first."""
+    """An array [N, H, W], or with its channels last or first: 1, 3, or 4 with transparency."""
 
     def __init__(self, array: np.ndarray) -> None:
         if array.ndim == 3:
@@ -182,50 +177,56 @@ class ImagePixels(Images):
         self.pixels = array if array.shape[3] in (1, 3, 4) else array.transpose(0, 2, 3, 1)
 
     @staticmethod
-    def accepts(array: np.ndarray) -> bool:
-        channels = array.ndim == 4 and {array.shape[1], array.shape[3]} & {1, 3, 4}
-        return array.dtype == np.uint8 and bool(array.ndim == 3 or channels)
+    def accepts(array: np.ndarray, any_depth: bool = False) -> bool:
+        """Whether the array holds images. Without `any_depth`, only uint8 arrays do."""
+        counts = {1, 3, 4} if array.dtype in (np.uint8, np.uint16) else {1, 3}
+        channels = array.ndim == 4 and {array.shape[1], array.shape[3]} & counts
+        typed = array.dtype.kind in "iuf" if any_depth else array.dtype == np.uint8
+        return typed and bool(array.ndim == 3 or channels)
 
     def __len__(self) -> int:
         return len(self.pixels)
 
-    def open(self, row: int) -> Any:
+    def open(self, row: int, full_depth: bool) -> Any:
         from PIL import Image
 
-        pixels = self.pixels[row]
-        return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+        image = self.pixels[row]
+        if image.dtype != np.uint8:
+            return image
+        return Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)
 
-    def shape(self, row: int) -> Shape:
-        _, height, width, channels = self.pixels.shape
-        return (min(channels, 3), height, width)
+    def describe(self, row: int) -> tuple[Shape, np.dtype]:
+        return pixels.describe(self.pixels[row])
 
-    def decode(self, rows: np.ndarray, shape: Shape) -> np.ndarray:
-        if self.pixels.shape[1:] == (*shape[1:], shape[0]):
+    def decode(self, rows: np.ndarray, shape: Shape, dtype: str | None) -> np.ndarray:
+        eight_bit = self.pixels.dtype == held_as(dtype) == np.uint8
+        if eight_bit and self.pixels.shape[1:] == (*shape[1:], shape[0]):
             return np.ascontiguousarray(self.pixels[rows])
-        return super().decode(rows, shape)
+        return super().decode(rows, shape, dtype)
 
     def digests(self, rows: np.ndarray) -> np.ndarray:
         return digest_each(self.pixels[row].tobytes() for row in rows)
 
 
 def decode_cached(
-    images: Images, rows: np.ndarray, shape: Shape, digests: np.ndarray, folder: Path
+    images: EncodedImages, rows: np.ndarray, shape: Shape, dtype: str | None, folder: Path
 ) -> np.ndarray:
     """Like images.decode, but keeps the pixels of all the images under a hash of their bytes."""
     import PIL
 
-    key = hashlib.sha256(f"{shape} {PIL.__version__}".encode() + digests.tobytes()).hexdigest()
+    about = f"{shape} {dtype} {PIL.__version__}".encode()
+    key = hashlib.sha256(about + images.all_digests().tobytes()).hexdigest()
     file = folder / "decoded" / f"{key[:32]}.npy"
     try:
         return np.array(np.load(file, mmap_mode="r")[rows])
     except (OSError, ValueError, EOFError):
-        pixels = images.decode(np.arange(len(images)), shape)
+        decoded = images.decode(np.arange(len(images)), shape, dtype)
     partial = file.with_name(f"{file.stem}.{os.getpid()}.partial.npy")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        np.save(partial, pixels)
+        np.save(partial, decoded)
         partial.replace(file)
     except OSError:  # A full or read-only cache only costs time.
         if os.path.exists(partial):
             partial.unlink()
-    return pixels[rows]
+    return decoded[rows]

@@ -30,11 +30,13 @@ def require_columns(count: int, source: str) -> None:
         raise InputError(f"{source} has {count:,} columns; the limit is {MAX_COLUMNS:,}.")
 
 
-def require_memory(size: int, what: str) -> None:
+def require_memory(
+    size: int, what: str, remedy: str = "Use less data, or a torch Dataset that reads lazily"
+) -> None:
     """Refuses data that would take more than half the memory."""
     limit = machine_memory() // 2
     if size > limit:
         raise InputError(
             f"{what} needs about {size / 1e9:.1f} GB, and the limit is half this machine's "
-            f"memory, {limit / 1e9:.1f} GB. Use less data, or a torch Dataset that reads lazily."
+            f"memory, {limit / 1e9:.1f} GB. {remedy}."
         )

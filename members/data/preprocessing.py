@@ -24,7 +24,7 @@ from members.data.table import Table, from_array, from_columns, is_frame
 from members.data.table_encoder import TableEncoder
 from members.errors import InputError
 
-FORMAT = 1
+FORMAT = 2
 AnyEncoder = TableEncoder | ArrayEncoder | ImageEncoder | datasets.DatasetEncoder
 _ENCODERS: dict[str, type[AnyEncoder]] = {
     "table": TableEncoder,
@@ -199,7 +199,8 @@ def _as_images(raw: Any, encoder: ImageEncoder) -> Any:
     colour = array.ndim == 3 and channels == 3 and bool({array.shape[0], array.shape[2]} & {3, 4})
     if array.ndim == 2 or colour or array.shape == (height, width, 1):
         array = array[None]
-    return ImagePixels(array) if ImagePixels.accepts(array) else array
+    deep = encoder.dtype not in (None, "uint8")
+    return ImagePixels(array) if ImagePixels.accepts(array, any_depth=deep) else array
 
 
 def _as_examples(raw: Any, shape: list[int]) -> np.ndarray:

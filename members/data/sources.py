@@ -69,12 +69,12 @@ def open_place(
         return function(**settings.source_args)
 
 
-def as_inputs(value: Any, what: str) -> Any:
-    """A Table, Images or a numeric array."""
+def as_inputs(value: Any, what: str, images: bool = False) -> Any:
+    """A Table, Images or a numeric array. With `images`, not only uint8 arrays are images."""
     if is_frame(value):
         return from_frame(value)
     array = as_array(value, what)
-    if ImagePixels.accepts(array):
+    if ImagePixels.accepts(array, any_depth=images):
         return ImagePixels(array)
     if array.dtype.names is None and array.ndim == 1:
         array = array[:, None]
@@ -190,7 +190,7 @@ def _set_groups(part: Part, table: Table, settings: DataSettings) -> None:
 
 
 def _from_pair(x: Any, y: Any, settings: DataSettings) -> Part:
-    inputs = as_inputs(x, "X")
+    inputs = as_inputs(x, "X", images=bool(settings.image_size or settings.augment))
     if is_frame(y):
         targets = from_frame(y, "y")
     elif hasattr(y, "iloc"):

@@ -118,6 +118,6 @@ def test_array_of_the_wrong_shape(load):
 def test_newer_or_damaged_format(data):
     stored = data.preprocessor.to_json()
     with pytest.raises(InputError, match="Upgrade"):
-        Preprocessor.from_json(stored | {"format": 2})
+        Preprocessor.from_json(stored | {"format": 99})
     with pytest.raises(InputError, match="damaged"):
         Preprocessor.from_json(stored | {"columns": 3})
