@@ -37,7 +37,8 @@ def test_a_run_predicts_its_stored_values(samples, run, inputs):
 def test_a_run_is_analysed_as_it_was(samples, run):
     then, now = json.loads(Path(run, "analysis.json").read_text()), ensemblage.analyze(run)
     assert set(then) <= set(now.to_dict())
-    assert now.certificates == pytest.approx(then["certificates"], rel=1e-3)
+    for key, bounds in then["certificates"].items():
+        assert now.certificates[key] == pytest.approx(bounds, rel=1e-3)
     for key, value in then["metrics"]["ensemble"].items():
         assert now.metrics["ensemble"][key] == pytest.approx(value)
 
