@@ -8,35 +8,36 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from members.building import call_model, private_copy
-from members.data.base import Inputs
+from members.calling import call_model, input_dtype, private_copy, with_both_logits
+from members.data.base import DataInfo, Inputs
 from members.stacks import DrawMasks, Stack
 
 Forward = Callable[[Inputs, DrawMasks], Tensor]
 
 
 def batched_forward(
-    template: nn.Module, stacked: dict[str, Tensor], count: int, width: int
+    template: nn.Module, stacked: dict[str, Tensor], count: int, info: DataInfo
 ) -> Forward:
-    """A function from one batch to [count, n, width], in the mode that `template` is in."""
-    mapped = _mapped_forward(template, stacked, count, width)
+    """A function from one batch to [count, n, outputs], in the mode that `template` is in."""
+    mapped = _mapped_forward(template, stacked, count, info)
     stack = Stack.of(template)
     if stack is None:
         return mapped
-    direct = stack.over(stacked, count)
+    direct, dtype = stack.over(stacked, count), input_dtype(template)
 
     def forward(inputs: Inputs, draw: DrawMasks) -> Tensor:
         if isinstance(inputs, Tensor) and stack.takes(inputs):
-            return direct(inputs, draw)
+            return with_both_logits(direct(inputs.to(dtype), draw), info)
         return mapped(inputs, draw)
 
     return forward
 
 
 def _mapped_forward(
-    template: nn.Module, stacked: dict[str, Tensor], count: int, width: int
+    template: nn.Module, stacked: dict[str, Tensor], count: int, info: DataInfo
 ) -> Forward:
     positions = torch.arange(count, device=next(iter(stacked.values())).device)
+    dtype = input_dtype(template)
 
     def forward(inputs: Inputs, draw: DrawMasks) -> Tensor:
         def member(tensors: dict[str, Tensor], position: Tensor) -> Tensor:
@@ -44,7 +45,7 @@ def _mapped_forward(
                 return torch.func.functional_call(template, tensors, args, kwargs)
 
             with _OwnDropout(draw, position):
-                return call_model(model, private_copy(inputs), width)
+                return call_model(model, private_copy(inputs, dtype), info)
 
         # Only dropout is made each member's own; a model with other randomness stays unfused.
         outputs: Tensor = torch.vmap(member, randomness="same")(stacked, positions)

@@ -1,19 +1,26 @@
-"""Turns a model's name into a module, and calls it the same way everywhere."""
+"""Turns a model's name into a member's own module."""
 
 import copy
 import difflib
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from members import references
+from members.calling import map_inputs, run_module
 from members.data.base import DataInfo, Inputs
 from members.errors import InputError
 from members.models import BUILT_IN, is_one_tensor
+from members.randomness import CPU, preserved_globals, seed_globals
+from members.specs import Recipe
+from members.weights import start_from
 
 Factory = Callable[..., nn.Module]
 
@@ -29,9 +36,7 @@ def find_factory(model: str) -> Factory:
         return BUILT_IN[model]
     if references.is_reference(model):
         return references.resolve(model)
-    import torchvision
-
-    known = torchvision.models.list_models(module=torchvision.models)
+    known = torchvision_names()
     if model in known:
         return functools.partial(_torchvision_model, model)
     nearest = difflib.get_close_matches(model, [*BUILT_IN, *known], n=1)
@@ -40,6 +45,13 @@ def find_factory(model: str) -> Factory:
         + (f"Did you mean '{nearest[0]}'? " if nearest else "")
         + f"Use {', '.join(BUILT_IN)}, a torchvision classifier, or file.py:factory."
     )
+
+
+def torchvision_names() -> list[str]:
+    import torchvision
+
+    names: list[str] = torchvision.models.list_models(module=torchvision.models)
+    return names
 
 
 def build_model(
@@ -67,41 +79,104 @@ def build_model(
     return module
 
 
-def call_model(model: Callable[..., Any], inputs: Inputs, width: int) -> Tensor:
-    """[n, width] logits or predictions."""
-    if isinstance(inputs, Tensor):
-        raw = model(inputs)
-    else:
-        raw = model(**inputs) if isinstance(inputs, dict) else model(*inputs)
-    raw = getattr(raw, "logits", raw)
-    if not isinstance(raw, Tensor):
-        raise InputError(f"The model returned a {type(raw).__name__}, not a tensor.")
-    if raw.ndim == 1:
-        raw = raw[:, None]
-    if raw.ndim != 2 or raw.shape[1] != width:
-        raise InputError(
-            f"The model returned shape {list(raw.shape)}, but the data needs [batch, {width}]: "
-            "one logit per class, or one value per target."
-        )
-    return raw
+@dataclass
+class Workshop:
+    """All it takes to build any member, on a machine that has none of the user's files."""
+
+    info: DataInfo
+    factories: Mapping[str, Factory]
+    starting_weights: Mapping[str, bytes] = field(default_factory=dict)
+    _reuses_tensors: dict[str, bool] = field(default_factory=dict)
+
+    def build(self, recipe: Recipe, seed: int, example: Inputs | None = None) -> nn.Module:
+        """A member in training mode, on the CPU, so that its weights do not depend on the device.
+
+        The seed also decides any random tensor that the model keeps outside its `state_dict`.
+        """
+        with preserved_globals(CPU), _default_dtype(recipe.dtype), torch.inference_mode(False):
+            seed_globals(seed, CPU)
+            module = move(self._own_module(recipe), CPU)
+            frozen = _frozen_parts(module)
+            if example is not None and any(map(nn.parameter.is_lazy, module.parameters())):
+                with torch.no_grad():
+                    run_module(module.eval(), map_inputs(Tensor.cpu, example), self.info)
+            if recipe.weights is not None:
+                start_from(module, self.starting_weights[recipe.weights], recipe.weights)
+        module.train()
+        for part in frozen:
+            part.training = False
+        return module
+
+    def _own_module(self, recipe: Recipe) -> nn.Module:
+        """Copied if the factory wraps tensors that it did not make, such as a global backbone."""
+        factory, kind = self.factories[recipe.model], repr((recipe.model, recipe.model_args))
+        module = build_model(recipe.model, factory, recipe.model_args, self.info)
+        if not references.is_reference(recipe.model):
+            return module
+        if kind not in self._reuses_tensors:
+            with preserved_globals(CPU):
+                other = build_model(recipe.model, factory, recipe.model_args, self.info)
+            self._reuses_tensors[kind] = bool(_memory_of(module) & _memory_of(other))
+        if not self._reuses_tensors[kind]:
+            return module
+        try:
+            return copy.deepcopy(module)
+        except Exception as error:  # Each of the user's attributes may raise its own kind.
+            raise InputError(
+                f"The members of {recipe.model} would share weights, and cannot be copied "
+                f"({error}). Build every part inside the factory."
+            ) from None
 
 
-def map_inputs(function: Callable[[Tensor], Tensor], inputs: Inputs) -> Inputs:
-    if isinstance(inputs, Tensor):
-        return function(inputs)
-    if isinstance(inputs, dict):
-        return {name: function(part) for name, part in inputs.items()}
-    return tuple(function(part) for part in inputs)
+def unsaved_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """The tensors and arrays that the module holds outside its `state_dict`."""
+    saved = module.state_dict()
+    found = {name: tensor for name, tensor in module.named_buffers() if name not in saved}
+    for prefix, part in module.named_modules():
+        for name, value in vars(part).items():
+            is_array = isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+            if isinstance(value, Tensor) or is_array:
+                tensor = torch.from_numpy(value.copy()) if is_array else value
+                found[f"{prefix}.{name}".lstrip(".")] = tensor
+    return found
 
 
-def private_copy(inputs: Inputs, channels_last: bool = False) -> Inputs:
-    """A batch that a model may change in place, or `view`, without harm to the other members."""
+def move(module: nn.Module, device: torch.device) -> nn.Module:
+    """As `module.to`, which leaves tensors that are plain attributes behind."""
+    for part in module.modules():
+        for name, value in vars(part).items():
+            if isinstance(value, Tensor):
+                vars(part)[name] = value.to(device)
+    return module.to(device)
 
-    def copy_part(part: Tensor) -> Tensor:
-        last = channels_last and part.ndim == 4
-        return part.clone(memory_format=torch.channels_last if last else torch.contiguous_format)
 
-    return map_inputs(copy_part, inputs)
+def _frozen_parts(module: nn.Module) -> list[nn.Module]:
+    """The submodules that the factory put in evaluation mode on purpose.
+
+    Pretrained models often arrive wholly in that mode, and only their frozen parts stay in it.
+    """
+    found = []
+    for part in module.modules():
+        trainable = [p.requires_grad for p in part.parameters()]
+        if not part.training and not any(trainable) and (trainable or module.training):
+            found += [inner for inner in part.modules() if not inner.training]
+    return found
+
+
+def _memory_of(module: nn.Module) -> set[int]:
+    tensors = [*module.parameters(), *module.buffers()]
+    dense = [t for t in tensors if not nn.parameter.is_lazy(t) and t.layout == torch.strided]
+    return {*map(id, tensors), *(t.untyped_storage().data_ptr() for t in dense)} - {0}
+
+
+@contextmanager
+def _default_dtype(name: str) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(getattr(torch, name))
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
 
 
 def use_channels_last(module: nn.Module) -> None:

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from members.batched import batched_forward
-from members.building import call_model, private_copy, use_channels_last
-from members.data.base import Inputs
+from members.building import use_channels_last
+from members.calling import call_model, input_dtype, private_copy
+from members.data.base import DataInfo, Inputs
 from members.optimizer import Optimizer
 from members.randomness import DropoutMasks, seed_globals
 from members.specs import Recipe
@@ -18,12 +19,15 @@ from members.specs import Recipe
 class Cohort(ABC):
     """Whichever way it runs, `modules` always hold each member's current weights."""
 
-    modules: Sequence[nn.Module]
     optimizer: Optimizer
+
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self.modules = modules
+        self._frozen = [part for own in modules for part in own.modules() if not part.training]
 
     @abstractmethod
     def forward(self, inputs: Inputs, seeds: Sequence[int]) -> Tensor:
-        """[m, n, width] raw outputs; member k draws its random numbers from seeds[k]."""
+        """[m, n, outputs] raw outputs; member k draws its random numbers from seeds[k]."""
 
     @abstractmethod
     def clip(self, limit: float) -> None:
@@ -41,13 +45,17 @@ class Cohort(ABC):
     def set_training(self, training: bool) -> None:
         for module in self.modules:
             module.train(training)
+        for part in self._frozen:
+            part.training = False
 
 
 class PlainCohort(Cohort):
     def __init__(
-        self, modules: Sequence[nn.Module], recipe: Recipe, width: int, compiled: bool = False
+        self, modules: Sequence[nn.Module], recipe: Recipe, info: DataInfo, compiled: bool = False
     ) -> None:
-        self.modules, self._width, self._channels_last = modules, width, recipe.channels_last
+        super().__init__(modules)
+        self._info, self._dtype = info, input_dtype(modules[0])
+        self._channels_last = recipe.channels_last
         if recipe.channels_last:
             for module in modules:
                 use_channels_last(module)
@@ -62,8 +70,15 @@ class PlainCohort(Cohort):
         outputs = []
         for call, seed in zip(self._calls, seeds, strict=True):
             seed_globals(seed, self._device)
-            outputs.append(call_model(call, private_copy(inputs, self._channels_last), self._width))
+            own = private_copy(inputs, self._dtype, self._channels_last)
+            outputs.append(call_model(call, own, self._info))
         return torch.stack(outputs)
+
+    def step(self, rate_factor: float) -> None:
+        for parameter in self.optimizer.parameters:
+            if parameter.grad is not None and parameter.grad.is_sparse:
+                parameter.grad = parameter.grad.to_dense()
+        super().step(rate_factor)
 
     def clip(self, limit: float) -> None:
         for own in self._trained:
@@ -82,9 +97,9 @@ class FusedCohort(Cohort):
     """Each tensor is stacked over members, and the modules' own tensors become views of it."""
 
     def __init__(
-        self, modules: Sequence[nn.Module], recipe: Recipe, width: int, compiled: bool = False
+        self, modules: Sequence[nn.Module], recipe: Recipe, info: DataInfo, compiled: bool = False
     ) -> None:
-        self.modules = modules
+        super().__init__(modules)
         own = [dict(m.named_parameters()) | dict(m.named_buffers()) for m in modules]
         stacked = {}
         for name, first in own[0].items():
@@ -95,7 +110,7 @@ class FusedCohort(Cohort):
         self._names = list(_trainable(modules[0]))
         self.optimizer = Optimizer(recipe.optimizer, [stacked[name] for name in self._names])
         self._is_compiled = compiled
-        forward = batched_forward(modules[0], stacked, len(modules), width)
+        forward = batched_forward(modules[0], stacked, len(modules), info)
         self._forward = _compiled(forward) if compiled else forward
 
     def forward(self, inputs: Inputs, seeds: Sequence[int]) -> Tensor:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 import shutil
 import sys
 import warnings
@@ -15,13 +16,13 @@ from safetensors import SafetensorError
 from torch import nn
 
 from members import references
-from members.building import build_model, call_model, find_factory, private_copy
+from members.building import Workshop, find_factory, torchvision_names, unsaved_tensors
+from members.calling import run_module
 from members.data.base import DataInfo, Inputs
 from members.data.preprocessing import Preprocessor
 from members.errors import InputError
 from members.objective import Objective
-from members.randomness import CPU, preserved_globals
-from members.specs import MemberSpec
+from members.specs import MemberSpec, Recipe
 from members.weights import unpack
 
 FORMAT = 1
@@ -48,7 +49,13 @@ def describe_model(
         "data": dataclasses.asdict(info),
         "preprocessor": preprocessor.to_json(),
         "members": [
-            {"name": s.name, "model": stored[s.recipe.model], "model_args": s.recipe.model_args}
+            {
+                "name": s.name,
+                "model": stored[s.recipe.model],
+                "model_args": s.recipe.model_args,
+                "seed": s.init_seed,
+                "dtype": s.recipe.dtype,
+            }
             for s in specs
         ],
     }
@@ -80,40 +87,78 @@ class TrainedEnsemble:
     modules: list[nn.Module]
 
     @classmethod
-    def load(cls, folder: Path, models: Iterable[Callable[..., Any]] = ()) -> "TrainedEnsemble":
+    def load(
+        cls, folder: Path, models: Iterable[Callable[..., Any]] = (), trust_code: bool = True
+    ) -> "TrainedEnsemble":
         """Loads onto the CPU. `models` are factories that were defined in a notebook."""
-        description = _read_description(folder)
+        description = read_description(folder)
         for factory in models:
             references.register(factory)
-        for code in sorted(folder.resolve().glob("code/*")):
-            references.search_in(code)
-        info = DataInfo(**description["data"])
-        modules = []
-        for index, member in enumerate(description["members"]):
-            model = member["model"]
-            if model.rpartition(":")[0].endswith(".py"):
-                model = str(folder / model)
-            with preserved_globals(CPU):
-                module = build_model(model, find_factory(model), member["model_args"], info)
-            file = weights_file(folder, index)
-            try:
-                module.load_state_dict(unpack(file.read_bytes()))
-            except (OSError, SafetensorError, RuntimeError) as error:
-                cause = " ".join(str(error).split())[:200]
-                raise InputError(f"{file} does not load into {member['name']}: {cause}") from None
-            modules.append(module.eval())
-        _warn_of_other_code(folder)
-        names = [member["name"] for member in description["members"]]
-        return cls(info, Preprocessor.from_json(description["preprocessor"]), names, modules)
+        stored = dict.fromkeys(member["model"] for member in description["members"])
+        if foreign := [model for model in stored if not _is_ours(model)]:
+            _allow_code(folder, foreign, trust_code)
+        workshop = Workshop(
+            DataInfo(**description["data"]),
+            {model: find_factory(_located(folder, model)) for model in stored},
+        )
+        members = description["members"]
+        modules = [load_member(folder, index, each, workshop) for index, each in enumerate(members)]
+        if foreign:
+            _warn_of_other_code(folder)
+        preprocessor = Preprocessor.from_json(description["preprocessor"])
+        return cls(workshop.info, preprocessor, [member["name"] for member in members], modules)
 
-    @torch.no_grad()
     def outputs(self, inputs: Inputs) -> np.ndarray:
-        """[M, n, C] log-probabilities, or values in the targets' own units."""
-        raw = [
-            call_model(module, private_copy(inputs), self.info.outputs) for module in self.modules
-        ]
-        outputs = Objective(self.info.task).outputs(torch.stack(raw))
-        return in_own_units(outputs.cpu().numpy(), self.info)
+        return member_outputs(self.modules, inputs, self.info)
+
+
+@torch.no_grad()
+def member_outputs(modules: Sequence[nn.Module], inputs: Inputs, info: DataInfo) -> np.ndarray:
+    """[M, n, C] log-probabilities, or values in the targets' own units."""
+    raw = torch.stack([run_module(module, inputs, info).float() for module in modules])
+    return in_own_units(Objective(info.task).outputs(raw).cpu().numpy(), info)
+
+
+def load_member(folder: Path, index: int, member: dict[str, Any], workshop: Workshop) -> nn.Module:
+    """The module that an entry of model.json describes, in evaluation mode."""
+    recipe = Recipe(member["model"], member["model_args"], dtype=member.get("dtype", "float32"))
+    module, file = workshop.build(recipe, member.get("seed", 0)), weights_file(folder, index)
+    if "seed" not in member and (drawn := unsaved_tensors(module)):
+        again = unsaved_tensors(workshop.build(recipe, 1))
+        if names := [name for name in drawn if not torch.equal(drawn[name], again[name])]:
+            warnings.warn(
+                f"{member['name']} draws {', '.join(names)} at random, and this run did not store "
+                "how, so its predictions are not those that were analysed. Train it again.",
+                stacklevel=2,
+            )
+    try:
+        module.load_state_dict(unpack(file.read_bytes()))
+    except (OSError, SafetensorError, RuntimeError) as error:
+        cause = " ".join(str(error).split())[:200]
+        raise InputError(f"{file} does not load into {member['name']}: {cause}") from None
+    return module.eval()
+
+
+def _is_ours(model: str) -> bool:
+    """Whether it is a built-in model or one of torchvision's."""
+    place, _, name = model.rpartition(":")
+    return name in torchvision_names() if place == "torchvision.models" else not place
+
+
+def _allow_code(folder: Path, models: list[str], trust_code: bool) -> None:
+    named = ", ".join(repr(model) for model in models)
+    if not trust_code:
+        raise InputError(
+            f"Loading this run would run {named}, which is neither Ensemblage's nor torchvision's "
+            "code. If you trust it, leave out --no-trust-code (trust_code=False)."
+        )
+    logging.getLogger("ensemblage").warning("Running code that this run names: %s.", named)
+    for code in sorted(folder.resolve().glob("code/*")):
+        references.search_stored_code(code)
+
+
+def _located(folder: Path, model: str) -> str:
+    return str(folder / model) if model.rpartition(":")[0].endswith(".py") else model
 
 
 def _warn_of_other_code(folder: Path) -> None:
@@ -131,7 +176,7 @@ def _warn_of_other_code(folder: Path) -> None:
             )
 
 
-def _read_description(folder: Path) -> dict[str, Any]:
+def read_description(folder: Path) -> dict[str, Any]:
     file = folder / "model.json"
     try:
         description: dict[str, Any] = json.loads(file.read_text(encoding="utf-8"))

@@ -1,47 +1,23 @@
 """The members that share a device, and their state one member at a time."""
 
 import itertools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from members.building import Factory, build_model, call_model, map_inputs, private_copy
+from members.building import Workshop, move
 from members.cohorts import Cohort, FusedCohort, PlainCohort
-from members.data.base import DataInfo, Inputs
+from members.data.base import Inputs
 from members.errors import InputError
-from members.randomness import CPU, preserved_globals, seed_globals
-from members.specs import MemberSpec, Recipe
+from members.randomness import CPU
+from members.specs import MemberSpec
 from members.stacks import Stack
-from members.weights import pack, start_from, unpack
+from members.weights import pack, unpack
 
 _STEP_STRIDE = 0x9E3779B97F4A7C15
 # Multiplications per forward pass below which threads wait for each other more than they work.
 _LIGHT_WORK = 10_000_000
-
-
-@dataclass(frozen=True)
-class Workshop:
-    """All it takes to build any member, on a machine that has none of the user's files."""
-
-    info: DataInfo
-    factories: Mapping[str, Factory]
-    starting_weights: Mapping[str, bytes]
-
-    def build(self, recipe: Recipe, seed: int, example: Inputs) -> nn.Module:
-        """Built on the CPU, so that initial weights do not depend on the device."""
-        with preserved_globals(CPU):
-            seed_globals(seed, CPU)
-            factory = self.factories[recipe.model]
-            module = build_model(recipe.model, factory, recipe.model_args, self.info)
-            if any(map(nn.parameter.is_lazy, module.parameters())):
-                with torch.no_grad():
-                    example = private_copy(map_inputs(Tensor.cpu, example))
-                    call_model(module.eval(), example, self.info.outputs)
-            if recipe.weights is not None:
-                start_from(module, self.starting_weights[recipe.weights], recipe.weights)
-        return module.train()
 
 
 class MemberGroup:
@@ -59,9 +35,11 @@ class MemberGroup:
         self._cohorts: list[tuple[Cohort, list[int]]] = []
         for recipe, run in itertools.groupby(specs, key=lambda spec: spec.recipe):
             alike = list(run)
-            modules = [workshop.build(recipe, spec.init_seed, example).to(device) for spec in alike]
+            modules = [
+                move(workshop.build(recipe, spec.init_seed, example), device) for spec in alike
+            ]
             kind = FusedCohort if recipe.fuse else PlainCohort
-            cohort = kind(modules, recipe, workshop.info.outputs, compiled)
+            cohort = kind(modules, recipe, workshop.info, compiled)
             self._cohorts.append((cohort, [spec.stream_seed for spec in alike]))
         self._places = [(c, k) for c, _ in self._cohorts for k in range(len(c.modules))]
         self.modules = [cohort.modules[k] for cohort, k in self._places]

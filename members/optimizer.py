@@ -19,7 +19,7 @@ class Optimizer:
         slots = ("momentum",) if spec.name == "sgd" else ("mean", "square")
         self.state = {slot: [torch.zeros_like(p) for p in parameters] for slot in slots}
         if spec.name != "sgd":
-            self.state["step"] = [torch.zeros((), device=p.device) for p in parameters]
+            self.state["step"] = [p.new_zeros((), dtype=torch.float32) for p in parameters]
 
     @torch.no_grad()
     def step(self, rate_factor: float) -> None:

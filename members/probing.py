@@ -1,16 +1,15 @@
-"""Tries a model on a few examples before training: is it usable, and how does it run fastest?"""
+"""Tries a model on a few examples before training, to choose how it runs."""
 
 import dataclasses
 
 import torch
 from torch import Tensor, nn
 
-from members.building import call_model, has_convolutions, private_copy, use_channels_last
+from members.building import Workshop, has_convolutions, use_channels_last
+from members.calling import call_model, input_dtype, private_copy
 from members.cohorts import FusedCohort, PlainCohort
 from members.data.base import Inputs
 from members.errors import InputError
-from members.group import Workshop
-from members.randomness import CPU, preserved_globals
 from members.specs import OptimizerSpec, Recipe
 from members.stacks import Stack
 
@@ -25,38 +24,22 @@ _FUSE_UP_TO_CHANNELS = 16
 def settle(
     recipe: Recipe,
     workshop: Workshop,
+    module: nn.Module,
     example: Inputs,
-    *,
     count: int,
-    batch_size: int,
     fuse: bool | None,
 ) -> Recipe:
     """The recipe with `fuse` and `channels_last` decided, by rule and never by a stopwatch."""
-    with preserved_globals(CPU):
-        module = workshop.build(recipe, 0, example)
-        _check(module, recipe.model, workshop, example, batch_size)
-        if fuse or (fuse is None and _gains_from_fusing(module, count)):
-            obstacle = _fusion_obstacle(recipe, workshop, example)
-            if obstacle is None:
-                return dataclasses.replace(recipe, fuse=True)
-            if fuse:
-                raise InputError(
-                    f"fuse=true, but {recipe.model} cannot be fused: {obstacle}. Set it to auto."
-                )
-        channels_last = has_convolutions(module) and _takes_channels_last(module, workshop, example)
-        return dataclasses.replace(recipe, channels_last=channels_last)
-
-
-def _check(module: nn.Module, model: str, workshop: Workshop, example: Inputs, batch: int) -> None:
-    if not any(parameter.requires_grad for parameter in module.parameters()):
-        raise InputError(f"The model {model} has no weights to train.")
-    if batch == 1 and any(isinstance(layer, nn.BatchNorm1d) for layer in module.modules()):
-        raise InputError(f"{model} has batch norm, which needs train.batch_size of 2 or more.")
-    with torch.no_grad():
-        raw = call_model(module.eval(), private_copy(example), workshop.info.outputs)
-    sums_to_one = bool((raw >= 0).all()) and torch.allclose(raw.sum(1).float(), torch.ones(1))
-    if workshop.info.task == "classification" and sums_to_one:
-        raise InputError(f"{model} returns probabilities. Remove its softmax and return logits.")
+    if fuse or (fuse is None and _gains_from_fusing(module, count)):
+        obstacle = _fusion_obstacle(recipe, workshop, example)
+        if obstacle is None:
+            return dataclasses.replace(recipe, fuse=True)
+        if fuse:
+            raise InputError(
+                f"fuse=true, but {recipe.model} cannot be fused: {obstacle}. Set it to auto."
+            )
+    channels_last = has_convolutions(module) and _takes_channels_last(module, workshop, example)
+    return dataclasses.replace(recipe, channels_last=channels_last)
 
 
 def _gains_from_fusing(module: nn.Module, count: int) -> bool:
@@ -73,8 +56,8 @@ def _takes_channels_last(module: nn.Module, workshop: Workshop, example: Inputs)
     """Models that `view` a feature map fail in that layout."""
     use_channels_last(module)
     try:
-        inputs = private_copy(example, channels_last=True)
-        call_model(module.eval(), inputs, workshop.info.outputs).sum().backward()
+        inputs = private_copy(example, input_dtype(module), channels_last=True)
+        call_model(module.eval(), inputs, workshop.info).sum().backward()
     except RuntimeError:
         return False
     return True
@@ -86,7 +69,7 @@ def _fusion_obstacle(recipe: Recipe, workshop: Workshop, example: Inputs) -> str
 
     def trial(kind: type[PlainCohort] | type[FusedCohort]) -> list[Tensor]:
         modules = [workshop.build(recipe, seed, example) for seed in (0, 1)]
-        cohort = kind(modules, recipe, workshop.info.outputs)
+        cohort = kind(modules, recipe, workshop.info)
         seen = []
         for step, training in enumerate((True, True, False)):
             cohort.set_training(training)

@@ -5,7 +5,9 @@ import hashlib
 import importlib
 import importlib.util
 import sys
+import sysconfig
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,8 +16,10 @@ from members.errors import InputError
 
 LOCAL = "<local>"
 OUR_PACKAGES = frozenset({"analysis", "ensemblage", "members", "orchestrator"})
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 _local_objects: dict[str, Callable[..., Any]] = {}
 _folders: list[str] = []
+_stored_folders: set[str] = set()
 
 
 def is_reference(text: str) -> bool:
@@ -65,6 +69,13 @@ def resolve(reference: str) -> Callable[..., Any]:
                 f"Pass it again, as in ensemblage.load(run, models=[{name}])."
             )
         return _local_objects[name]
+    if place.endswith(".py"):
+        is_standard = Path(place).resolve().is_relative_to(_STANDARD_LIBRARY)
+        is_standard = is_standard and not _is_installed(Path(place).resolve())
+    else:
+        is_standard = _in_standard_library(place)
+    if is_standard:  # Importing some of its modules already has effects.
+        raise _standard_library_error(reference)
     found: Any = _import_file(Path(place)) if place.endswith(".py") else _import_module(place)
     for part in name.split("."):
         if not hasattr(found, part):
@@ -72,7 +83,40 @@ def resolve(reference: str) -> Callable[..., Any]:
         found = getattr(found, part)
     if not callable(found):
         raise InputError(f"{reference} is a {type(found).__name__}, not a function or class.")
+    inner = getattr(found, "func", found)  # Of a functools.partial.
+    owner = getattr(inner, "__self__", None)
+    if _in_standard_library(getattr(inner, "__module__", None) or type(owner).__module__):
+        raise _standard_library_error(reference)
     return found
+
+
+def search_stored_code(folder: Path) -> None:
+    """Makes the copies of the user's modules in a saved model importable."""
+    _stored_folders.add(str(folder))
+    search_in(folder)
+
+
+@contextmanager
+def without_stored_code() -> Iterator[None]:
+    """Hides the modules of runs loaded earlier, and leaves `sys.path` as it was.
+
+    They would stand in for the user's current files of the same name, and may be deleted by now.
+    """
+    path, folders = list(sys.path), [folder for folder in _folders if folder in _stored_folders]
+    names = [
+        name
+        for name, module in list(sys.modules.items())
+        if any(Path(_location(module)).is_relative_to(folder) for folder in folders)
+    ]
+    hidden = {name: sys.modules.pop(name) for name in names}
+    for paths in (_folders, sys.path):
+        paths[:] = [entry for entry in paths if entry not in folders]
+    try:
+        yield
+    finally:
+        sys.path[:] = path
+        _folders.extend(folders)
+        sys.modules.update(hidden | sys.modules)
 
 
 def user_folders() -> list[str]:
@@ -91,6 +135,7 @@ def user_modules() -> list[ModuleType]:
         and Path(file).is_absolute()
         and not _is_installed(Path(file))
         and any(_imported_from(root, name, Path(file)) for root in roots)
+        and Path(file).exists()
     ]
 
 
@@ -118,6 +163,23 @@ def search_in(folder: Path | str) -> None:
         if str(folder) not in paths:
             paths.append(str(folder))
     importlib.invalidate_caches()
+
+
+def _location(module: ModuleType) -> str:
+    """Its file, or the folder of a package that has none."""
+    own = getattr(module, "__dict__", {})
+    spec = own.get("__spec__")
+    if spec is not None and spec.origin is None and spec.submodule_search_locations is not None:
+        return next(iter(spec.submodule_search_locations), "")
+    return str(own.get("__file__"))
+
+
+def _in_standard_library(module: str) -> bool:
+    return module.partition(".")[0] in sys.stdlib_module_names
+
+
+def _standard_library_error(reference: str) -> InputError:
+    return InputError(f"{reference} is part of Python's standard library, and is never called.")
 
 
 def _is_installed(file: Path) -> bool:
@@ -149,8 +211,8 @@ def _import_file(path: Path) -> ModuleType:
         raise InputError(f"{path} does not exist.")
     # Named by content too: two files called model.py, or an edited one, must not mix.
     name = f"_user_{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:12]}"
+    search_in(path.parent)
     if name not in sys.modules:
-        search_in(path.parent)
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec is not None and spec.loader is not None
         sys.modules[name] = importlib.util.module_from_spec(spec)

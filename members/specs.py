@@ -27,6 +27,8 @@ class Recipe:
     weights: str | None = None
     fuse: bool = False
     channels_last: bool = False
+    dtype: str = "float32"
+    """torch's default dtype while the factory runs."""
 
 
 @dataclass(frozen=True)

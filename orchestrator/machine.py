@@ -29,7 +29,10 @@ def available_cpus(cgroup: Path = _CGROUP, membership: Path = Path("/proc/self/c
 
 
 def keep_freed_memory() -> None:
-    """glibc returns a step's activations to the kernel, and the next step faults them in again."""
+    """glibc returns a step's activations to the kernel, and the next step faults them in again.
+
+    This cannot be undone, so it is for our own processes only.
+    """
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold, mallopt = -1, -3, ctypes.CDLL(None).mallopt
         mallopt(trim_threshold, 512 << 20)

@@ -16,6 +16,7 @@ import pandas as pd
 import torch
 
 from analysis.predictor import ANALYSIS_FILE, Combined, Predictor, load_predictor
+from members.building import move
 from members.data.base import Split
 from members.data.preprocessing import Prepared
 from members.ensemble import TrainedEnsemble
@@ -38,11 +39,13 @@ class Ensemble:
         members: The members' torch modules by name, in evaluation mode.
     """
 
-    def __init__(self, folder: Path, models: Models = (), device: str = "cpu") -> None:
+    def __init__(
+        self, folder: Path, models: Models = (), device: str = "cpu", trust_code: bool = True
+    ) -> None:
         self._folder, self._device = folder.resolve(), _usable_device(device)
-        self._trained = TrainedEnsemble.load(folder / "model", models)
+        self._trained = TrainedEnsemble.load(folder / "model", models, trust_code)
         self.task, self.names = self._trained.info.task, self._trained.info.names
-        modules = [module.to(self._device) for module in self._trained.modules]
+        modules = [move(module, self._device) for module in self._trained.modules]
         self.members = dict(zip(self._trained.names, modules, strict=True))
 
     def predict(
@@ -127,7 +130,12 @@ class Ensemble:
 
 
 def load(
-    source: Source, *, models: Models = (), device: str = "cpu", tracking_uri: str | None = None
+    source: Source,
+    *,
+    models: Models = (),
+    device: str = "cpu",
+    tracking_uri: str | None = None,
+    trust_code: bool = True,
 ) -> Ensemble:
     """Loads a trained ensemble. If it has models of your own, this runs their stored code.
 
@@ -137,16 +145,17 @@ def load(
         models: The classes or factories that were defined in a notebook or script.
         device: Where the members run, such as "cuda".
         tracking_uri: The MLflow store of a "runs:/ID" source.
+        trust_code: False refuses a run with any model but Ensemblage's and torchvision's.
 
     Raises:
         ValueError: There is no usable model; the message names the cause.
     """
     place = os.fspath(source)
     if not is_remote(place):
-        return Ensemble(find_run(place), models, device)
+        return Ensemble(find_run(place), models, device, trust_code)
     scratch = Path(tempfile.mkdtemp(prefix="ensemblage-"))
     try:
-        ensemble = Ensemble(download_run(place, scratch, tracking_uri), models, device)
+        ensemble = Ensemble(download_run(place, scratch, tracking_uri), models, device, trust_code)
     except BaseException:
         shutil.rmtree(scratch, ignore_errors=True)
         raise
@@ -164,9 +173,12 @@ def predict(
     models: Models = (),
     device: str = "cpu",
     tracking_uri: str | None = None,
+    trust_code: bool = True,
 ) -> pd.DataFrame:
     """Does what `ensemblage predict` does: `load`, then `Ensemble.predict`."""
-    ensemble = load(source, models=models, device=device, tracking_uri=tracking_uri)
+    ensemble = load(
+        source, models=models, device=device, tracking_uri=tracking_uri, trust_code=trust_code
+    )
     return ensemble.predict(inputs, predictor, keep=keep)
 
 

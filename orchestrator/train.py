@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from members import references
 from members.data.settings import MEMORY
 from orchestrator.config import Config
 from orchestrator.config_files import ConfigSource, load_config
@@ -40,6 +41,7 @@ class Result:
         return self.analysis._repr_html_()
 
 
+@references.without_stored_code()
 def train(
     config: ConfigSource | None = None,
     overrides: Mapping[str, Any] | None = None,

@@ -37,6 +37,10 @@ def predict(
     tracking_uri: Annotated[
         str | None, typer.Option(metavar="URI", help="The MLflow store that holds runs:/ID.")
     ] = None,
+    trust_code: Annotated[
+        bool,
+        typer.Option(help="Whether to run models that are not Ensemblage's or torchvision's."),
+    ] = True,
 ) -> None:
     """Apply a trained ensemble to new inputs."""
     from members.data.findings import counted
@@ -52,7 +56,7 @@ def predict(
     reporter = ConsoleReporter()
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: reporter.warn(str(message))
-        ensemble = load(run, device=device, tracking_uri=tracking_uri)
+        ensemble = load(run, device=device, tracking_uri=tracking_uri, trust_code=trust_code)
         table = ensemble.predict(inputs, predictor, keep=keep or ())
     writing.write_table(table, out)
     reporter.note(f"Wrote {counted(len(table), 'prediction')} to {out}.")

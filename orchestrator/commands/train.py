@@ -28,8 +28,10 @@ def train(
 ) -> None:
     """Train an ensemble, then print how good it is and why."""
     from orchestrator.config_files import parse_overrides, split_arguments
+    from orchestrator.machine import keep_freed_memory
     from orchestrator.train import train
 
+    keep_freed_memory()
     source, words = split_arguments(config, overrides or [])
     result = train(source, parse_overrides(words), out=out, resume=resume, verbose=verbose)
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from analysis.sweep.stored import check_format
+from members import references
 from orchestrator.cluster.resources import live_nodes, this_machine
 from orchestrator.cluster.session import is_embedded, ray_session, started_here
 from orchestrator.config import Config
@@ -40,6 +41,7 @@ class SweepResult(Result):
     analysis: "SweepAnalysis"
 
 
+@references.without_stored_code()
 def sweep(
     config: ConfigSource | None = None,
     overrides: Mapping[str, Any] | None = None,

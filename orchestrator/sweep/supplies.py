@@ -35,7 +35,8 @@ class Supplies:
         for point in list(distinct.values())[:_MOST_CHECKS]:
             try:
                 trial = space.config_at(point)
-                plan_job(trial, self.data(trial))
+                # What fails in a training step fails only its own trial.
+                plan_job(trial, self.data(trial), train_a_step=False)
             except (ConfigError, InputError) as error:
                 raise ConfigError(f"At {describe(point, space.keys)}: {error}") from None
 

@@ -17,6 +17,7 @@ from orchestrator.cluster.shipping import Parcel
 from orchestrator.config import Config
 from orchestrator.errors import DivergedError, RunError
 from orchestrator.interrupts import Interrupted, Interrupts
+from orchestrator.machine import keep_freed_memory
 from orchestrator.progress import Reporter
 from orchestrator.run_folder import RunFolder
 from orchestrator.sweep.courier import trial_folder
@@ -57,6 +58,7 @@ class TrialActor(tune.Trainable):
     """Trains in a thread: no epoch waits for the driver, and no long one delays Ctrl-C."""
 
     def setup(self, config: dict[str, Any]) -> None:
+        keep_freed_memory()
         self._locker = Locker()
         self._thread: threading.Thread | None = None
 

@@ -87,7 +87,8 @@ def torch_settings(threads: int) -> Iterator[None]:
     torch.set_num_threads(max(1, threads))
     torch.backends.cudnn.deterministic = True
     try:
-        yield
+        with torch.inference_mode(False):
+            yield
     finally:
         torch.set_num_threads(before[0])
         torch.backends.cudnn.deterministic = before[1]

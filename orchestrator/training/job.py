@@ -5,17 +5,20 @@ from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
+import torch
 
 from members import references
-from members.building import default_model, find_factory
+from members.building import Workshop, default_model, find_factory
+from members.checks import MemoryBudget, check_module, check_restores
 from members.data.base import Data, Split
 from members.errors import InputError
-from members.group import Workshop
 from members.objective import Objective
 from members.probing import settle
+from members.randomness import CPU, preserved_globals
 from members.seeds import derive_seed
 from members.specs import MemberSpec, OptimizerSpec, Recipe
 from members.weights import read_starting_weights
+from orchestrator.cluster.session import is_embedded
 from orchestrator.config import Config, MemberSettings
 from orchestrator.errors import ConfigError
 from orchestrator.training.schedule import Schedule
@@ -38,7 +41,9 @@ class Job:
         return self.objective.diversity != 0 and len(self.specs) > 1
 
 
-def plan_job(config: Config, data: Data) -> tuple[Job, Config]:
+@torch.inference_mode(False)
+@preserved_globals(CPU)
+def plan_job(config: Config, data: Data, train_a_step: bool = True) -> tuple[Job, Config]:
     """The job, and the config with every `auto` and relative path resolved.
 
     Builds and tries each model here, so that bad input shows before any worker starts.
@@ -59,16 +64,20 @@ def plan_job(config: Config, data: Data) -> tuple[Job, Config]:
     train = data.splits["train"]
     example = train.inputs(np.arange(min(len(train), _PROBE_EXAMPLES)))
     specs: list[MemberSpec] = []
+    dtype = str(torch.get_default_dtype()).removeprefix("torch.")
+    memory, cluster = MemoryBudget(), config.cluster
+    on_gpu = cluster.device != "cpu" and torch.cuda.is_available()
+    trains_here = not on_gpu and (not cluster.workers or is_embedded(cluster))
     for kind in kinds:
+        optimizer = _optimizer(kind, config)
+        recipe = Recipe(kind.model, kind.model_args, optimizer, kind.weights or None, dtype=dtype)
+        module = memory.build(workshop, recipe, example, kind.count if trains_here else 1)
+        check_module(module, recipe.model, data.info, example, config.train.batch_size)
+        if train_a_step and references.is_reference(recipe.model):
+            check_restores(recipe, workshop, example)
         fuse = _either(kind.fuse, config.ensemble.fuse)
-        recipe = settle(
-            Recipe(kind.model, kind.model_args, _optimizer(kind, config), kind.weights or None),
-            workshop,
-            example,
-            count=kind.count,
-            batch_size=config.train.batch_size,
-            fuse=None if fuse == "auto" else bool(fuse),
-        )
+        wanted_fuse = None if fuse == "auto" else bool(fuse)
+        recipe = settle(recipe, workshop, module, example, kind.count, wanted_fuse)
         kind.fuse = recipe.fuse
         for index in range(len(specs), len(specs) + kind.count):
             source = 0 if config.ensemble.init == "identical" else index

@@ -23,6 +23,7 @@ from orchestrator.run_folder import RunFolder, write_whole
 from orchestrator.training.crew import Crew, local_crew, local_device
 from orchestrator.training.job import plan_job
 from orchestrator.training.loop import Loop
+from orchestrator.training.reloading import check_saved_model
 from orchestrator.training.resuming import check_continues, with_stored_fusing
 
 Hire = Callable[[bool], AbstractContextManager[Crew]]
@@ -151,6 +152,7 @@ class Run:
                 "the best on validation."
             )
         loop.export(self._data)
+        check_saved_model(self._folder.path, self._job, self._reporter)
         self._folder.update(
             epochs=len(standing.history),
             best_epoch=standing.best_epoch,

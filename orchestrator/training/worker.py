@@ -12,7 +12,6 @@ from members.data.base import Inputs
 from members.group import MemberGroup
 from members.randomness import preserved_globals
 from members.weights import pack
-from orchestrator.machine import keep_freed_memory
 from orchestrator.training.exchange import Exchange
 from orchestrator.training.job import Job
 
@@ -44,7 +43,6 @@ class Worker:
         heartbeat: Callable[[], None] = lambda: None,
     ) -> None:
         self._job, self._device, self._exchange, self._heartbeat = job, device, exchange, heartbeat
-        keep_freed_memory()
         self._splits = {name: split.to(device) for name, split in job.splits.items()}
         info, settings = job.workshop.info, job.schedule.settings
         targets = job.splits["train"].targets

@@ -2,7 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from members.building import build_model, call_model, find_factory
+from members.building import build_model, find_factory
+from members.calling import run_module
 from members.data.base import DataInfo
 from members.errors import InputError
 from members.models import BUILT_IN
@@ -17,7 +18,8 @@ def build(name, shape=(3, 32, 32), classes=10, **arguments):
 @pytest.mark.parametrize("shape", [(3, 32, 32), (1, 28, 28), (3, 21, 38)])
 @pytest.mark.parametrize("name", [*BUILT_IN, "shufflenet_v2_x0_5"])
 def test_every_model_gives_one_logit_per_class(name, shape):
-    assert call_model(build(name, shape, classes=7), torch.randn(2, *shape), 7).shape == (2, 7)
+    info = DataInfo("classification", list(shape), list(range(7)))
+    assert run_module(build(name, shape, classes=7), torch.randn(2, *shape), info).shape == (2, 7)
 
 
 @pytest.mark.parametrize(("name", "weights"), [("lenet5", 62_006), ("resnet20", 272_474)])

@@ -51,3 +51,13 @@ def test_workers_on_gpus_agree_with_one_process(ray_cluster, fit, outputs, excha
 
     assert all(worker["device"].startswith("cuda") for worker in spread.record()["workers"])
     np.testing.assert_allclose(outputs(spread), outputs(fit(ON_GPU)), atol=1e-3)
+
+
+def test_a_factory_may_move_its_model_to_the_device(fit, outputs):
+    def network(in_features, outputs, device):
+        return torch.nn.Linear(in_features, outputs).to(device)
+
+    given = ON_GPU | {"ensemble.model": network}
+    moved, left = (fit(given | {"ensemble.model_args.device": d}) for d in ("cuda", "cpu"))
+
+    np.testing.assert_array_equal(outputs(moved), outputs(left))

@@ -39,7 +39,7 @@ def test_run_resumes_from_nothing_but_the_store(project, s3, undisturbed, stagin
 
 
 def test_absent_bucket_is_refused_before_training(project, s3, staging):
-    project.plan(1, "raise")
+    project.plan(2, "raise")
 
     with pytest.raises(ConfigError, match=r"Cannot (open|write to) s3://") as caught:
         project.train_here(s3("absent/run"))

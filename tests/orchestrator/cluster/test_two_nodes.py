@@ -75,8 +75,8 @@ def test_submitted_sweep_uses_both_nodes_and_logs_each_trial(
     two_nodes, project, mlflow_server, mlflow, undisturbed
 ):
     # Whichever trial starts first waits for the other, so that it cannot take both.
-    project.plan(1, "meet", other=str(project.faults / "2.fired"))
-    project.plan(2, "meet", other=str(project.faults / "1.fired"))
+    project.plan(2, "meet", other=str(project.faults / "3.fired"))
+    project.plan(3, "meet", other=str(project.faults / "2.fired"))
     space = "sweep.space={objective.diversity: [0, 0.5]}"
     options = "cluster.cpus_per_worker=2", f"tracking.uri={mlflow_server}", "checkpoint.every=999"
     sweep = "sweep", "config.yaml", space, *options, "--out", project.folder / "sweep"
@@ -84,7 +84,7 @@ def test_submitted_sweep_uses_both_nodes_and_logs_each_trial(
     result = project.run("submit", "--address", two_nodes.url, "--", *sweep)
 
     assert result.returncode == 0, result.stdout + result.stderr
-    assert {project.fired(step)["node"] for step in (1, 2)} == {HEAD, SECOND}
+    assert {project.fired(step)["node"] for step in (2, 3)} == {HEAD, SECOND}
     parent = project.record("sweep")["mlflow"]
     query = f"tags.mlflow.parentRunId = '{parent['run_id']}'"
     trials = mlflow.search_runs([parent["experiment_id"]], query)

@@ -1,0 +1,95 @@
+"""Calls any member's module the same way, and finds the logits in what it returns."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from members.data.base import DataInfo, Inputs
+from members.errors import InputError
+
+
+def call_model(model: Callable[..., Any], inputs: Inputs, info: DataInfo) -> Tensor:
+    """[n, outputs] logits or predictions."""
+    rows = len(_parts(inputs)[0])
+    if rows == 1 and not torch.is_grad_enabled():
+        # A model's `.squeeze()` would drop the batch axis.
+        return call_model(model, map_inputs(lambda x: torch.cat([x, x]), inputs), info)[:1]
+    if isinstance(inputs, Tensor):
+        returned = model(inputs)
+    else:
+        returned = model(**inputs) if isinstance(inputs, dict) else model(*inputs)
+    raw = _find_output(returned, rows, info).reshape(rows, -1)
+    return with_both_logits(raw, info)
+
+
+def with_both_logits(raw: Tensor, info: DataInfo) -> Tensor:
+    """[..., outputs]: a binary classifier's one logit is that of the second class."""
+    if raw.shape[-1] == info.outputs:
+        return raw
+    return torch.cat([torch.zeros_like(raw), raw], dim=-1)
+
+
+def map_inputs(function: Callable[[Tensor], Tensor], inputs: Inputs) -> Inputs:
+    if isinstance(inputs, Tensor):
+        return function(inputs)
+    if isinstance(inputs, dict):
+        return {name: function(part) for name, part in inputs.items()}
+    return tuple(function(part) for part in inputs)
+
+
+def private_copy(inputs: Inputs, dtype: torch.dtype, channels_last: bool = False) -> Inputs:
+    """A batch in a model's precision, which it may change in place without harm to the others."""
+
+    def copy_part(part: Tensor) -> Tensor:
+        last = channels_last and part.ndim == 4
+        layout = torch.channels_last if last else torch.contiguous_format
+        wanted = dtype if part.is_floating_point() else part.dtype
+        return part.to(wanted, copy=True, memory_format=layout)
+
+    return map_inputs(copy_part, inputs)
+
+
+def input_dtype(module: nn.Module) -> torch.dtype:
+    """That of the module's first floating-point parameter."""
+    return next((p.dtype for p in module.parameters() if p.is_floating_point()), torch.float32)
+
+
+def run_module(module: nn.Module, inputs: Inputs, info: DataInfo) -> Tensor:
+    """[n, outputs] for one module outside training."""
+    return call_model(module, private_copy(inputs, input_dtype(module)), info)
+
+
+def _parts(inputs: Inputs) -> tuple[Tensor, ...]:
+    if isinstance(inputs, Tensor):
+        return (inputs,)
+    return tuple(inputs.values()) if isinstance(inputs, dict) else inputs
+
+
+def _find_output(returned: Any, rows: int, info: DataInfo) -> Tensor:
+    """What is called `logits`, or else the one tensor that has the right shape."""
+    if isinstance(returned, Mapping):
+        returned = returned["logits"] if "logits" in returned else list(returned.values())
+    returned = getattr(returned, "logits", returned)
+    parts = returned if isinstance(returned, tuple | list) else [returned]
+    tensors = [part for part in parts if isinstance(part, Tensor)]
+    if not tensors:
+        raise InputError(f"The model returned a {type(returned).__name__} that holds no tensor.")
+    is_binary = info.task == "classification" and info.outputs == 2
+    for width in (info.outputs, 1) if is_binary else (info.outputs,):
+        shapes = {(rows, width), tuple(n for n in (rows, width) if n != 1)}
+        shapes |= {(rows,)} if width == 1 else set()
+        fitting = [tensor for tensor in tensors if tensor.shape in shapes]
+        if len(fitting) > 1:
+            raise InputError(
+                f"The model returned {len(fitting)} tensors that could be its output. Return that "
+                "one alone, or in a dict under the key 'logits'."
+            )
+        if fitting:
+            return fitting[0]
+    found = " and ".join(str(list(tensor.shape)) for tensor in tensors)
+    raise InputError(
+        f"The model returned shape {found} for {rows} examples, but the data needs "
+        f"[batch, {info.outputs}]: one logit per class, or one value per target."
+    )
