@@ -1,8 +1,9 @@
 """How numbers and users' names are written, in every output."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
+
+from analysis.io.redaction import redact
 
 LOSS_NAMES = {"cross_entropy": "cross-entropy", "zero_one": "error rate", "squared": "squared loss"}
 
@@ -51,7 +52,7 @@ def printable(text: Any, limit: int | None = None) -> str:
 
 
 def without_passwords(text: str) -> str:
-    return re.sub(r"(://[^/:@\s]*):[^@\s]*@", r"\1:***@", text)
+    return redact(text, mask="***")
 
 
 def listing(names: Sequence[Any], most: int = 6) -> str:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from analysis.errors import AnalysisError
+from analysis.io.redaction import redact
 from members.errors import InputError
 from orchestrator.commands.analyze import analyze
 from orchestrator.commands.predict import predict
@@ -55,7 +56,7 @@ def _with_exit_status(command: Callable[..., None]) -> Callable[..., None]:
 def _fail(error: Exception, exit_status: int) -> NoReturn:
     from orchestrator.progress import printable
 
-    print(printable(f"Error: {error}"), file=sys.stderr)
+    print(printable(redact(f"Error: {error}")), file=sys.stderr)
     raise typer.Exit(exit_status)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
+from analysis.io.redaction import redact
 from orchestrator.config import Config
 
 
@@ -43,11 +44,12 @@ def explain(failure: ValidationError) -> str:
         if ".".join(_known_part([str(part) for part in error["loc"]])) == key
     )
     if first["type"] == "value_error" and isinstance(first["input"], dict):
-        return next(iter(causes))
+        return redact(next(iter(causes)))
+    shown = redact(repr(first["input"]))[:80]
     if first["type"] == "model_type":
-        return f"{key} must hold 'key: value' pairs, but is {first['input']!r:.80}."
-    cause = "; or ".join(causes).rstrip(".")
-    return f"{key}={first['input']!r:.80}: {cause[0].lower()}{cause[1:]}."
+        return f"{key} must hold 'key: value' pairs, but is {shown}."
+    cause = redact("; or ".join(causes)).rstrip(".")
+    return f"{key}={shown}: {cause[0].lower()}{cause[1:]}."
 
 
 def _is_section(annotation: object) -> bool:
@@ -69,4 +71,4 @@ def _unknown_key(key: str) -> str:
     close = difflib.get_close_matches(key, keys, n=1, cutoff=0.85)
     elsewhere = [name for name in keys if name.rpartition(".")[2] == last]
     nearest = close or elsewhere or difflib.get_close_matches(key, keys, n=1, cutoff=0.4)
-    return f"Unknown key '{key}'." + (f" Did you mean '{nearest[0]}'?" if nearest else "")
+    return f"Unknown key '{redact(key)}'." + (f" Did you mean '{nearest[0]}'?" if nearest else "")

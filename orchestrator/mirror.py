@@ -7,14 +7,14 @@ from pathlib import Path
 
 from pyarrow import ArrowException, fs
 
-from orchestrator.config_files import without_password
+from analysis.io.redaction import redact
 from orchestrator.errors import ConfigError, RunError
 from orchestrator.run_folder import in_copying_order
 
 
 class Mirror:
     def __init__(self, uri: str) -> None:
-        self.uri = without_password(uri)
+        self.uri = redact(uri)
         self.is_behind = self._has_written = False
         self._pushed: dict[str, tuple[int, int] | None] = {}
         try:
@@ -106,4 +106,4 @@ def _stamp(file: Path) -> tuple[int, int] | None:
 
 
 def _first_line(error: Exception) -> str:
-    return without_password(str(error)).partition("\n")[0].rstrip(".") + "."
+    return redact(str(error)).partition("\n")[0].rstrip(".") + "."

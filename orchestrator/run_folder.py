@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 
+from analysis.io.redaction import redact
 from orchestrator.errors import ConfigError
 from orchestrator.machine import in_temporary_copy, lasting
 
@@ -80,6 +81,8 @@ class RunFolder:
         return record
 
     def update(self, **fields: Any) -> None:
+        if fields.get("error"):
+            fields["error"] = redact(fields["error"])
         record = {"format": FORMAT} | self.record() | fields
         write_whole(self.path / "run.json", json.dumps(record, indent=1).encode())
 

@@ -6,10 +6,10 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from analysis.errors import AnalysisError
+from analysis.io.redaction import redact
 from analysis.predictions import SPLITS
 from analysis.sources.source import SIDE_FILES
 from analysis.sweep.stored import TRIAL_NAME, is_sweep
-from analysis.wording import without_passwords
 
 _FILES = (*SIDE_FILES, *(f"predictions/{split}.parquet" for split in SPLITS))
 
@@ -32,9 +32,9 @@ def download_run(uri: str, scratch: Path) -> Path:
                     _copy_run(store, trial.path, scratch / name / "trials" / trial.base_name)
     except (ArrowException, OSError, ValueError) as error:
         cause = " ".join(str(error).split())
-        raise AnalysisError(without_passwords(f"Cannot read {uri}: {cause}")) from error
+        raise AnalysisError(redact(f"Cannot read {uri}: {cause}")) from error
     if not present:
-        raise AnalysisError(without_passwords(f"There is no run folder at {uri}."))
+        raise AnalysisError(redact(f"There is no run folder at {uri}."))
     return scratch / name
 
 

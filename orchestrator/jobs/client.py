@@ -13,8 +13,8 @@ import requests
 from ray.exceptions import AuthenticationError
 from ray.job_submission import JobSubmissionClient
 
+from analysis.io.redaction import redact
 from orchestrator.cluster.session import environment
-from orchestrator.config_files import without_password
 from orchestrator.errors import ConfigError, RunError
 
 T = TypeVar("T")
@@ -71,7 +71,7 @@ class _Client(JobSubmissionClient):
 class JobServer:
     def __init__(self, address: str | None) -> None:
         self._url = _find_url(address)
-        self.shown = without_password(self._url)
+        self.shown = redact(self._url)
         logging.getLogger("ray").setLevel(logging.ERROR)
         logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.ERROR)
         try:
@@ -159,7 +159,7 @@ class JobServer:
         except OSError:  # Includes all that requests raises.
             raise _UnreachableError(f"No Ray Jobs server answers at {self.shown}.") from None
         except (RuntimeError, ValueError, KeyError, TypeError) as error:
-            cause = " ".join(str(error).split()).rstrip(".")[:300]
+            cause = redact(" ".join(str(error).split())).rstrip(".")[:300]
             if job is not None and "status code 404" in cause:
                 raise ConfigError(f"The cluster at {self.shown} has no job '{job}'.") from None
             passing = any(f"status code {code}" in cause for code in (502, 503, 504))
@@ -173,7 +173,9 @@ def _find_url(address: str | None) -> str:
         raise ConfigError("Name the cluster's dashboard: --address http://HEAD:8265.")
     url = address if "://" in address else f"http://{address}"
     if not url.startswith(("http://", "https://")):
-        raise ConfigError(f"{address} is not a dashboard's address, such as http://HEAD:8265.")
+        raise ConfigError(
+            f"{redact(address)} is not a dashboard's address, such as http://HEAD:8265."
+        )
     return url.rstrip("/")
 
 
@@ -184,5 +186,5 @@ def _state(details: Any) -> JobState:
         command=(details.metadata or {}).get(_COMMAND),
         started=details.start_time and details.start_time / 1000,
         exit_code=details.driver_exit_code,
-        message=details.message or "",
+        message=redact(details.message or ""),
     )

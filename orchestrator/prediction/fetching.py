@@ -4,6 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
+from analysis.io.redaction import redact
 from analysis.predictor import ANALYSIS_FILE
 from members.errors import InputError
 
@@ -50,7 +51,7 @@ def _from_mlflow(source: str, into: Path, tracking_uri: str | None) -> Path:
         for name in present & {"model", ANALYSIS_FILE}:
             run.client.download_artifacts(run.run_id, name, str(into))
     except Exception as error:  # Each store and artifact plug-in raises its own kinds.
-        cause = " ".join(str(error).split())[:300]
+        cause = redact(" ".join(str(error).split()))[:300]
         raise InputError(f"Cannot download from MLflow run {run.run_id}: {cause}") from error
     folder = into / "model" / INSIDE_MLFLOW_MODEL
     if not (folder / _DESCRIPTION).is_file():
@@ -66,7 +67,7 @@ def _from_mlflow(source: str, into: Path, tracking_uri: str | None) -> Path:
 def _from_store(uri: str, into: Path) -> Path:
     from pyarrow import ArrowException, fs
 
-    shown = uri.partition("?")[0]
+    shown = redact(uri).partition("?")[0]
     try:
         store, root = fs.FileSystem.from_uri(uri)
         roots = (f"{root.rstrip('/')}/{place}" for place in _PLACES)
@@ -81,7 +82,7 @@ def _from_store(uri: str, into: Path) -> Path:
                 with store.open_input_stream(info.path, None) as stream, copy.open("wb") as file:
                     shutil.copyfileobj(stream, file, 8 << 20)
     except (ArrowException, OSError) as error:
-        cause = str(error).partition("\n")[0]
+        cause = redact(str(error)).partition("\n")[0]
         raise InputError(f"Cannot read {shown}: {cause}") from None
     return into
 
