@@ -18,6 +18,8 @@ from typing import Any
 
 import psutil
 
+from analysis.io.redaction import redact
+from orchestrator.cluster.watchdog import watchdog
 from orchestrator.config import ClusterSettings
 from orchestrator.errors import ConfigError
 from orchestrator.machine import available_cpus
@@ -125,8 +127,11 @@ def _embedded(verbose: bool) -> Iterator[None]:
     private_home = {"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase()}
     # Ray keeps the first token it reads, so every session of this process uses the same one.
     token = {"RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN", _TOKEN)}
-    earlier = set(psutil.Process().children(recursive=True))
-    with environment(_STAY_HOME | token | {REAL_HOME: str(Path.home())}):
+    with (
+        watchdog(folder, keep_folder=verbose) as watched,
+        environment(_STAY_HOME | token | {REAL_HOME: str(Path.home())}),
+    ):
+        earlier = set(psutil.Process().children(recursive=True))
         import ray
         from ray._private import ray_constants
 
@@ -134,7 +139,7 @@ def _embedded(verbose: bool) -> Iterator[None]:
         reaches_out, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
         heads: set[psutil.Process] = set()
         try:
-            with environment(private_home), chdir(folder):
+            with environment(private_home | watched), chdir(folder):
                 try:
                     _init(
                         verbose,
@@ -217,8 +222,9 @@ def _check_address(address: str) -> None:
     """Ray itself retries an address that nobody answers at for minutes."""
     if "://" in address:
         raise ConfigError(
-            f"{address} (cluster.address or RAY_ADDRESS) is not a head's HOST:PORT. To train on "
-            "that cluster, use ensemblage submit; on this machine, set cluster.address=local."
+            f"{redact(address)} (cluster.address or RAY_ADDRESS) is not a head's HOST:PORT. To "
+            "train on that cluster, use ensemblage submit; on this machine, set "
+            "cluster.address=local."
         )
     host, _, port = address.rpartition(":")
     if host and port.isdecimal():
