@@ -1,6 +1,5 @@
 """Reads and writes configs: defaults, then the file, then overrides."""
 
-import codecs
 import copy
 import datetime
 import io
@@ -14,7 +13,9 @@ from typing import Any
 from pydantic import ValidationError
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
+from analysis.io.redaction import redact
 from members import references
 from orchestrator.config import Config
 from orchestrator.config_errors import explain
@@ -22,7 +23,10 @@ from orchestrator.errors import ConfigError
 
 MAX_BYTES = 256 * 1024
 MAX_VALUES = 50_000
+MAX_CHARACTERS = 2_000_000
 MAX_DEPTH = 20
+# Among all code pages, the one or two accented letters of a config would often be misread.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252")
 _NAMES_A_FILE = re.compile(
     r"data\.(source|validation|test)|ensemble\.(members\.\d+\.)?(model|weights)"
 )
@@ -60,18 +64,23 @@ def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
     for word in words:
         key, equals, text = word.partition("=")
         if not equals or not key.strip():
-            raise ConfigError(f"'{word}' is no override. Write key=value, as in ensemble.size=8.")
+            raise ConfigError(
+                f"'{redact(word)}' is no override. Write key=value, as in ensemble.size=8."
+            )
         # Anything but a collection, a quotation or one plain word is text as it stands.
         is_yaml = text.lstrip()[:1] in "[{'\"" or re.fullmatch(r"[\w.+-]+", text.strip())
         is_text = not is_yaml or text.startswith(("---", "...")) or text == "-"
-        overrides[key.strip()] = text if is_text else _parse(text, word)
+        overrides[key.strip()] = text if is_text else _parse(text, redact(word)[:80])
     return overrides
 
 
 def public_settings(config: Config) -> dict[str, Any]:
-    """The config without the tracking server's password, and without a sweep that is none."""
+    """The config without the tracking server's secrets, and without a sweep that is none.
+
+    The arguments of the user's own functions stay whole, since a resumed run passes them again.
+    """
     tree = config.model_dump(exclude=None if config.sweep.space else {"sweep"})
-    tree["tracking"]["uri"] = config.tracking.uri and without_password(config.tracking.uri)
+    tree["tracking"]["uri"] = config.tracking.uri and redact(config.tracking.uri)
     return tree
 
 
@@ -83,10 +92,6 @@ def dump_config(config: Config) -> str:
     yaml.representer.ignore_aliases = lambda _: True
     yaml.dump(_plain(public_settings(config), "The config"), text)
     return text.getvalue()
-
-
-def without_password(text: str) -> str:
-    return re.sub(r"(://[^/:@\s]*):[^/\s]*@", r"\1@", text)
 
 
 def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
@@ -113,22 +118,30 @@ def find_config(name: str | Path) -> Path:
         if path.is_file():
             return path
     names = ", ".join(sorted(path.stem for path in shipped.glob("*.yaml")))
-    raise ConfigError(f"No config file '{name}'. Give a YAML file, or one of: {names}.")
+    raise ConfigError(
+        f"No config file '{redact(str(name))}'. Give a YAML file, or one of: {names}."
+    )
 
 
-def _read(file: Path) -> dict[Any, Any]:
-    if file.stat().st_size > MAX_BYTES:
-        raise ConfigError(f"{file} is over {MAX_BYTES // 1024} KiB. Is it a config?")
+def read_yaml(file: Path) -> Any:
+    """The dicts, lists and scalars in a YAML file that is within the limits."""
+    import chardet
+
     try:
+        if file.stat().st_size > MAX_BYTES:
+            raise ConfigError(f"{file} is over {MAX_BYTES // 1024} KiB. Is it a config?")
         raw = file.read_bytes()
     except OSError as error:
         raise ConfigError(f"{file} cannot be read: {error.strerror}.") from None
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")
-    tree = _parse(text.replace("\N{NO-BREAK SPACE}", " "), str(file))
+    encoding = chardet.detect(raw, max_bytes=MAX_BYTES, include_encodings=_ENCODINGS)["encoding"]
+    if encoding is None:
+        raise ConfigError(f"{file} is not text. If it is data, pass data.source={file}.")
+    text = raw.decode(encoding, errors="replace")
+    return _parse(text.replace("\N{NO-BREAK SPACE}", " "), str(file))
+
+
+def _read(file: Path) -> dict[Any, Any]:
+    tree = read_yaml(file)
     if tree is not None and not isinstance(tree, dict):
         raise ConfigError(
             f"{file} holds no 'key: value' lines. If it is data, pass a config and "
@@ -141,10 +154,12 @@ def _parse(text: str, origin: str) -> Any:
     # YAML 1.2, where 2e-4 is a number, 010 is ten and no is a word.
     try:
         with warnings.catch_warnings(action="ignore"):
+            if "*" in text:
+                _check_expansion(YAML(typ="safe", pure=True).compose(text), origin)
             return _plain(YAML(typ="safe", pure=True).load(text), origin)
     except MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        problem = " ".join(str(error.problem).split())[:150]
+        problem = redact(" ".join(str(error.problem).split()))[:150]
         raise ConfigError(f"{origin}{line} is not valid YAML: {problem}.") from None
     except RecursionError:
         raise ConfigError(f"{origin} nests deeper than {MAX_DEPTH} levels.") from None
@@ -152,6 +167,26 @@ def _parse(text: str, origin: str) -> Any:
         raise
     except (YAMLError, ValueError, TypeError) as error:
         raise ConfigError(f"{origin} is not valid YAML: {str(error).splitlines()[0]}.") from None
+
+
+def _check_expansion(root: Node | None, origin: str) -> None:
+    """Refuses aliases that expand too far, before the YAML library copies out each merge key."""
+    pending, values, characters = [root] if root else [], 1, 0
+    while pending:
+        node = pending.pop()
+        if isinstance(node, MappingNode):
+            pending += [part for pair in node.value for part in pair]
+            values += len(node.value)
+        elif isinstance(node, SequenceNode):
+            pending += node.value
+            values += len(node.value)
+        else:
+            characters += len(node.value)
+        if values > MAX_VALUES or characters > MAX_CHARACTERS:
+            raise ConfigError(
+                f"{origin} is over {MAX_VALUES:,} values or {MAX_CHARACTERS:,} characters once "
+                "its aliases and merge keys are expanded."
+            )
 
 
 def _plain(tree: Any, origin: str) -> Any:

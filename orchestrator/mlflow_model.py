@@ -44,7 +44,7 @@ def save_mlflow_model(run_folder: Path, destination: Path) -> None:
             run_folder / "model", run / "model", ignore=ignored, copy_function=shutil.copyfile
         )
         if (run_folder / ANALYSIS_FILE).exists():
-            shutil.copyfile(run_folder / ANALYSIS_FILE, run / ANALYSIS_FILE)
+            _copy_predictors(run_folder / ANALYSIS_FILE, run / ANALYSIS_FILE)
         mlflow.pyfunc.save_model(
             str(destination),
             python_model=str(Path(__file__).parent / "prediction" / "served_ensemble.py"),
@@ -54,6 +54,12 @@ def save_mlflow_model(run_folder: Path, destination: Path) -> None:
             pip_requirements=_requirements(run / "model" / "code"),
             uv_project_path=scratch,  # Else the working folder's uv.lock would decide.
         )
+
+
+def _copy_predictors(source: Path, target: Path) -> None:
+    """Copies what prediction reads of an analysis. The rest grows with the pairs of members."""
+    analysis = json.loads(source.read_bytes())
+    target.write_text(json.dumps({key: analysis[key] for key in ("format", "predictors")}))
 
 
 def _input_schema(preprocessor: dict[str, Any]) -> Schema:

@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from analysis.errors import AnalysisError
+from analysis.io.redaction import redact
+from analysis.io.sqlite_uris import sqlite_file, sqlite_uri
 from analysis.predictor import ANALYSIS_FILE
 from analysis.sources.source import SIDE_FILES
 from analysis.sweep.stored import SWEEP_FILE, TRIAL_NAME, is_sweep
-from analysis.wording import without_passwords
 
 if TYPE_CHECKING:
     from analysis.result import Analysis
@@ -32,6 +33,9 @@ class TrackedRun:
             raise AnalysisError(f"{reference} should be runs:/ID, with nothing after the ID.")
         self.uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or DEFAULT_URI
         _require_store(self.uri)
+        if (file := sqlite_file(self.uri)) is not None:
+            # MLflow keeps a store open by its URI, also after the working folder changes.
+            self.uri = sqlite_uri(file.resolve(), self.uri.partition("?")[2])
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         os.environ.setdefault("MLFLOW_DISABLE_AGENT_HINT", "1")
         os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
@@ -111,7 +115,7 @@ class TrackedRun:
             cause = " ".join(str(error).split())
             if "NewConnectionError" in cause or "NameResolutionError" in cause:
                 cause = f"no server answers at {self.uri}."
-            cause = without_passwords(cause)[:300]
+            cause = redact(cause)[:300]
             raise AnalysisError(f"Cannot {action} MLflow run {self.run_id}: {cause}") from error
         finally:
             logger.setLevel(level)
@@ -126,15 +130,15 @@ def analysis_metrics(facts: dict[str, Any]) -> dict[str, float]:
 
 def _require_store(uri: str) -> None:
     """MLflow would create an empty database rather than say that there is none."""
-    if uri.startswith("sqlite:///"):
-        location = uri.removeprefix("sqlite:///").partition("?")[0]
+    if (file := sqlite_file(uri)) is not None:
+        location = str(file)
     elif "://" not in uri and not uri.startswith(("databricks", "file:")):
         location = uri
     else:
         return
     if not Path(location).exists():
         raise AnalysisError(
-            f"There is no MLflow store at {uri}. Name yours with --tracking-uri or "
+            f"There is no MLflow store at {redact(uri)}. Name yours with --tracking-uri or "
             "MLFLOW_TRACKING_URI."
         )
 

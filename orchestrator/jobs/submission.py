@@ -10,16 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from ray.runtime_env import RuntimeEnv
-from ruamel.yaml import YAML
-from ruamel.yaml.error import YAMLError
 
+from analysis.io.redaction import redact
 from orchestrator.config import Config
 from orchestrator.config_files import (
     dump_config,
     load_config,
     parse_overrides,
+    read_yaml,
     split_arguments,
-    without_password,
 )
 from orchestrator.errors import ConfigError
 from orchestrator.jobs.bundle import ENTRYPOINT, write_bundle
@@ -60,7 +59,7 @@ def submit(
     for path in include:
         files.add(path, "--include")
     arguments = [command.config, *command.overrides]
-    shown = without_password(shlex.join(command.words(arguments)))
+    shown = shlex.join(map(redact, command.words(arguments)))
     config = None if _is_on_the_cluster(command.config) else _read_config(command)
     own_uri, env_vars = config and config.tracking.uri, runtime_env["env_vars"]
     if config and own_uri and _means_the_same_there(own_uri):
@@ -128,19 +127,17 @@ def _warn_of_the_head(command: Command, config: Config, reporter: Reporter) -> N
 
 
 def _runtime_env(file: Path | None, variables: Sequence[str]) -> dict[str, Any]:
+    given = {} if file is None else read_yaml(file) or {}
     try:
-        given = {} if file is None else YAML(typ="safe", pure=True).load(file) or {}
         env_vars = {str(name): str(value) for name, value in (given.get("env_vars") or {}).items()}
-    except OSError as error:
-        raise ConfigError(f"{file} cannot be read: {error.strerror}.") from None
-    except (YAMLError, AttributeError):
+    except AttributeError:
         raise ConfigError(f"{file} is not a Ray runtime environment in YAML.") from None
     if "working_dir" in given:
         raise ConfigError(f"{file} sets working_dir, which submit makes. Add files with --include.")
     try:
         RuntimeEnv(**given)
     except (TypeError, ValueError) as error:
-        raise ConfigError(f"{file}: {' '.join(str(error).split())[:200]}") from None
+        raise ConfigError(f"{file}: {redact(' '.join(str(error).split()))[:200]}") from None
     for variable in variables:
         name, equals, value = variable.partition("=")
         if not name or (not equals and name not in os.environ):

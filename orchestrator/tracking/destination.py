@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from analysis.io.redaction import redact
+from analysis.io.sqlite_uris import sqlite_file, sqlite_uri
 from orchestrator.config import TrackingSettings
-from orchestrator.config_files import without_password
 from orchestrator.errors import ConfigError
 from orchestrator.machine import lasting
-
-_SQLITE = "sqlite:///"
 
 
 @dataclass(frozen=True)
@@ -24,12 +23,11 @@ class Destination:
     @property
     def database(self) -> Path | None:
         """The file of an embedded SQLite store."""
-        is_sqlite = self.uri.startswith(_SQLITE)
-        return Path(self.uri.removeprefix(_SQLITE).partition("?")[0]) if is_sqlite else None
+        return sqlite_file(self.uri)
 
     @property
     def shown(self) -> str:
-        return without_password(self.uri)
+        return redact(self.uri)
 
     def continuing(self, record: Mapping[str, Any]) -> "Destination":
         """The default store lies in the working folder, but a run stays in the one it began in."""
@@ -45,14 +43,14 @@ class Destination:
 def find_destination(settings: TrackingSettings) -> Destination | None:
     """None if tracking is off."""
     named = settings.uri or os.environ.get("MLFLOW_TRACKING_URI")
-    uri = named or f"{_SQLITE}mlflow.db"
+    uri = named or "sqlite:///mlflow.db"
     if uri.lower() == "none":
         return None
-    if uri.startswith(_SQLITE):
-        file, mark, options = uri.removeprefix(_SQLITE).partition("?")
-        uri = f"{_SQLITE}{lasting(file)}{mark}{options}"
+    if (file := sqlite_file(uri)) is not None:
+        uri = sqlite_uri(lasting(file), uri.partition("?")[2])
     elif ":/" not in uri and uri != "databricks" and settings.uri:
         raise ConfigError(
-            f"tracking.uri={uri} is no store. Write http://HOST:PORT, sqlite:///FILE or none."
+            f"tracking.uri={redact(uri)} is no store. "
+            "Write http://HOST:PORT, sqlite:///FILE or none."
         )
     return Destination(uri, settings.experiment, is_default=not named)

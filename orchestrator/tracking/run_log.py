@@ -8,11 +8,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from analysis.io.redaction import redact
 from analysis.sources.tracking import analysis_metrics
 from orchestrator.config_files import flatten, load_config, public_settings
 from orchestrator.run_folder import RunFolder
 
 ID_TAG = "ensemblage.id"
+ARTIFACTS_TAG = "ensemblage.artifacts"
+"""`pending` from a run's end until its files are all in the store, then `complete`."""
 _STATUS = {
     "running": "RUNNING",
     "finished": "FINISHED",
@@ -42,9 +45,13 @@ class RunLog:
         self._children: dict[Path, RunLog] = {}
         self._tags: dict[str, str] = {}
         self.run_id, self._status, self._epochs = "", "", 0
+        self._config_pending = self._results_pending = False
 
     def sync(self, abandoned: bool = False, again: bool = False) -> None:
-        """`abandoned`: nothing trains here any more. `again`: resend a finished run's files."""
+        """Logs all but the artifacts, which `upload_artifacts` sends afterwards.
+
+        `abandoned`: nothing trains here any more. `again`: resend a finished run's files.
+        """
         record = self._folder.record()
         if not record:
             return
@@ -66,11 +73,23 @@ class RunLog:
         if status == "RUNNING":
             self._client.update_run(self.run_id, status=status)
         else:
-            # The status comes last, and so vouches for the rest.
+            # The status comes last, and so vouches for the metrics.
             if record["status"] in ("finished", "stopped"):
                 self._log_results(record)
             self._client.set_terminated(self.run_id, status)
         self._status = status
+
+    def upload_artifacts(self) -> None:
+        """Sends the files that are due. May run in another thread than `sync`."""
+        if self._config_pending:
+            self._upload_file(self._folder.path / "config.yaml")
+            self._config_pending = False
+        if self._results_pending:
+            self._upload_results()
+            self._client.set_tag(self.run_id, ARTIFACTS_TAG, "complete")
+            self._results_pending = False
+        for child in list(self._children.values()):
+            child.upload_artifacts()
 
     def _open(self, record: dict[str, Any]) -> None:
         from mlflow.entities import Param
@@ -91,9 +110,11 @@ class RunLog:
         params = {_key(key): _text(value) for key, value in settings.items()}
         new = [Param(key, value) for key, value in params.items() if key not in run.data.params]
         self._client.log_batch(run.info.run_id, params=new)
-        self._client.log_artifact(run.info.run_id, str(config))
         self._epochs, self._status = int(run.data.metrics.get("epoch", 0)), run.info.status
         self._tags, self.run_id = dict(run.data.tags), run.info.run_id
+        self._config_pending = True
+        has_results = record["status"] in ("finished", "stopped")
+        self._results_pending = has_results and self._tags.get(ARTIFACTS_TAG) == "pending"
 
     def _log_tags(self, record: dict[str, Any]) -> None:
         from mlflow.entities import RunTag
@@ -120,7 +141,7 @@ class RunLog:
             self._epochs = epochs[-1]["epoch"]
 
     def _log_results(self, record: dict[str, Any]) -> None:
-        from mlflow.entities import Metric
+        from mlflow.entities import Metric, RunTag
 
         path, now = self._folder.path, int(time.time() * 1000)
         results = {f"timing/{name}": value for name, value in record.get("timing", {}).items()}
@@ -128,10 +149,22 @@ class RunLog:
         if (path / "analysis.json").exists():
             results |= analysis_metrics(json.loads((path / "analysis.json").read_bytes()))
         metrics = [Metric(_key(name), value, now, 0) for name, value in results.items()]
-        self._client.log_batch(self.run_id, metrics=metrics)
+        self._client.log_batch(
+            self.run_id, metrics=metrics, tags=[RunTag(ARTIFACTS_TAG, "pending")]
+        )
+        self._results_pending = True
+
+    def _upload_file(self, file: Path) -> None:
+        if file.suffix == ".yaml":  # More people can read a store than a run's folder.
+            self._client.log_text(self.run_id, redact(file.read_text("utf-8")), file.name)
+        else:
+            self._client.log_artifact(self.run_id, str(file))
+
+    def _upload_results(self) -> None:
+        path = self._folder.path
         for name in _FILES:
             if (path / name).exists():
-                self._client.log_artifact(self.run_id, str(path / name))
+                self._upload_file(path / name)
         if (path / "predictions").is_dir():
             self._client.log_artifacts(self.run_id, str(path / "predictions"), "predictions")
         # Of a sweep, only the winner's weights are worth their space.
@@ -166,4 +199,4 @@ def _key(name: str) -> str:
 
 
 def _text(value: Any) -> str:
-    return (value if isinstance(value, str) else json.dumps(value))[:_LONGEST_VALUE]
+    return redact(value if isinstance(value, str) else json.dumps(value))[:_LONGEST_VALUE]

@@ -8,12 +8,13 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from analysis.io.redaction import redact
 from members.references import OUR_PACKAGES
-from orchestrator.config_files import without_password
 from orchestrator.errors import ConfigError, RunError
 from orchestrator.machine import in_temporary_copy
 from orchestrator.progress import Reporter
@@ -32,10 +33,15 @@ class Follower:
     """Imports MLflow from the start, but touches no store before `begin`."""
 
     def __init__(
-        self, folder: RunFolder, destination: Destination, verbose: bool, again: bool = False
+        self,
+        folder: RunFolder,
+        destination: Destination,
+        verbose: bool,
+        again: bool = False,
+        warn: Callable[[str], None] = lambda _: None,
     ) -> None:
         self._folder, self._destination = folder, destination
-        self._verbose, self._again = verbose, again
+        self._verbose, self._again, self._warn = verbose, again, warn
         self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         self._printed = Path(self._scratch.name, "printed.txt")
         self._packages = _lasting_packages(Path(self._scratch.name))
@@ -46,8 +52,8 @@ class Follower:
         self._tell("begin")
 
     def dismiss(self) -> None:
-        with self._scratch, suppress(BrokenPipeError), self._process:
-            self._process.kill()
+        with self._scratch:
+            self._stop()
 
     def finish(self) -> dict[str, str]:
         """Waits for the last sync, and records in the folder where the run is logged."""
@@ -62,9 +68,15 @@ class Follower:
                     outcome = {"error": f"the logging process died twice ({error})"}
         if "error" in outcome:
             raise RunError(f"MLflow at {self._destination.shown} failed: {outcome['error']}")
+        artifact_error = outcome.pop("artifact_error", None)
         with suppress(OSError, RunError, ConfigError):
             self._folder.update(mlflow={"uri": self._destination.shown} | outcome)
             self._folder.publish()
+        if artifact_error is not None:
+            raise RunError(
+                f"MLflow run {outcome['run_id']} at {self._destination.shown} has its metrics and "
+                f"status, but not its artifacts: {artifact_error}"
+            )
         return outcome
 
     def _start(self) -> None:
@@ -73,6 +85,8 @@ class Follower:
             "verbose": self._verbose,
             "again": self._again,
             "folder": str(self._folder.path),
+            "scratch": self._scratch.name,
+            "trainer": os.getpid(),
         }
         with self._printed.open("w") as printed:
             self._process = subprocess.Popen(
@@ -83,9 +97,12 @@ class Follower:
                 process_group=0,  # So that Ctrl-C does not keep it from logging the status.
                 cwd=self._folder.path if in_temporary_copy(Path.cwd()) else None,
                 text=True,
-                env=os.environ | {"OMP_NUM_THREADS": "1"},
+                env=os.environ | {"OMP_NUM_THREADS": "1", "TMPDIR": self._scratch.name},
             )
         self.has_begun = False
+        self._answer: dict[str, str] | None = None
+        self._listener = threading.Thread(target=self._listen, daemon=True)
+        self._listener.start()
         self._tell(json.dumps(order))  # A command line would show the store's password.
 
     def _tell(self, line: str) -> None:
@@ -95,25 +112,40 @@ class Follower:
     def _outcome(self) -> dict[str, str]:
         if not self.has_begun:
             self.begin()
+        # An explicit end, since a forked child of the trainer may hold the pipe open.
+        self._tell("end")
         try:
-            # An explicit end, since a forked child of the trainer may hold the pipe open.
-            answer = self._process.communicate("end", timeout=self._patience())[0]
-            outcome: dict[str, str] = json.loads(answer)
-            return outcome
-        except subprocess.TimeoutExpired:
-            return {"error": "it did not answer in time"}
-        except (ValueError, BrokenPipeError):
-            raise _DiedError(self._cause_of_death()) from None
+            self._listener.join(self._patience())
+            if self._listener.is_alive():
+                return {"error": "it did not answer in time"}
+            if self._answer is None:
+                raise _DiedError(self._cause_of_death())
+            return self._answer
         finally:
+            self._stop()
+
+    def _listen(self) -> None:
+        """Passes on the follower's warnings as they come, until it gives its outcome or dies."""
+        for line in self._process.stdout or ():
+            with suppress(ValueError):
+                message = json.loads(line)
+                if "warning" not in message:
+                    self._answer = message
+                    return
+                self._warn(f"MLflow at {self._destination.shown} {message['warning']}")
+
+    def _stop(self) -> None:
+        with suppress(BrokenPipeError), self._process:
             self._process.kill()
-            self._process.wait()
+            self._listener.join()
+        self._process.wait()
 
     def _cause_of_death(self) -> str:
         status = self._process.wait()
         if status < 0:
             return f"signal {-status}"
         last_line = self._printed.read_text(errors="replace").strip().rpartition("\n")[2]
-        return without_password(last_line)[:300] or f"exit status {status}"
+        return redact(last_line)[:300] or f"exit status {status}"
 
     def _patience(self) -> float:
         files = [file.stat().st_size for file in self._folder.path.rglob("*") if file.is_file()]
@@ -150,7 +182,7 @@ def tracking(
         yield lambda: None
         return
     destination = destination.continuing(folder.record())
-    follower = Follower(folder, destination, verbose)
+    follower = Follower(folder, destination, verbose, warn=reporter.warn)
     try:
         yield follower.begin
     finally:

@@ -88,6 +88,13 @@ def test_a_wrong_value_gets_one_line(words, cause):
     assert "\n" not in str(failure.value)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_one_accented_word_is_read_exactly(tmp_path, encoding):
+    for word in ("Größe", "preço", "£"):
+        content = f"data:\n  source: digits\n  target: {word}\n".encode(encoding)
+        assert from_bytes(tmp_path, content).data.target == word
+
+
 def test_overrides_keep_text_as_text():
     config = load(
         "data.target=price: net #1", "tracking.uri=none", "ensemble.model_args.hidden=[5]"
@@ -112,3 +119,37 @@ def test_files_are_found_beside_the_config(tmp_path):
 @pytest.mark.parametrize("file", sorted(shipped_configs().glob("*.yaml")), ids=lambda f: f.stem)
 def test_shipped_configs_load_by_name(file):
     assert load_config(file.stem) == load_config(file)
+
+
+DOUBLING = ["a0: &a0 {x: 1}", *(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}" for n in range(60))]
+
+
+@pytest.mark.parametrize(
+    "entries",
+    [DOUBLING, ["a: &a {<<: *a}"], [f"a: &a {'x' * 5000}", f"b: [{'*a,' * 500}]"]],
+    ids=["doubling", "itself", "long text"],
+)
+def test_aliases_that_expand_too_far_are_refused(tmp_path, entries):
+    with pytest.raises(ConfigError, match="aliases and merge keys are expanded"):
+        from_bytes(tmp_path, "\n".join(entries).encode())
+    with pytest.raises(ConfigError, match="aliases and merge keys are expanded"):
+        load(f"ensemble.model_args={{{', '.join(entries)}}}")
+
+
+def test_ordinary_anchors_and_merge_keys_work(tmp_path):
+    text = b"""
+    data: {source: digits}
+    ensemble:
+      members:
+        - &small {count: 2, model_args: {hidden: [8]}}
+        - {<<: *small, count: 3}
+    """
+    members = from_bytes(tmp_path, text).ensemble.members
+    assert [(m.count, m.model_args) for m in members] == [(n, {"hidden": [8]}) for n in (2, 3)]
+
+
+@pytest.mark.parametrize("key", ["train.epochs=", "train=", "tracking.uri=[", "data.source ", ""])
+def test_errors_show_no_password(key):
+    with pytest.raises(ConfigError) as failure:
+        load(f"{key}s3://key:{'hunter2/' * 20}@bucket")
+    assert "hunter2" not in str(failure.value)

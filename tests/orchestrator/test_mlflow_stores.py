@@ -1,0 +1,86 @@
+"""Stores in odd places, and stores that work only in part."""
+
+import json
+import os
+import queue
+
+import pytest
+from mlflow import MlflowClient
+
+import ensemblage
+from analysis.runs import analyze_run
+from orchestrator.config import TrackingSettings
+from orchestrator.errors import RunError
+from orchestrator.tracking.destination import Destination, find_destination
+from orchestrator.tracking.tracker import Follower
+
+
+def test_the_default_store_stays_in_an_oddly_named_folder(fit, tmp_path, monkeypatch):
+    folder, home = fit(), tmp_path / "projects" / "why? 100% #1 My%20Größe"
+    analyze_run(folder.path, report=False)
+    home.mkdir(parents=True)
+    monkeypatch.chdir(home)
+    destination = find_destination(TrackingSettings())
+
+    run_id = Follower(folder, destination, verbose=False).finish()["run_id"]
+
+    assert ensemblage.analyze(f"runs:/{run_id}").split == "test"
+    assert len(ensemblage.load(f"runs:/{run_id}").members) == 4
+    assert os.listdir(home.parent) == [home.name]
+    assert set(os.listdir(home)) - {"mlflow.db.lock"} == {"mlflow.db", "mlartifacts"}
+    [served] = (home / "mlartifacts").rglob("model/artifacts/run/analysis.json")
+    whole = json.loads((folder.path / "analysis.json").read_text())
+    assert json.loads(served.read_text()) == {"format": 1, "predictors": whole["predictors"]}
+    monkeypatch.chdir(tmp_path)
+    resumed = find_destination(TrackingSettings()).continuing(folder.record())
+    assert resumed.database == home / "mlflow.db"
+
+
+def test_metrics_and_status_are_logged_while_artifacts_cannot_be(fit, tmp_path):
+    folder, store = fit(), Destination(f"sqlite:///{tmp_path}/mlflow.db", "jobs")
+    config = folder.path / "config.yaml"
+    secret = "source_args: {url: 'mysql://me:hunter2@db/x'}"
+    config.write_text(config.read_text().replace("source_args: {}", secret))
+    blocked, client = tmp_path / "artifacts", MlflowClient(store.uri)
+    blocked.touch()
+    client.create_experiment("jobs", blocked.as_uri())
+
+    with pytest.raises(RunError, match="has its metrics and status, but not its artifacts"):
+        Follower(folder, store, verbose=False).finish()
+
+    run = client.get_run(folder.record()["mlflow"]["run_id"])
+    assert (run.info.status, run.data.metrics["epoch"]) == ("FINISHED", 2)
+    assert run.data.tags["ensemblage.artifacts"] == "pending"
+    assert run.data.params["data.source_args.url"] == "mysql://me@db/x"
+
+    blocked.unlink()
+    Follower(folder, store, verbose=False).finish()
+
+    assert client.get_run(run.info.run_id).data.tags["ensemblage.artifacts"] == "complete"
+    assert {"model", "predictions"} <= {a.path for a in client.list_artifacts(run.info.run_id)}
+    assert "'mysql://me@db/x'" in next(blocked.rglob("config.yaml")).read_text()
+
+
+def test_a_missing_package_is_named_while_the_run_goes_on(fit, tmp_path, monkeypatch):
+    folder, store = fit(), Destination(f"sqlite:///{tmp_path}/mlflow.db", "jobs")
+    MlflowClient(store.uri).create_experiment("jobs", "s3://bucket/artifacts")
+    (tmp_path / "boto3.py").write_text("raise ModuleNotFoundError('none', name='boto3')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    warnings = queue.Queue()
+    follower = Follower(folder, store, verbose=False, warn=warnings.put)
+    follower.begin()
+    try:
+        warning = warnings.get(timeout=120)
+    finally:
+        with pytest.raises(RunError, match="boto3 is not installed"):
+            follower.finish()
+
+    assert warning.endswith("takes no artifacts: the package boto3 is not installed.")
+    assert warnings.empty()
+
+
+def test_a_recorded_error_holds_no_password(tmp_path):
+    from orchestrator.run_folder import RunFolder
+
+    RunFolder(tmp_path).update(error="OSError: no answer from s3://key:se/cret@bucket/x")
+    assert RunFolder(tmp_path).record()["error"] == "OSError: no answer from s3://key@bucket/x"
