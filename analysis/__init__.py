@@ -12,7 +12,7 @@ _HOMES = {"Analysis": "analysis.result", "analyze": "analysis.api"}
 
 
 def __getattr__(name: str) -> Any:
-    # Lazy, so that the command line can import analysis.errors without NumPy.
+    # Lazy, so that the command line can import analysis.io.errors without NumPy.
     if name not in _HOMES:
         raise AttributeError(f"module 'analysis' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from analysis.errors import AnalysisError
+from analysis.io.errors import InputError
+from analysis.io.uris import is_uri
 from analysis.options import Options
 from analysis.pipeline import analyze_source
 from analysis.result import Analysis
-from analysis.sources.object_store import download_run, is_uri
+from analysis.sources.object_store import download_run
 from analysis.sources.source import open_source
 from analysis.sources.tracking import SCHEME, TrackedRun
 from analysis.sweep.stored import is_sweep
@@ -51,7 +52,7 @@ def analyze(
         tracking_uri: The MLflow store of a "runs:/ID" source.
 
     Raises:
-        AnalysisError: The predictions or options are wrong; the message names the cause.
+        InputError: The predictions or options are wrong; the message names the cause.
     """
     options = Options(delta, target_range, floor, tolerance, weights)
 
@@ -59,7 +60,7 @@ def analyze(
         if not (isinstance(opened, str | os.PathLike) and is_sweep(Path(opened).expanduser())):
             return analyze_source(open_source(opened, split, labels, kind, validation), options)
         if split != "test" or any(each is not None for each in (labels, kind, validation, weights)):
-            raise AnalysisError(
+            raise InputError(
                 "A sweep takes no --split, --labels, --kind, --validation or --weights. To analyse "
                 "its winner alone, name the folder best in it."
             )
@@ -77,6 +78,6 @@ def analyze(
         result = analysed(run.download(Path(scratch)))
     try:
         run.log(result)
-    except AnalysisError as error:  # A read-only store should not cost the analysis.
+    except InputError as error:  # A read-only store should not cost the analysis.
         result.warnings.append({"code": "not_logged", "message": str(error)})
     return result

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from analysis.decomposition import pairwise_diversity
+from analysis.io.text import counted, printable
 from analysis.scores import ZERO_PROBABILITY, Scan, Scores
-from analysis.wording import LOSS_NAMES, counted, listing, loss_value, printable
+from analysis.wording import LOSS_NAMES, listing, loss_value
 
 # With fewer examples, luck would set off the warnings about members.
 FEW_EXAMPLES = 30

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from analysis.errors import AnalysisError
+from analysis.io.errors import InputError
 from analysis.predictions import Predictions
 
 
@@ -22,28 +22,28 @@ class Options:
 
     def check(self, predictions: Predictions) -> None:
         if not 1e-100 <= self.delta <= 0.5:
-            raise AnalysisError(
+            raise InputError(
                 f"--delta is {self.delta}, but it is the chance that a certificate fails, above 0 "
                 "and at most 0.5. For 95% confidence use 0.05."
             )
         if not 0 <= self.tolerance < math.inf:
-            raise AnalysisError(f"--tolerance is {self.tolerance}, but must be 0 or more.")
+            raise InputError(f"--tolerance is {self.tolerance}, but must be 0 or more.")
         classes = len(predictions.names)
         if self.floor is not None:
             if predictions.kind in ("votes", "values"):
-                raise AnalysisError(f"--floor needs probabilities, not {predictions.kind}.")
+                raise InputError(f"--floor needs probabilities, not {predictions.kind}.")
             if not 0 < self.floor < 1 / classes:
-                raise AnalysisError(f"--floor is {self.floor}, not between 0 and 1/{classes}.")
+                raise InputError(f"--floor is {self.floor}, not between 0 and 1/{classes}.")
         if self.target_range is not None:
             _check_range(self.target_range, predictions)
         if self.weights is not None:
             weights = np.asarray(self.weights, dtype=float)
             if weights.shape != (predictions.size,):
-                raise AnalysisError(
+                raise InputError(
                     f"--weights has {weights.size} numbers for {predictions.size} members."
                 )
             if not (weights.min() >= 0 and 0 < weights.sum() < math.inf):
-                raise AnalysisError("--weights must be finite, non-negative and not all zero.")
+                raise InputError("--weights must be finite, non-negative and not all zero.")
 
     def given_weights(self) -> np.ndarray | None:
         if self.weights is None:
@@ -58,13 +58,13 @@ class Options:
 
 def _check_range(target_range: tuple[float, float], predictions: Predictions) -> None:
     if predictions.task != "regression":
-        raise AnalysisError("--range bounds regression targets, and this is classification.")
+        raise InputError("--range bounds regression targets, and this is classification.")
     if len(target_range) != 2 or not 1e-60 < target_range[1] - target_range[0] < 1e60:
-        raise AnalysisError(f"--range is {target_range}, but needs finite LOW < HIGH.")
+        raise InputError(f"--range is {target_range}, but needs finite LOW < HIGH.")
     low, high = target_range
     outside = predictions.labels[(predictions.labels < low) | (predictions.labels > high)]
     if outside.size:
-        raise AnalysisError(
+        raise InputError(
             f"The target {outside[0]:g} lies outside --range {low:g} {high:g}. The range must hold "
             "every value the target can take, from what you know of it and not from this sample."
         )

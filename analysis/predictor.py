@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from scipy.special import log_softmax, logsumexp
 
-from analysis.errors import AnalysisError
+from analysis.io.errors import InputError
 
 ANALYSIS_FILE = "analysis.json"
 ANALYSIS_FORMAT = 1
@@ -61,13 +61,13 @@ class Predictor:
             low, high = self.clip
             object.__setattr__(self, "clip", (float(low), float(high)))
         if self.task not in ("classification", "regression"):
-            raise AnalysisError(f"task is {self.task!r}, not classification or regression.")
+            raise InputError(f"task is {self.task!r}, not classification or regression.")
         if self.rule != "average" and (self.rule, self.task) != ("vote", "classification"):
-            raise AnalysisError(f"rule is {self.rule!r}, which {self.task} does not have.")
+            raise InputError(f"rule is {self.rule!r}, which {self.task} does not have.")
         if not (abs(sum(self.weights) - 1) < 1e-6 and min(self.weights) >= 0):
-            raise AnalysisError("Member weights must be non-negative and sum to 1.")
+            raise InputError("Member weights must be non-negative and sum to 1.")
         if not (0 < self.temperature < np.inf and 0 <= self.floor < 1):
-            raise AnalysisError("The temperature must be positive, and the floor in [0, 1).")
+            raise InputError("The temperature must be positive, and the floor in [0, 1).")
 
     @classmethod
     def uniform(cls, task: Literal["classification", "regression"], size: int) -> Self:
@@ -78,7 +78,7 @@ class Predictor:
         """Combines [M, N, C] log-probabilities or [M, N, D] values, in float64."""
         outputs = np.asarray(outputs)
         if outputs.ndim != 3 or len(outputs) != len(self.weights):
-            raise AnalysisError(
+            raise InputError(
                 f"Expected outputs of shape [{len(self.weights)} members, examples, classes or "
                 f"targets], but got {list(outputs.shape)}."
             )
@@ -147,19 +147,19 @@ def load_predictor(run_folder: str | os.PathLike[str], name: str = "uniform") ->
     try:
         stored = json.loads(path.read_text(encoding="utf-8-sig"))
         if stored["format"] > ANALYSIS_FORMAT:
-            raise AnalysisError(
+            raise InputError(
                 f"{path} has format {stored['format']}, and this version reads up to "
                 f"{ANALYSIS_FORMAT}. Upgrade ensemblage."
             )
         predictors = stored["predictors"]
         if name not in predictors:
-            raise AnalysisError(
+            raise InputError(
                 f"This run has no predictor {name!r}. It has: {', '.join(predictors)}."
             )
         return Predictor(**predictors[name])
-    except AnalysisError:
+    except InputError:
         raise
     except FileNotFoundError as error:
-        raise AnalysisError(f"There is no {path}. {remedy}") from error
+        raise InputError(f"There is no {path}. {remedy}") from error
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise AnalysisError(f"{path} is damaged ({error!r}). {remedy}") from error
+        raise InputError(f"{path} is damaged ({error!r}). {remedy}") from error

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from analysis.wording import counted
+from analysis.io.text import counted
 
 # Up to this share of the test rows may be repeats without a word.
 FEW_REPEATS = 0.05

@@ -6,11 +6,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-from analysis.errors import AnalysisError
-from analysis.files import write_text
+from analysis.io.atomic import write_text
+from analysis.io.errors import InputError
+from analysis.io.text import counted
 from analysis.predictor import Predictor
 from analysis.verdict import headline
-from analysis.wording import counted
 
 
 class Analysis:
@@ -39,7 +39,7 @@ class Analysis:
     def predictor(self, name: str = "uniform") -> Predictor:
         """The predictor that a certificate or decision calls `name`."""
         if name not in self.predictors:
-            raise AnalysisError(
+            raise InputError(
                 f"There is no predictor {name!r}. There are: {', '.join(self.predictors)}."
             )
         return Predictor(**self.predictors[name])

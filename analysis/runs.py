@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from analysis.api import analyze
-from analysis.errors import AnalysisError
+from analysis.io.errors import InputError
 from analysis.predictor import ANALYSIS_FILE
 from analysis.result import Analysis
 from analysis.sources.source import stored_splits
@@ -19,7 +19,7 @@ def analyze_run(folder: str | os.PathLike[str], report: bool = True, **options: 
     folder = Path(folder)
     splits = stored_splits(folder)
     if not splits:
-        raise AnalysisError(f"{folder} is not the folder of a finished run: it has no predictions.")
+        raise InputError(f"{folder} is not the folder of a finished run: it has no predictions.")
     result = analyze(folder, splits[-1], **options)
     result.write_json(folder / ANALYSIS_FILE)
     if report:

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import entr, logsumexp
 
 from analysis import decomposition
-from analysis.errors import AnalysisError
+from analysis.io.errors import InputError
 from analysis.predictions import Predictions
 from analysis.predictor import Predictor
 
@@ -195,7 +195,7 @@ def describe(
 def _refuse(wrong: np.ndarray, problem: str, predictions: Predictions, start: int = 0) -> None:
     if wrong.any():
         member, example = np.unravel_index(wrong.argmax(), wrong.shape)[:2]
-        raise AnalysisError(
+        raise InputError(
             f"The prediction of member {predictions.members[member]!r} for example "
             f"{start + example} (counting from 0) {problem}."
         )
@@ -204,25 +204,25 @@ def _refuse(wrong: np.ndarray, problem: str, predictions: Predictions, start: in
 def _check_labels(predictions: Predictions) -> None:
     labels, classes = predictions.labels, len(predictions.names)
     if not len(labels):
-        raise AnalysisError("The predictions hold no examples.")
+        raise InputError("The predictions hold no examples.")
     unusable = ~(np.abs(labels) < LARGEST_VALUE)
     if unusable.any():
-        raise AnalysisError(
+        raise InputError(
             f"The label of example {np.argwhere(unusable)[0, 0]} (counting from 0) is NaN, "
             "infinite or huge."
         )
     if predictions.task == "regression":
         return
     if labels.dtype.kind not in "iu":
-        raise AnalysisError(f"Labels must be class indices, but they are {labels.dtype}.")
+        raise InputError(f"Labels must be class indices, but they are {labels.dtype}.")
     low, high = labels.min(), labels.max()
     if low >= 1 and high == classes:
-        raise AnalysisError(
+        raise InputError(
             f"Labels run from {low} to {high} for {classes} classes, so they seem to start at 1. "
             "Subtract 1: classes are counted from 0."
         )
     if low < 0 or high >= classes:
-        raise AnalysisError(
+        raise InputError(
             f"Label {low if low < 0 else high} is out of range: the predictions have {classes} "
             f"classes, 0 to {classes - 1}."
         )

@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from analysis.errors import AnalysisError
-from analysis.files import partial_path
+from analysis.io.atomic import partial_path
+from analysis.io.errors import InputError
 from analysis.predictions import KINDS, SPLITS, Kind, Predictions, Split
 
 FORMAT = 1
@@ -90,7 +90,7 @@ class PredictionWriter:
         if labels.ndim == 1:
             labels = labels[:, None]
         if outputs.shape != (size, count, width) or labels.shape != (count, label_width):
-            raise AnalysisError(
+            raise InputError(
                 f"For {count} rows, expected outputs {(size, count, width)} and labels "
                 f"{(count, label_width)}, but got {outputs.shape} and {labels.shape}."
             )
@@ -119,7 +119,7 @@ class PredictionWriter:
                 if error_type is None:
                     self._flush()
                     if self._unwritten_ids is not None and len(self._unwritten_ids):
-                        raise AnalysisError(f"{self._path}: there are more input_ids than rows.")
+                        raise InputError(f"{self._path}: there are more input_ids than rows.")
             finally:
                 if self._file is not None:
                     self._file.close()
@@ -139,7 +139,7 @@ class PredictionWriter:
         if self._unwritten_ids is not None:
             ids, self._unwritten_ids = np.split(self._unwritten_ids, [block.shape[1]])
             if len(ids) < block.shape[1]:
-                raise AnalysisError(f"{self._path}: there are more rows than input_ids.")
+                raise InputError(f"{self._path}: there are more rows than input_ids.")
             columns.append(pa.array(ids))
             names.append("input_id")
         if self._file is None:
@@ -167,7 +167,7 @@ def read_predictions(path: str | os.PathLike[str]) -> Predictions:
         columns = _member_columns(len(header["members"]))
         for column in ("row", "label", *columns):
             if column not in file.schema_arrow.names:
-                raise AnalysisError(f"{path} has no column {column!r}.")
+                raise InputError(f"{path} has no column {column!r}.")
         table = file.read(["row", "label"], use_threads=False)
         rows = _matrix(table["row"], 1)[:, 0]
         labels = _matrix(table["label"], len(names) if kind == "values" else 1)
@@ -226,27 +226,27 @@ def _matrix(column: pa.Array | pa.ChunkedArray, width: int) -> np.ndarray:
 @contextmanager
 def _opened(path: Path) -> Iterator[pq.ParquetFile]:
     if not path.is_file():
-        raise AnalysisError(f"There is no file {path}.")
+        raise InputError(f"There is no file {path}.")
     try:
         with pq.ParquetFile(path, pre_buffer=False, page_checksum_verification=True) as file:
             yield file
-    except AnalysisError:
+    except InputError:
         raise
     except (pa.ArrowException, OSError, ValueError) as error:
         cause = " ".join(str(error).split())
-        raise AnalysisError(f"{path} is truncated, damaged or not Parquet: {cause}") from error
+        raise InputError(f"{path} is truncated, damaged or not Parquet: {cause}") from error
 
 
 def _read_header(file: pq.ParquetFile, path: Path) -> dict[str, Any]:
     text = (file.schema_arrow.metadata or {}).get(METADATA_KEY)
     header = None if text is None else json.loads(text)
     if not isinstance(header, dict) or not isinstance(header.get("format"), int):
-        raise AnalysisError(
+        raise InputError(
             f"{path} is Parquet, but not a file of stored predictions: it has no 'ensemblage' "
             "metadata. Write it with analysis.storage.PredictionWriter, or use .npz."
         )
     if header["format"] > FORMAT:
-        raise AnalysisError(
+        raise InputError(
             f"{path} has prediction format {header['format']}, and this version reads up to "
             f"{FORMAT}. Upgrade ensemblage."
         )
@@ -257,12 +257,12 @@ def _read_header(file: pq.ParquetFile, path: Path) -> dict[str, Any]:
 def _check_header(header: dict[str, Any], path: Path) -> None:
     for key, allowed in (("kind", KINDS), ("split", SPLITS)):
         if header.get(key) not in allowed:
-            raise AnalysisError(
+            raise InputError(
                 f"{path}: {key} is {header.get(key)!r}, but must be one of {', '.join(allowed)}."
             )
     for key in ("members", "names"):
         if not isinstance(header.get(key), list) or not header[key]:
-            raise AnalysisError(f"{path}: {key} must be a list with at least one entry.")
+            raise InputError(f"{path}: {key} must be a list with at least one entry.")
     norms = header.get("weight_norms")
     if norms is not None and (not isinstance(norms, list) or len(norms) != len(header["members"])):
-        raise AnalysisError(f"{path}: weight_norms must hold one number per member.")
+        raise InputError(f"{path}: weight_norms must hold one number per member.")

@@ -3,17 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+from analysis.io.text import counted, printable
 from analysis.repeats import many_repeats
-from analysis.wording import (
-    LOSS_NAMES,
-    confidence,
-    counted,
-    loss_change,
-    loss_value,
-    number,
-    percent,
-    printable,
-)
+from analysis.wording import LOSS_NAMES, confidence, loss_change, loss_value, number, percent
 
 BOUND_NAMES = {
     "test_set_average": "Clopper-Pearson",

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from analysis.io.redaction import redact
+from analysis.io.text import printable
 
 LOSS_NAMES = {"cross_entropy": "cross-entropy", "zero_one": "error rate", "squared": "squared loss"}
 
@@ -36,23 +36,6 @@ def loss_change(loss: str, value: float, of: float) -> str:
 
 def confidence(delta: float) -> str:
     return f"{100 * (1 - delta):.10g}%" if delta >= 1e-9 else f"1 - {delta:g}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def printable(text: Any, limit: int | None = None) -> str:
-    """Text without control characters, which could steer a terminal or break an SVG."""
-    clean = "".join(c if c.isprintable() else "\N{REPLACEMENT CHARACTER}" for c in str(text))
-    if limit is None or len(clean) <= limit:
-        return clean
-    # Long names tend to differ at their ends.
-    return f"{clean[: limit // 2]}\N{HORIZONTAL ELLIPSIS}{clean[-(limit // 2) + 1 :]}"
-
-
-def without_passwords(text: str) -> str:
-    return redact(text, mask="***")
 
 
 def listing(names: Sequence[Any], most: int = 6) -> str:

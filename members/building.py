@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from analysis.io.errors import InputError
 from members import references
 from members.calling import map_inputs, run_module
 from members.data.base import DataInfo, Inputs
-from members.errors import InputError
 from members.models import BUILT_IN, is_one_tensor
 from members.randomness import CPU, preserved_globals, seed_globals
 from members.specs import Recipe

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from analysis.io.errors import InputError
 from members.data.base import DataInfo, Inputs
-from members.errors import InputError
 
 
 def call_model(model: Callable[..., Any], inputs: Inputs, info: DataInfo) -> Tensor:

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from analysis.io.errors import InputError
 from members import references
 from members.building import Workshop, unsaved_tensors
 from members.calling import run_module
 from members.cohorts import PlainCohort
 from members.data.base import DataInfo, Inputs
 from members.data.limits import machine_memory
-from members.errors import InputError
 from members.randomness import CPU, seed_globals
 from members.specs import OptimizerSpec, Recipe
 from members.weights import pack, unpack

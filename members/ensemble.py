@@ -15,12 +15,13 @@ import torch
 from safetensors import SafetensorError
 from torch import nn
 
+from analysis.io.atomic import atomic_write
+from analysis.io.errors import InputError
 from members import references
 from members.building import Workshop, find_factory, torchvision_names, unsaved_tensors
 from members.calling import run_module
 from members.data.base import DataInfo, Inputs
 from members.data.preprocessing import Preprocessor
-from members.errors import InputError
 from members.objective import Objective
 from members.specs import MemberSpec, Recipe
 from members.weights import unpack
@@ -59,7 +60,7 @@ def describe_model(
             for s in specs
         ],
     }
-    (folder / "model.json").write_text(json.dumps(description, indent=1), encoding="utf-8")
+    atomic_write(folder / "model.json", json.dumps(description, indent=1).encode())
 
 
 def _keep_code(folder: Path, model: str) -> str:

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from analysis.io.errors import InputError
 from members.building import Workshop, move
 from members.cohorts import Cohort, FusedCohort, PlainCohort
 from members.data.base import Inputs
-from members.errors import InputError
 from members.randomness import CPU
 from members.specs import MemberSpec
 from members.stacks import Stack

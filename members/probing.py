@@ -5,11 +5,11 @@ import dataclasses
 import torch
 from torch import Tensor, nn
 
+from analysis.io.errors import InputError
 from members.building import Workshop, has_convolutions, use_channels_last
 from members.calling import call_model, input_dtype, private_copy
 from members.cohorts import FusedCohort, PlainCohort
 from members.data.base import Inputs
-from members.errors import InputError
 from members.specs import OptimizerSpec, Recipe
 from members.stacks import Stack
 

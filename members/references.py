@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from members.errors import InputError
+from analysis.io.errors import InputError
 
 LOCAL = "<local>"
 OUR_PACKAGES = frozenset({"analysis", "ensemblage", "members", "orchestrator"})

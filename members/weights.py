@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from members.errors import InputError
+from analysis.io.errors import InputError
 
 
 def pack(tensors: Mapping[str, Tensor]) -> bytes:

@@ -7,9 +7,8 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from analysis.errors import AnalysisError
+from analysis.io.errors import InputError
 from analysis.io.redaction import redact
-from members.errors import InputError
 from orchestrator.commands.analyze import analyze
 from orchestrator.commands.predict import predict
 from orchestrator.commands.submit import logs, status, stop, submit
@@ -43,7 +42,7 @@ def _with_exit_status(command: Callable[..., None]) -> Callable[..., None]:
     def run(*arguments: Any, **options: Any) -> None:
         try:
             command(*arguments, **options)
-        except (ConfigError, InputError, AnalysisError) as error:
+        except (ConfigError, InputError) as error:
             _fail(error, 2)
         except RunError as error:
             _fail(error, 1)
@@ -54,9 +53,9 @@ def _with_exit_status(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _fail(error: Exception, exit_status: int) -> NoReturn:
-    from orchestrator.progress import printable
+    from analysis.io.text import printable_lines
 
-    print(printable(redact(f"Error: {error}")), file=sys.stderr)
+    print(printable_lines(redact(f"Error: {error}")), file=sys.stderr)
     raise typer.Exit(exit_status)
 
 

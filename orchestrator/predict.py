@@ -15,12 +15,12 @@ import numpy as np
 import pandas as pd
 import torch
 
+from analysis.io.errors import InputError
 from analysis.predictor import ANALYSIS_FILE, Combined, Predictor, load_predictor
 from members.building import move
 from members.data.base import Split
 from members.data.preprocessing import Prepared
 from members.ensemble import TrainedEnsemble
-from members.errors import InputError
 from orchestrator.prediction.columns import answer_columns
 from orchestrator.prediction.fetching import download_run, find_run, is_remote
 

@@ -9,6 +9,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
+from analysis.io.text import printable_lines
+
 _SECONDS_BETWEEN_LINES = 5.0
 
 
@@ -39,10 +41,10 @@ class ConsoleReporter(Reporter):
         self._last_line = 0.0
 
     def note(self, text: str) -> None:
-        self._console.print(Text(printable(text)))
+        self._console.print(Text(printable_lines(text)))
 
     def warn(self, text: str) -> None:
-        self._console.print(Text.assemble(("Warning: ", "yellow"), printable(text)))
+        self._console.print(Text.assemble(("Warning: ", "yellow"), printable_lines(text)))
 
     @contextmanager
     def training(self) -> Iterator[None]:
@@ -76,8 +78,3 @@ class ConsoleReporter(Reporter):
             left = (now - self._first[0]) * (total - step) / (step - self._first[1])
             self.note(f"{text}  {step / total:.0%}, {left // 60:.0f}:{int(left % 60):02d} left")
             self._last_line = now
-
-
-def printable(text: str) -> str:
-    """Control characters in a user's text must not drive the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)

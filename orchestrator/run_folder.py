@@ -1,7 +1,6 @@
 """The folder of a run: on this machine, or staged here and mirrored to an object store."""
 
 import json
-import os
 import shutil
 import tempfile
 import time
@@ -12,7 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 
+from analysis.io.atomic import atomic_write
 from analysis.io.redaction import redact
+from analysis.io.uris import is_uri
 from orchestrator.errors import ConfigError
 from orchestrator.machine import in_temporary_copy, lasting
 
@@ -20,20 +21,6 @@ if TYPE_CHECKING:
     from orchestrator.mirror import Mirror
 
 FORMAT = 1
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    """Readers see the old file or all of the new one, also after a crash."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("wb") as stream:
-            stream.write(content)
-            stream.flush()
-            os.fsync(stream.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _fresh_name(stem: str) -> str:
@@ -55,10 +42,6 @@ def in_copying_order(names: Iterable[str]) -> list[str]:
     """Files that vouch for others arrive after them."""
     late = {"manifest.json": 1, "model.json": 2, "run.json": 3}
     return sorted(names, key=lambda name: late.get(name.rpartition("/")[2], 0))
-
-
-def is_uri(place: str | Path) -> bool:
-    return "://" in str(place)
 
 
 class RunFolder:
@@ -84,7 +67,7 @@ class RunFolder:
         if fields.get("error"):
             fields["error"] = redact(fields["error"])
         record = {"format": FORMAT} | self.record() | fields
-        write_whole(self.path / "run.json", json.dumps(record, indent=1).encode())
+        atomic_write(self.path / "run.json", json.dumps(record, indent=1).encode())
 
     def history(self, skip: int = 0) -> list[dict[str, Any]]:
         file = self.path / "history.jsonl"
@@ -93,7 +76,7 @@ class RunFolder:
         return [json.loads(line) for line in lines]
 
     def set_history(self, epochs: list[dict[str, Any]]) -> None:
-        write_whole(self.path / "history.jsonl", "".join(map(_line, epochs)).encode())
+        atomic_write(self.path / "history.jsonl", "".join(map(_line, epochs)).encode())
 
     def add_to_history(self, epoch: dict[str, Any]) -> None:
         with (self.path / "history.jsonl").open("a") as stream:

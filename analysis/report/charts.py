@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from analysis.wording import printable
+from analysis.io.text import printable
 
 BLUE, ORANGE, GREEN, GREY, INK = "#2563a8", "#d9822b", "#2f8f6b", "#a3acb9", "#1f2937"
 WIDTH = 5.6  # Inches; half the page.

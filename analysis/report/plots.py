@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, NullLocator
 
 from analysis.certificates import UNSEEN
+from analysis.io.text import printable
 from analysis.report.charts import (
     BLUE,
     GREEN,
@@ -20,7 +21,7 @@ from analysis.report.charts import (
 )
 from analysis.report.page import Chart
 from analysis.tables import BOUND_NAMES
-from analysis.wording import LOSS_NAMES, confidence, loss_value, printable
+from analysis.wording import LOSS_NAMES, confidence, loss_value
 
 Facts = dict[str, Any]
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from scipy.special import log_expit, log_softmax
 
-from analysis.errors import AnalysisError
+from analysis.io.errors import InputError
 from analysis.predictions import CHUNK_VALUES, Kind, Predictions
 from analysis.wording import listing
 
@@ -25,7 +25,7 @@ def from_mapping(arrays: Mapping[str, Any], kind: str | None = None) -> Predicti
     """From `labels`, one of INPUT_KINDS, and optionally members' `names` and `classes`."""
     kinds = [name for name in INPUT_KINDS if name in arrays]
     if "labels" not in arrays or len(kinds) != 1:
-        raise AnalysisError(
+        raise InputError(
             f"Expected `labels` and exactly one of {', '.join(INPUT_KINDS)}, but found: "
             f"{', '.join(map(str, arrays)) or 'nothing'}."
         )
@@ -45,11 +45,11 @@ def from_arrays(
         outputs = outputs[:, :, 0]
     kind = kind or _infer_kind(outputs, labels)
     if kind not in INPUT_KINDS:
-        raise AnalysisError(f"--kind is {kind!r}, but must be one of {', '.join(INPUT_KINDS)}.")
+        raise InputError(f"--kind is {kind!r}, but must be one of {', '.join(INPUT_KINDS)}.")
     size, examples = outputs.shape[:2]
     members = [f"member {index}" for index in range(size)] if members is None else _names(members)
     if len(members) != size:
-        raise AnalysisError(f"`names` has {len(members)} entries for {size} members.")
+        raise InputError(f"`names` has {len(members)} entries for {size} members.")
     names = None if classes is None else _names(classes)
 
     stored: Kind
@@ -58,12 +58,12 @@ def from_arrays(
         outputs = _numbers(outputs, "predictions").reshape(size, examples, -1)
         labels = _numbers(labels, "labels").reshape(examples, -1).astype(np.float64)
         if labels.shape[1] != outputs.shape[2]:
-            raise AnalysisError(
+            raise InputError(
                 f"The labels have {labels.shape[1]} targets and the values {outputs.shape[2]}."
             )
         names = [f"target {index}" for index in range(labels.shape[1])]
     elif labels.ndim != 1:
-        raise AnalysisError(
+        raise InputError(
             f"Labels have shape {list(labels.shape)}, but should be one class per example. "
             "If they are one-hot, take their argmax."
         )
@@ -78,7 +78,7 @@ def from_arrays(
         labels = _index_labels(labels, names)
         names = names or list(range(outputs.shape[2]))
         if len(names) != outputs.shape[2]:
-            raise AnalysisError(f"`classes` has {len(names)} names for {outputs.shape[2]} columns.")
+            raise InputError(f"`classes` has {len(names)} names for {outputs.shape[2]} columns.")
 
     def blocks() -> Iterator[np.ndarray]:
         step = max(1, CHUNK_VALUES // outputs[:, 0].size)
@@ -94,14 +94,14 @@ def from_arrays(
 def read_npz(path: Path) -> dict[str, Any]:
     with _numpy_file(path) as archive:
         if isinstance(archive, np.ndarray):
-            raise AnalysisError(f"{path} holds a single array. Save it with numpy.savez.")
+            raise InputError(f"{path} holds a single array. Save it with numpy.savez.")
         return {key: archive[key] if key in _KEYS else None for key in archive.files}
 
 
 def read_npy(path: Path) -> np.ndarray:
     with _numpy_file(path) as array:
         if not isinstance(array, np.ndarray):
-            raise AnalysisError(f"{path} is an .npz archive. Rename it, and give it alone.")
+            raise InputError(f"{path} is an .npz archive. Rename it, and give it alone.")
         return array
 
 
@@ -111,20 +111,20 @@ def _numpy_file(path: Path) -> Iterator[Any]:
         with path.open("rb") as file:
             start = file.read(6)
             if not start.startswith((b"PK", b"\x93NUMPY", b"\x80")):
-                raise AnalysisError(f"{path} is empty or not a NumPy file.")
+                raise InputError(f"{path} is empty or not a NumPy file.")
             file.seek(0, os.SEEK_SET)
             yield np.load(file, allow_pickle=False)
-    except AnalysisError:
+    except InputError:
         raise
     except MemoryError as error:
-        raise AnalysisError(f"{path} does not fit in memory. Parquet is streamed.") from error
+        raise InputError(f"{path} does not fit in memory. Parquet is streamed.") from error
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error, TokenError) as error:
         if "pickle" in str(error):
-            raise AnalysisError(
+            raise InputError(
                 f"{path} holds a pickled array, and loading one can run code. Save plain numbers "
                 "or text instead, for example with .astype(float) or .astype(str)."
             ) from error
-        raise AnalysisError(f"{path} is truncated or damaged: {error}.") from error
+        raise InputError(f"{path} is truncated or damaged: {error}.") from error
 
 
 def _array(values: Any, what: str) -> np.ndarray:
@@ -134,11 +134,11 @@ def _array(values: Any, what: str) -> np.ndarray:
             array = np.array(array.tolist())
     except ValueError as error:
         shapes = sorted({np.shape(part) for part in values if hasattr(part, "shape")})
-        raise AnalysisError(f"The {what} have mismatched lengths: {shapes or error}.") from error
+        raise InputError(f"The {what} have mismatched lengths: {shapes or error}.") from error
     except (TypeError, RuntimeError) as error:
-        raise AnalysisError(f"The {what} cannot be read as an array: {error}") from error
+        raise InputError(f"The {what} cannot be read as an array: {error}") from error
     if array.dtype.kind not in "biufUS":
-        raise AnalysisError(f"The {what} must be numbers or text with no gaps, not {array.dtype}.")
+        raise InputError(f"The {what} must be numbers or text with no gaps, not {array.dtype}.")
     return np.char.decode(array, "utf-8", "replace") if array.dtype.kind == "S" else array
 
 
@@ -153,13 +153,13 @@ def _numbers(array: np.ndarray, what: str) -> np.ndarray:
         return array.astype(np.float64)
     except ValueError as error:
         cell = str(error).partition(": ")[2].removeprefix("np.str_(").removesuffix(")")
-        raise AnalysisError(f"The {what} must be plain numbers, and {cell} is not.") from error
+        raise InputError(f"The {what} must be plain numbers, and {cell} is not.") from error
 
 
 def _check_axes(outputs: np.ndarray, labels: np.ndarray) -> None:
     shape = list(outputs.shape)
     if outputs.ndim not in (2, 3) or labels.ndim not in (1, 2) or not outputs.size:
-        raise AnalysisError(
+        raise InputError(
             f"Predictions have shape {shape} and labels {list(labels.shape)}. Expected "
             "[members, examples, classes] or [members, examples], with one label per example."
         )
@@ -168,7 +168,7 @@ def _check_axes(outputs: np.ndarray, labels: np.ndarray) -> None:
         if len(labels) in shape:
             hint = " The axes must be [members, examples, classes]: transpose"
             hint += ", or add a first axis for a single member." if outputs.ndim == 2 else "."
-        raise AnalysisError(
+        raise InputError(
             f"Predictions of shape {shape} have {shape[1]} examples, but there are "
             f"{len(labels)} labels.{hint}"
         )
@@ -183,7 +183,7 @@ def _infer_kind(outputs: np.ndarray, labels: np.ndarray) -> str:
     if outputs.dtype.kind == "U":
         distinct = np.unique(labels).astype(str).tolist()
         if len(distinct) > len(labels) / 2 and all(re.search(r"\d", each) for each in distinct):
-            raise AnalysisError(
+            raise InputError(
                 f"Labels such as {distinct[0]!r} are not plain numbers. Save them without units or "
                 "separators or, if they are classes, pass --kind votes."
             )
@@ -202,7 +202,7 @@ def _infer_kind(outputs: np.ndarray, labels: np.ndarray) -> str:
         return "values"
     if not binary and (labels.dtype.kind == "U" or len(np.unique(labels)) <= len(labels) / 5):
         return "votes"
-    raise AnalysisError(
+    raise InputError(
         "One column per member could be logits, votes or values. Say which with --kind."
     )
 
@@ -226,7 +226,7 @@ def _index_labels(labels: np.ndarray, classes: list[Any] | None) -> np.ndarray:
     if labels.dtype.kind == "U":
         remedy = "Name the columns in a CSV header or an array `classes`, or give indices from 0."
         remedy = f"The columns are {listing(classes)}." if classes else remedy
-        raise AnalysisError(f"The label {unknown[0]!r} names no column. {remedy}")
+        raise InputError(f"The label {unknown[0]!r} names no column. {remedy}")
     return _whole_numbers(labels, "labels")
 
 
@@ -236,9 +236,9 @@ def _key(name: Any) -> str:
 
 def _whole_numbers(array: np.ndarray, what: str) -> np.ndarray:
     if not (np.abs(array.astype(np.float64)) < 2**62).all():
-        raise AnalysisError(f"The {what} hold NaN or an infinite value.")
+        raise InputError(f"The {what} hold NaN or an infinite value.")
     if not _is_whole(array):
-        raise AnalysisError(
+        raise InputError(
             f"The {what} must be classes, but some are fractions. For regression, the "
             "predictions are `values` (--kind values)."
         )
@@ -247,14 +247,14 @@ def _whole_numbers(array: np.ndarray, what: str) -> np.ndarray:
 
 def _index_votes(votes: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, list]:
     if votes.ndim != 2:
-        raise AnalysisError(f"Votes must be [members, examples], not {list(votes.shape)}.")
+        raise InputError(f"Votes must be [members, examples], not {list(votes.shape)}.")
     if (votes.dtype.kind == "U") != (labels.dtype.kind == "U"):
-        raise AnalysisError("Votes and labels must both be text or both be numbers.")
+        raise InputError("Votes and labels must both be text or both be numbers.")
     if votes.dtype.kind != "U":
         votes, labels = _whole_numbers(votes, "votes"), _whole_numbers(labels, "labels")
         if (labels.min(), votes.min(), labels.max()) == (1, 0, votes.max() + 1):
-            raise AnalysisError("The labels start at 1 and the votes at 0. Subtract 1 from labels.")
+            raise InputError("The labels start at 1 and the votes at 0. Subtract 1 from labels.")
         if labels.min() < 0 <= votes.min():
-            raise AnalysisError(f"Label {labels.min()} is out of range: no vote is negative.")
+            raise InputError(f"Label {labels.min()} is out of range: no vote is negative.")
     names = np.union1d(votes, labels)
     return np.searchsorted(names, votes), np.searchsorted(names, labels), names.tolist()

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from analysis.errors import AnalysisError
+from analysis.io.errors import InputError
 from analysis.predictions import Predictions
 from analysis.sources.arrays import from_arrays, read_npy
 from analysis.sources.text_tables import TextTable, read_table
@@ -37,7 +37,7 @@ def read_member_files(
         # A wildcard such as *.csv often catches the labels too.
         paths = [path for path in paths if path.resolve() != labels.resolve()]
     if not paths:
-        raise AnalysisError("There are labels, but no file of predictions.")
+        raise InputError("There are labels, but no file of predictions.")
     tables = [_read(path) for path in paths]
     truth = _truth(labels, tables)
     if len(tables) == 1 and tables[0].values.ndim == 3:
@@ -53,12 +53,12 @@ def read_member_files(
     columns = [table.values.reshape(len(truth.values), -1) for table in tables]
     for table, values in zip(tables, columns, strict=True):
         if values.shape != columns[0].shape:
-            raise AnalysisError(
+            raise InputError(
                 f"{table.path} has {values.shape[1]} columns, but {paths[0]} has "
                 f"{columns[0].shape[1]}."
             )
         if (values.dtype.kind == "U") != (columns[0].dtype.kind == "U"):
-            raise AnalysisError(
+            raise InputError(
                 f"{table.path} starts with {values.item(0)!r} and {paths[0]} with "
                 f"{columns[0].item(0)!r}, but only one of them holds plain numbers throughout."
             )
@@ -88,19 +88,19 @@ def _truth(labels: Any, tables: list[TextTable]) -> TextTable:
     for table in tables:
         if table.labels is not None:
             return TextTable(table.path, table.labels)
-    raise AnalysisError("Name the file of true labels with --labels.")
+    raise InputError("Name the file of true labels with --labels.")
 
 
 def _read(path: Path, only_labels: bool = False) -> TextTable:
     if not path.is_file():
-        raise AnalysisError(f"There is no file {path}.")
+        raise InputError(f"There is no file {path}.")
     if path.suffix.lower() in (".npz", ".parquet"):
-        raise AnalysisError(f"{path} holds a whole ensemble with its labels, so give it alone.")
+        raise InputError(f"{path} holds a whole ensemble with its labels, so give it alone.")
     if path.suffix.lower() != ".npy":
         return read_table(path, only_labels)
     values = np.atleast_1d(read_npy(path))
     if not values.size:
-        raise AnalysisError(f"{path} holds an empty array.")
+        raise InputError(f"{path} holds an empty array.")
     return TextTable(path, values)
 
 
@@ -131,12 +131,12 @@ def _check_same_examples(tables: list[TextTable]) -> None:
     indexed = next((table for table in tables if table.ids is not None), truth)
     for table in tables:
         if len(table.values) != len(truth.values):
-            raise AnalysisError(
+            raise InputError(
                 f"{table.path} has {len(table.values)} rows, but {truth.path} has "
                 f"{len(truth.values)}. Each member's file needs one row per label."
             )
         if table.labels is not None and not _agree(table.labels.ravel(), truth.values.ravel()):
-            raise AnalysisError(
+            raise InputError(
                 f"The labels in {table.path} differ from those in {truth.path}. Sort both alike."
             )
     for table in tables:
@@ -146,7 +146,7 @@ def _check_same_examples(tables: list[TextTable]) -> None:
         if not (_counts_up(table.ids) or _counts_up(indexed.ids)) or set(table.ids) == set(
             indexed.ids
         ):
-            raise AnalysisError(
+            raise InputError(
                 f"The first columns of {table.path} and {indexed.path} list different examples, "
                 "or the same in another order. Sort the files alike."
             )

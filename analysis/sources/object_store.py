@@ -1,21 +1,16 @@
 """Run folders at a URI such as s3://bucket/run, read through PyArrow's file systems."""
 
-import re
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from analysis.errors import AnalysisError
+from analysis.io.errors import InputError
 from analysis.io.redaction import redact
 from analysis.predictions import SPLITS
 from analysis.sources.source import SIDE_FILES
 from analysis.sweep.stored import TRIAL_NAME, is_sweep
 
 _FILES = (*SIDE_FILES, *(f"predictions/{split}.parquet" for split in SPLITS))
-
-
-def is_uri(location: str) -> bool:
-    return re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", location) is not None
 
 
 def download_run(uri: str, scratch: Path) -> Path:
@@ -32,9 +27,9 @@ def download_run(uri: str, scratch: Path) -> Path:
                     _copy_run(store, trial.path, scratch / name / "trials" / trial.base_name)
     except (ArrowException, OSError, ValueError) as error:
         cause = " ".join(str(error).split())
-        raise AnalysisError(redact(f"Cannot read {uri}: {cause}")) from error
+        raise InputError(redact(f"Cannot read {uri}: {cause}")) from error
     if not present:
-        raise AnalysisError(redact(f"There is no run folder at {uri}."))
+        raise InputError(redact(f"There is no run folder at {uri}."))
     return scratch / name
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from analysis.errors import AnalysisError
+from analysis.io.errors import InputError
 from analysis.predictions import Predictions
 
 # Of the patterns seen once in one sample, at most 1/e occur exactly once in an independent one.
@@ -16,7 +16,7 @@ def check_overlap(fit: Predictions, main: Predictions) -> list[str]:
     singles = _seen_once(first), _seen_once(second)
     shared, fewest = len(np.intersect1d(*singles)), min(map(len, singles))
     if np.array_equal(first, second) or shared >= max(_TELLING_COUNT, _TELLING_SHARE * fewest):
-        raise AnalysisError(
+        raise InputError(
             "The validation examples are among those being analysed, so nothing learned from "
             "them could be certified. Give other examples, or none: then a fifth is set aside."
         )

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from analysis.errors import AnalysisError
+from analysis.io.errors import InputError
 from analysis.predictions import SPLITS, Predictions
 from analysis.repeats import Repeats
 from analysis.sources.arrays import INPUT_KINDS, from_arrays, from_mapping, read_npz
@@ -61,7 +61,7 @@ def open_source(
     source: Any, split: str, labels: Any = None, kind: str | None = None, validation: Any = None
 ) -> Source:
     if split not in SPLITS:
-        raise AnalysisError(f"--split is {split!r}, but must be one of {', '.join(SPLITS)}.")
+        raise InputError(f"--split is {split!r}, but must be one of {', '.join(SPLITS)}.")
     opened = _open(source, split, labels, kind)
     if opened.predictions.split == "test" and split != "test":
         # The user may declare examples less untouched than their file says, but never more.
@@ -69,7 +69,7 @@ def open_source(
     if validation is None:
         return opened
     if opened.predictions.split == "train":
-        raise AnalysisError("--validation needs held-out predictions to judge on, not train.")
+        raise InputError("--validation needs held-out predictions to judge on, not train.")
     fit = _open(validation, "validation", None, kind)
     _check_companion(fit.predictions, opened.predictions, "validation")
     notes = opened.notes + fit.notes + check_overlap(fit.predictions, opened.predictions)
@@ -85,7 +85,7 @@ def _open(source: Any, split: str, labels: Any, kind: str | None) -> Source:
     items = list(source) if isinstance(source, list | tuple) else [source]
     if not items or not all(isinstance(item, str | os.PathLike) for item in items):
         if labels is None:
-            raise AnalysisError("An array of predictions needs labels=... beside it.")
+            raise InputError("An array of predictions needs labels=... beside it.")
         labels = read_labels(labels, source) if isinstance(labels, Path) else labels
         return Source("predictions", from_arrays(source, labels, kind))
 
@@ -93,7 +93,7 @@ def _open(source: Any, split: str, labels: Any, kind: str | None) -> Source:
     first, suffix = paths[0], paths[0].suffix.lower()
     if len(paths) == 1 and (is_run_folder(first) or suffix in (".parquet", ".pq")):
         if labels is not None or kind is not None:
-            raise AnalysisError(f"{first} has its own labels and kind: drop --labels and --kind.")
+            raise InputError(f"{first} has its own labels and kind: drop --labels and --kind.")
         return (
             open_run(first, split)
             if first.is_dir()
@@ -105,7 +105,7 @@ def _open(source: Any, split: str, labels: Any, kind: str | None) -> Source:
     if len(paths) == 1 and first.is_dir():
         paths, name = files_in(first), first.resolve().name
         if not paths:
-            raise AnalysisError(f"{first} is no run folder, and holds no CSV or .npy files.")
+            raise InputError(f"{first} is no run folder, and holds no CSV or .npy files.")
     predictions, notes = read_member_files(paths, labels, kind)
     return Source(name, predictions, notes=notes)
 
@@ -113,7 +113,7 @@ def _open(source: Any, split: str, labels: Any, kind: str | None) -> Source:
 def _path(location: str | os.PathLike) -> Path:
     path = Path(os.path.expanduser(os.fsdecode(location)))
     if not os.path.exists(path):
-        raise AnalysisError(f"There is no file or folder {path}.")
+        raise InputError(f"There is no file or folder {path}.")
     return path
 
 
@@ -132,20 +132,20 @@ def open_run(folder: Path, split: str) -> Source:
     present = stored_splits(folder)
     if split not in present:
         remedy = f"Use --split {present[-1]}." if present else "Has it finished training?"
-        raise AnalysisError(f"This run has no {split} predictions. {remedy}")
+        raise InputError(f"This run has no {split} predictions. {remedy}")
     splits: dict[str, Predictions] = {}
     for name in present:
         if name in (split, "train") or split == "test":
             found = read_predictions(folder / "predictions" / f"{name}.parquet")
             if found.split != name:
-                raise AnalysisError(f"predictions/{name}.parquet holds the {found.split} split.")
+                raise InputError(f"predictions/{name}.parquet holds the {found.split} split.")
             splits[name] = found
     for name, other in splits.items():
         _check_companion(other, splits[split], name)
     notes: list[str] = []
     run = next(iter(_read_json(folder / "run.json", notes, lines=False)), {})
     if isinstance(run.get("format"), int) and run["format"] > RUN_FORMAT:
-        raise AnalysisError(
+        raise InputError(
             f"run.json has format {run['format']}, and this version reads up to {RUN_FORMAT}. "
             "Upgrade ensemblage."
         )
@@ -192,8 +192,8 @@ def _check_companion(other: Predictions, main: Predictions, split: str) -> None:
         return f"{each.size} members and {len(each.names)} {what}"
 
     if outline(other) != outline(main):
-        raise AnalysisError(
+        raise InputError(
             f"The {split} predictions have {outline(other)}, but the others {outline(main)}."
         )
     if other.members != main.members and sorted(other.members) == sorted(main.members):
-        raise AnalysisError(f"The {split} predictions list the members in another order.")
+        raise InputError(f"The {split} predictions list the members in another order.")

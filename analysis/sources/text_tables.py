@@ -12,7 +12,7 @@ from typing import Self
 
 import numpy as np
 
-from analysis.errors import AnalysisError
+from analysis.io.errors import InputError
 
 _INDEX_HEADERS = {"", "unnamed: 0", "id", "index", "idx", "row"}
 _LABEL_HEADERS = {"label", "labels", "true_label", "y_true", "truth"}
@@ -87,7 +87,7 @@ def _from_named_columns(
     index = [i for i, name in enumerate(header) if name.lower() in _INDEX_HEADERS]
     kept = [i for i in range(len(header)) if i not in index]
     if not kept:
-        raise AnalysisError(f"{path} has only the index column {header[0]!r}.")
+        raise InputError(f"{path} has only the index column {header[0]!r}.")
     # Of two, the first is the row number that pandas adds.
     ids = np.array([row[index[-1]].removesuffix(".0") for row in body]) if index else None
     truth, labels = [i for i in kept if header[i].lower() in _LABEL_HEADERS][:1], None
@@ -111,11 +111,11 @@ def _decode(path: Path) -> str:
     try:
         raw = path.read_bytes()
     except OSError as error:
-        raise AnalysisError(f"Cannot read {path}: {error.strerror}.") from error
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return raw.decode("utf-16", "replace")
     if b"\0" in raw:
-        raise AnalysisError(f"{path} is not a text file in UTF-8, or in UTF-16 with a BOM.")
+        raise InputError(f"{path} is not a text file in UTF-8, or in UTF-16 with a BOM.")
     try:
         return raw.decode("utf-8-sig")
     except UnicodeDecodeError:
@@ -127,7 +127,7 @@ def _separator(lines: list[str], path: Path) -> str:
     for separator in "\t;|,":
         if sum(separator in line for line in sample) > len(sample) / 2:
             if separator == "," and _is_one_column_with_decimal_commas(lines):
-                raise AnalysisError(
+                raise InputError(
                     f"{path}: {sample[-1]!r} could be two columns, or one number with a decimal "
                     "comma. Save the file with decimal points."
                 )
@@ -160,16 +160,16 @@ def _rows(path: Path) -> tuple[list[int], list[list[str]]]:
             if cells and not cells[0].startswith(("# ", "sep=", "```")):
                 numbered.append((reader.line_num, cells))
     except csv.Error as error:
-        raise AnalysisError(f"{path}, line {reader.line_num}: {error}.") from error
+        raise InputError(f"{path}, line {reader.line_num}: {error}.") from error
     if not numbered:
-        raise AnalysisError(f"{path} is empty.")
+        raise InputError(f"{path} is empty.")
     width = Counter(len(cells) for _, cells in numbered).most_common(1)[0][0]
     start = 0
     while _is_title(numbered[start : start + 50], width):
         start += 1
     for line, cells in numbered[start:]:
         if len(cells) != width:
-            raise AnalysisError(
+            raise InputError(
                 f"{path}, line {line}, has {len(cells)} values where the other lines have "
                 f"{width}. Is one missing, or the file truncated?"
             )
@@ -202,7 +202,7 @@ def _is_number(cell: str) -> bool:
 
 def _convert(rows: list[list[str]], lines: list[int], path: Path) -> np.ndarray:
     if not rows:
-        raise AnalysisError(f"{path} has a header but no rows.")
+        raise InputError(f"{path} has a header but no rows.")
     try:
         return np.array(rows, dtype=np.float64)
     except ValueError:
@@ -213,7 +213,7 @@ def _convert(rows: list[list[str]], lines: list[int], path: Path) -> np.ndarray:
         commas = [(line, cell) for line, cell in cells if _DECIMAL_COMMA.fullmatch(cell)]
         if any("." in cell for _, cell in cells) or all(_THOUSANDS.fullmatch(c) for _, c in commas):
             line, cell = next(each for each in cells if "," in each[1])
-            raise AnalysisError(
+            raise InputError(
                 f"{path}, line {line}: the comma in {cell!r} could mark decimals or thousands. "
                 "Save the file with decimal points and no thousands separators."
             )
@@ -225,7 +225,7 @@ def _convert(rows: list[list[str]], lines: list[int], path: Path) -> np.ndarray:
         all_words = len(rows[0]) > 1 and not any(map(_is_number, rows[0]))
         line, cell = (missing or (below if all_words else None) or words)[0]
         problem = "a missing value" if missing else "not a number"
-        raise AnalysisError(f"{path}, line {line}: {cell!r} is {problem}.")
+        raise InputError(f"{path}, line {line}: {cell!r} is {problem}.")
     if all(cell.lower() in ("true", "false") for _, cell in cells[1:]):
         known = [[cell.lower() == "true"] for _, cell in cells if cell.lower() in ("true", "false")]
         return np.array(known, dtype=np.float64)

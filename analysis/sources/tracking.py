@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from analysis.errors import AnalysisError
+from analysis.io.errors import InputError
 from analysis.io.redaction import redact
 from analysis.io.sqlite_uris import sqlite_file, sqlite_uri
 from analysis.predictor import ANALYSIS_FILE
@@ -30,7 +30,7 @@ class TrackedRun:
     def __init__(self, reference: str, tracking_uri: str | None = None) -> None:
         self.run_id = reference.removeprefix(SCHEME).strip("/")
         if not re.fullmatch(r"[\w-]+", self.run_id):
-            raise AnalysisError(f"{reference} should be runs:/ID, with nothing after the ID.")
+            raise InputError(f"{reference} should be runs:/ID, with nothing after the ID.")
         self.uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or DEFAULT_URI
         _require_store(self.uri)
         if (file := sqlite_file(self.uri)) is not None:
@@ -57,7 +57,7 @@ class TrackedRun:
                 self._fetch_trials(folder / "trials")
                 return folder
         if not (folder / "predictions").exists():
-            raise AnalysisError(f"MLflow run {self.run_id} has no predictions among its artifacts.")
+            raise InputError(f"MLflow run {self.run_id} has no predictions among its artifacts.")
         return folder
 
     def log(self, result: "Analysis") -> None:
@@ -116,7 +116,7 @@ class TrackedRun:
             if "NewConnectionError" in cause or "NameResolutionError" in cause:
                 cause = f"no server answers at {self.uri}."
             cause = redact(cause)[:300]
-            raise AnalysisError(f"Cannot {action} MLflow run {self.run_id}: {cause}") from error
+            raise InputError(f"Cannot {action} MLflow run {self.run_id}: {cause}") from error
         finally:
             logger.setLevel(level)
 
@@ -137,7 +137,7 @@ def _require_store(uri: str) -> None:
     else:
         return
     if not Path(location).exists():
-        raise AnalysisError(
+        raise InputError(
             f"There is no MLflow store at {redact(uri)}. Name yours with --tracking-uri or "
             "MLFLOW_TRACKING_URI."
         )

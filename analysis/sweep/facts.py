@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from analysis.errors import AnalysisError
 from analysis.intervals import over_seeds, paired
+from analysis.io.errors import InputError
 from analysis.sweep.measures import Measured, flat_figures, measure_run, member_scores
 from analysis.sweep.stored import (
     ALWAYS_STORED,
@@ -40,7 +40,7 @@ def gather(sweep: StoredSweep) -> Facts:
     }
     winner = best_point(losses, sweep.points)
     if winner is None:
-        raise AnalysisError(_why_no_winner(sweep))
+        raise InputError(_why_no_winner(sweep))
     sample = complete[winner][0]
     split = list(sample)[-1]
     _check_one_split(measured, sample)
@@ -168,7 +168,7 @@ def _check_one_split(
 
     for trial, run in measured.items():
         if sizes(run) != sizes(sample):
-            raise AnalysisError(
+            raise InputError(
                 f"The predictions of trial {trial.folder.name} are missing, or are not on the "
                 "same examples as the others'."
             )

@@ -4,8 +4,9 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from analysis.io.text import printable
 from analysis.sweep.stored import DIVERSITY, MEASURE, Settings
-from analysis.wording import loss_value, printable
+from analysis.wording import loss_value
 
 
 def shown_keys(keys: Sequence[str]) -> list[str]:

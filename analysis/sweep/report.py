@@ -2,13 +2,14 @@
 
 from collections import Counter
 
+from analysis.io.text import counted, printable
 from analysis.report.page import Section, render_page
 from analysis.sweep import plots, tables
 from analysis.sweep.facts import Facts, point_of
 from analysis.sweep.labels import outcome
 from analysis.sweep.stored import L2, SIZE
 from analysis.sweep.verdict import QUESTIONS
-from analysis.wording import LOSS_NAMES, counted, number, percent, printable
+from analysis.wording import LOSS_NAMES, number, percent
 
 _MOST_ROWS = 100
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow.parquet as pq
 
-from analysis.files import replacing, write_text
+from analysis.io.atomic import replacing, write_text
 from analysis.options import Options
 from analysis.pipeline import analyze_source
 from analysis.result import Analysis

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from analysis.errors import AnalysisError
+from analysis.io.errors import InputError
 
 FORMAT = 1
 SWEEP_FILE = "sweep.json"
@@ -67,7 +67,7 @@ def is_sweep(folder: Path) -> bool:
 
 def check_format(record: Mapping[str, Any], folder: Path) -> None:
     if record["sweep"]["format"] > FORMAT:
-        raise AnalysisError(f"{folder} was written by a newer Ensemblage. Upgrade to open it.")
+        raise InputError(f"{folder} was written by a newer Ensemblage. Upgrade to open it.")
 
 
 def read_sweep(folder: Path) -> StoredSweep:
@@ -84,10 +84,10 @@ def read_sweep(folder: Path) -> StoredSweep:
                 file = folder / "trials" / trial_name(point, seed) / "run.json"
                 if file.is_file():
                     trials.append(_trial(point, seed, file))
-    except AnalysisError:
+    except InputError:
         raise
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        raise AnalysisError(f"{file} is damaged.") from None
+        raise InputError(f"{file} is damaged.") from None
     return StoredSweep(name, status, keys, seeds, points, trials)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from analysis.io.text import counted
 from analysis.sweep.facts import Facts, point_of
 from analysis.sweep.labels import (
     cells,
@@ -19,7 +20,7 @@ from analysis.sweep.labels import (
 )
 from analysis.sweep.stored import ALWAYS_STORED
 from analysis.tables import Table
-from analysis.wording import LOSS_NAMES, counted, loss_value
+from analysis.wording import LOSS_NAMES, loss_value
 
 
 def ranking(facts: Facts, most: int, brief: bool = False) -> Table:

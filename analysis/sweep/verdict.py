@@ -2,10 +2,11 @@
 
 from collections import Counter
 
+from analysis.io.text import counted
 from analysis.sweep.facts import Facts, point_of
 from analysis.sweep.labels import describe, last_line, method, outcome, span
 from analysis.sweep.stored import SIZE
-from analysis.wording import LOSS_NAMES, counted, loss_value, number, percent
+from analysis.wording import LOSS_NAMES, loss_value, number, percent
 
 QUESTIONS = {
     "winner": "Which settings won?",

@@ -6,11 +6,11 @@ from typing import Any, Literal, Self
 import numpy as np
 import torch
 
+from analysis.io.errors import InputError
 from members.data.encoder import EncodedSplit, Encoder, digest_each
 from members.data.findings import Findings
 from members.data.limits import require_memory
 from members.data.settings import DataSettings
-from members.errors import InputError
 
 
 class ArraySplit(EncodedSplit):

@@ -13,13 +13,13 @@ from typing import Any
 
 import numpy as np
 
+from analysis.io.errors import InputError
 from members.data.delimited import read_delimited
 from members.data.findings import Findings
 from members.data.images import ImagePixels
 from members.data.part import Part
 from members.data.settings import DataSettings
 from members.data.table import Table, from_columns
-from members.errors import InputError
 
 WINE_URL = "https://archive.ics.uci.edu/static/public/186/wine+quality.zip"
 _WINE_FILE = "winequality-white.csv"

@@ -5,13 +5,14 @@ from typing import Literal, Self
 import numpy as np
 import pyarrow as pa
 
+from analysis.io.errors import InputError
+from analysis.io.text import listed, quoted
 from members.data import dates
 from members.data.encoder import Stored
-from members.data.findings import Findings, listed, quoted
+from members.data.findings import Findings
 from members.data.numbers import spelled
 from members.data.spelling import plain, respellings
 from members.data.table import Table
-from members.errors import InputError
 
 _LONG_TAIL = 2.0
 """The skewness from which a column is compressed."""

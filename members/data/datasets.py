@@ -6,13 +6,14 @@ from typing import Any, Literal, Self
 import numpy as np
 import torch
 
+from analysis.io.errors import InputError
+from analysis.io.text import listed
 from members.data.base import Inputs
 from members.data.encoder import EncodedSplit, Encoder
-from members.data.findings import Findings, listed
+from members.data.findings import Findings
 from members.data.part import Part
 from members.data.settings import DataSettings
 from members.data.table import from_columns
-from members.errors import InputError
 from members.randomness import CPU, preserved_globals, seed_globals
 
 _TARGET_KEYS = ("label", "labels", "target", "targets", "y")

@@ -11,14 +11,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from analysis.io.errors import InputError
+from analysis.io.text import counted, quoted
 from members.data import layout
 from members.data.decoding import read_text
-from members.data.findings import Findings, counted, quoted
+from members.data.findings import Findings
 from members.data.limits import require_columns
 from members.data.numbers import looks_numeric
 from members.data.settings import DataSettings
 from members.data.table import Table, column_names
-from members.errors import InputError
 
 _CELLS_PER_CHUNK = 500_000
 _TOTAL = re.compile(r"(grand )?totals?:?|sum(me)?:?", re.IGNORECASE)

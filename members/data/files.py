@@ -14,13 +14,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from analysis.io.errors import InputError
+from analysis.io.text import counted, listed
 from members.data.delimited import read_delimited
-from members.data.findings import Findings, counted, listed
+from members.data.findings import Findings
 from members.data.images import SUFFIXES, ImageBytes, ImageFiles, Images
 from members.data.limits import require_memory
 from members.data.settings import DataSettings
 from members.data.table import Table, from_columns, from_frame
-from members.errors import InputError
 
 _SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),

@@ -6,13 +6,13 @@ from typing import Literal, Self
 import numpy as np
 import torch
 
+from analysis.io.errors import InputError
 from members.data import augmentation
 from members.data.encoder import EncodedSplit, Encoder
 from members.data.findings import Findings
 from members.data.images import EncodedImages, Images, Shape, decode_cached, held_as
 from members.data.limits import machine_memory, require_memory
 from members.data.settings import DataSettings
-from members.errors import InputError
 
 _LARGEST_DEFAULT_SIDE = 224
 _SAMPLE = 2_000

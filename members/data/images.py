@@ -12,9 +12,9 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from analysis.io.errors import InputError
 from members.data import pixels
 from members.data.encoder import digest_each
-from members.errors import InputError
 
 SUFFIXES = frozenset(
     f".{suffix}"

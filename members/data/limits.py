@@ -4,7 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 
-from members.errors import InputError
+from analysis.io.errors import InputError
 
 MAX_CLASSES = 25_000
 MAX_CATEGORIES = 1_000

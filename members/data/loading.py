@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from analysis.io.errors import InputError
+from analysis.io.text import counted, listed
 from members.data import builtin
 from members.data.arrays import ArrayEncoder
 from members.data.base import SPLITS, Data, DataInfo
 from members.data.datasets import DatasetEncoder, DatasetSplit
 from members.data.encoder import EncodedSplit
-from members.data.findings import Findings, counted, listed
+from members.data.findings import Findings
 from members.data.image_encoder import ImageEncoder
 from members.data.images import Images
 from members.data.part import Part
@@ -22,7 +24,6 @@ from members.data.splitting import split_rows, thin_out
 from members.data.table import Table
 from members.data.table_encoder import TableEncoder
 from members.data.targets import Targets, read_targets
-from members.errors import InputError
 from members.seeds import derive_seed
 
 Choice = dict[str, tuple[str, np.ndarray]]

@@ -10,19 +10,20 @@ from typing import Any, Self
 import numpy as np
 from pydantic import ValidationError
 
+from analysis.io.errors import InputError
+from analysis.io.text import counted, listed, quoted
 from members import references
 from members.data import datasets, layout
 from members.data.arrays import ArrayEncoder, as_array
 from members.data.base import Split
 from members.data.files import LabelledImages, NamedArrays, open_path
-from members.data.findings import Findings, counted, listed, quoted
+from members.data.findings import Findings
 from members.data.image_encoder import ImageEncoder
 from members.data.images import ImageFiles, ImagePixels
 from members.data.settings import MEMORY, DataSettings
 from members.data.sources import as_inputs, input_array, open_place
 from members.data.table import Table, from_array, from_columns, is_frame
 from members.data.table_encoder import TableEncoder
-from members.errors import InputError
 
 FORMAT = 2
 AnyEncoder = TableEncoder | ArrayEncoder | ImageEncoder | datasets.DatasetEncoder

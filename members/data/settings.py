@@ -9,8 +9,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, StrictInt, StrictStr, field_validator, model_validator
 
+from analysis.io.errors import InputError
 from members import references
-from members.errors import InputError
 from members.settings import Section
 
 MEMORY = "<memory>"

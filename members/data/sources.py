@@ -8,17 +8,18 @@ from typing import Any
 
 import numpy as np
 
+from analysis.io.errors import InputError
+from analysis.io.text import listed, quoted
 from members import references
 from members.data import builtin, datasets
 from members.data.arrays import as_array
 from members.data.columns import category_codes
 from members.data.files import LabelledImages, NamedArrays, open_path, split_name
-from members.data.findings import Findings, listed, quoted
+from members.data.findings import Findings
 from members.data.images import ImagePixels
 from members.data.part import Part
 from members.data.settings import BUILT_IN, MEMORY, DataSettings
 from members.data.table import Table, from_array, from_columns, from_frame, is_frame
-from members.errors import InputError
 from members.randomness import CPU, preserved_globals, seed_globals
 
 _INPUT_NAMES = ("x", "inputs", "images", "features", "data", "arr_0")

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from members.errors import InputError
+from analysis.io.errors import InputError
 
 
 def mixed_order(strata: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -13,12 +13,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from analysis.io.errors import InputError
+from analysis.io.text import listed, quoted
 from members.data import numbers
 from members.data.cells import as_column, is_opaque
-from members.data.findings import listed, quoted
 from members.data.limits import require_columns
 from members.data.spelling import plain
-from members.errors import InputError
 
 BLANK_LABELS = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "?", "\\N")
 BLANKS = (

@@ -7,19 +7,20 @@ from typing import Any, Literal, Self
 import numpy as np
 import pyarrow as pa
 
+from analysis.io.errors import InputError
+from analysis.io.text import counted, listed, quoted
 from members.data import dates
 from members.data.arrays import ArraySplit
 from members.data.cells import is_opaque
 from members.data.columns import CategoryColumn, NumberColumn, category_codes
 from members.data.encoder import Encoder
-from members.data.findings import Findings, counted, listed, quoted
+from members.data.findings import Findings
 from members.data.limits import MAX_CATEGORIES, require_memory
 from members.data.numbers import have_units, readings
 from members.data.part import Part
 from members.data.settings import DataSettings
 from members.data.spelling import lookalikes
 from members.data.table import Table
-from members.errors import InputError
 
 Column = NumberColumn | CategoryColumn
 

@@ -9,14 +9,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from analysis.io.errors import InputError
+from analysis.io.text import listed, quoted
 from members.data.base import Task
-from members.data.findings import Findings, listed, quoted
+from members.data.findings import Findings
 from members.data.limits import MAX_CLASSES
 from members.data.numbers import spelled
 from members.data.part import Part
 from members.data.spelling import lookalikes, respellings
 from members.data.table import BLANK_LABELS, Table
-from members.errors import InputError
 
 _CLASS_COLUMN = re.compile(r"(?i)(^|[_ ])(labels?|class|category|digit)([_ ]?id)?$")
 _MANY_VALUES = 30

@@ -17,7 +17,7 @@ from ray._private import auto_init_hook
 from ray.train import RunConfig, ScalingConfig
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from members.errors import InputError
+from analysis.io.errors import InputError
 from orchestrator.cluster.remote_worker import Assignment, work
 from orchestrator.cluster.resources import (
     describe,

@@ -11,7 +11,7 @@ import ray
 import ray.train
 from ray import cloudpickle
 
-from members.errors import InputError
+from analysis.io.errors import InputError
 from orchestrator.cluster.shipping import Parcel
 from orchestrator.config import ClusterSettings
 from orchestrator.training.links import Address, Link

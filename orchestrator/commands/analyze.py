@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from analysis.errors import AnalysisError
+from analysis.io.errors import InputError
 
 
 def analyze(
@@ -62,7 +62,7 @@ def analyze(
 ) -> None:
     """Decompose, certify and explain an ensemble from its stored predictions."""
     if report is not None and report.exists() and report.suffix.lower() not in (".html", ".htm"):
-        raise AnalysisError(f"--report would overwrite {report}. Give it a name ending in .html.")
+        raise InputError(f"--report would overwrite {report}. Give it a name ending in .html.")
     options = {
         "labels": labels,
         "kind": kind,
@@ -104,7 +104,7 @@ def _analyze_ensemble(
     elif len(source) == 1 and split == "test":
         result = runs.analyze_run(source[0], **options)
     else:
-        raise AnalysisError("--save takes one run folder, and no --split.")
+        raise InputError("--save takes one run folder, and no --split.")
     if as_json:
         print(result.to_json())
         print_warnings(result)
@@ -120,4 +120,4 @@ def _parse_weights(text: str | None) -> list[float] | None:
     try:
         return None if text is None else [float(part) for part in text.split(",")]
     except ValueError:
-        raise AnalysisError(f"--weights is {text!r}, but should be numbers like 2,1,1.") from None
+        raise InputError(f"--weights is {text!r}, but should be numbers like 2,1,1.") from None

@@ -43,7 +43,7 @@ def predict(
     ] = True,
 ) -> None:
     """Apply a trained ensemble to new inputs."""
-    from members.data.findings import counted
+    from analysis.io.text import counted
     from orchestrator.prediction import fetching, writing
     from orchestrator.progress import ConsoleReporter
 

@@ -72,17 +72,17 @@ def status(
     address: Address = None,
 ) -> None:
     """Show how a submitted job stands. Exits as submit would if it failed or was stopped."""
+    from analysis.io.text import printable_lines
     from orchestrator.jobs.client import JobServer
-    from orchestrator.progress import printable
 
     server = JobServer(address)
     if job is not None:
         state = server.state(job)
-        print(printable(state.describe()))
+        print(printable_lines(state.describe()))
         raise typer.Exit(state.exit_status)
     for state in server.states():
         started = time.strftime("%Y-%m-%d %H:%M", time.localtime(state.started))
-        print(printable(f"{state.id}  {state.status:9}  {started}  {state.command}"))
+        print(printable_lines(f"{state.id}  {state.status:9}  {started}  {state.command}"))
 
 
 def logs(job: Job, address: Address = None) -> None:
@@ -94,17 +94,17 @@ def logs(job: Job, address: Address = None) -> None:
 
 def stop(job: Job, address: Address = None) -> None:
     """Stop a submitted job at a checkpoint, from which --resume goes on."""
+    from analysis.io.text import printable_lines
     from orchestrator.jobs.client import JobServer
-    from orchestrator.progress import printable
 
-    print(printable(JobServer(address).stop(job).describe()))
+    print(printable_lines(JobServer(address).stop(job).describe()))
 
 
 def _follow(server: "JobServer", job: str) -> NoReturn:
-    from orchestrator.progress import printable
+    from analysis.io.text import printable_lines
 
     def write(text: str) -> None:
-        print(printable(text.expandtabs()), end="", flush=True)
+        print(printable_lines(text.expandtabs()), end="", flush=True)
 
     try:
         state = server.follow(job, write)
@@ -112,5 +112,5 @@ def _follow(server: "JobServer", job: str) -> NoReturn:
         follow, stop = (server.command_for(verb, job) for verb in ("logs", "stop"))
         print(f"\nThe job goes on. To follow it: {follow}\nTo stop it: {stop}", file=sys.stderr)
         raise
-    print(printable(state.describe()), file=sys.stderr)
+    print(printable_lines(state.describe()), file=sys.stderr)
     raise typer.Exit(state.exit_status)

@@ -18,8 +18,8 @@ def sweep(
     verbose: Verbose = False,
 ) -> None:
     """Try sizes, diversity and L2 on Ray Tune, and say whether diversity helped."""
+    from analysis.io.text import printable_lines
     from orchestrator.config_files import parse_overrides, split_arguments
-    from orchestrator.progress import printable
     from orchestrator.sweep import api
     from orchestrator.train import prepare
 
@@ -36,5 +36,5 @@ def sweep(
     from orchestrator.sweep.summary import print_verdict
 
     print_verdict(result.analysis, without="training_data")
-    folder = printable(result.folder.partition("?")[0].rstrip("/"))
+    folder = printable_lines(result.folder.partition("?")[0].rstrip("/"))
     print(f"Winner: {folder}/best, from {folder}/best.yaml\nReport: {folder}/report.html")

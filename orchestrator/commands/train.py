@@ -35,8 +35,8 @@ def train(
     source, words = split_arguments(config, overrides or [])
     result = train(source, parse_overrides(words), out=out, resume=resume, verbose=verbose)
 
-    from orchestrator.progress import printable
+    from analysis.io.text import printable_lines
     from orchestrator.summary import print_analysis
 
     print_analysis(result.analysis, brief=True)
-    print(printable(f"Report: {result.folder.partition('?')[0].rstrip('/')}/report.html"))
+    print(printable_lines(f"Report: {result.folder.partition('?')[0].rstrip('/')}/report.html"))

@@ -17,8 +17,8 @@ def upload(
     ] = None,
 ) -> None:
     """Log a folder to MLflow, as after an outage. What is already there is not repeated."""
+    from analysis.io.text import printable_lines
     from orchestrator.config_files import load_config
-    from orchestrator.progress import printable
     from orchestrator.run_folder import open_folder
     from orchestrator.tracking.destination import find_destination
     from orchestrator.tracking.tracker import Follower, describe
@@ -31,4 +31,4 @@ def upload(
             raise ConfigError("This run has tracking.uri=none. Name a store with --tracking-uri.")
         destination = destination.continuing(folder.record())
         logged = Follower(folder, destination, verbose=False, again=True).finish()
-    print(printable(describe(destination, logged)))
+    print(printable_lines(describe(destination, logged)))

@@ -5,7 +5,7 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from members.errors import InputError
+from analysis.io.errors import InputError
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from typing import Any
 from ray.runtime_env import RuntimeEnv
 
 from analysis.io.redaction import redact
+from analysis.io.uris import is_uri
 from orchestrator.config import Config
 from orchestrator.config_files import (
     dump_config,
@@ -25,7 +26,6 @@ from orchestrator.jobs.bundle import ENTRYPOINT, write_bundle
 from orchestrator.jobs.client import STOP_SECONDS, JobServer
 from orchestrator.jobs.user_files import UserFiles
 from orchestrator.progress import Reporter
-from orchestrator.run_folder import is_uri
 from orchestrator.tracking.destination import find_destination
 
 

@@ -4,9 +4,9 @@ import os
 import shutil
 from pathlib import Path
 
+from analysis.io.errors import InputError
 from analysis.io.redaction import redact
 from analysis.predictor import ANALYSIS_FILE
-from members.errors import InputError
 
 INSIDE_MLFLOW_MODEL = "artifacts/run"
 """Where an MLflow model keeps model/ and analysis.json."""

@@ -6,8 +6,8 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from analysis.files import replacing
-from members.errors import InputError
+from analysis.io.atomic import replacing
+from analysis.io.errors import InputError
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from analysis.io.atomic import atomic_write
 from analysis.sweep.stored import check_format
 from members import references
 from orchestrator.cluster.resources import live_nodes, this_machine
@@ -18,7 +19,7 @@ from orchestrator.errors import ConfigError, RunError
 from orchestrator.interrupts import Interrupts
 from orchestrator.machine import version_of
 from orchestrator.progress import ConsoleReporter, Reporter
-from orchestrator.run_folder import RunFolder, open_folder, write_whole
+from orchestrator.run_folder import RunFolder, open_folder
 from orchestrator.sweep.agenda import Agenda
 from orchestrator.sweep.board import Board
 from orchestrator.sweep.ledger import Ledger
@@ -132,7 +133,7 @@ def _check_continues(folder: RunFolder, config: Config, data: "Data") -> None:
 
 def _begin(ledger: Ledger, config: Config, data: "Data") -> None:
     folder, record = ledger.folder, ledger.folder.record()
-    write_whole(folder.path / "config.yaml", dump_config(config).encode())
+    atomic_write(folder.path / "config.yaml", dump_config(config).encode())
     ledger.save(
         id=record.get("id", uuid.uuid4().hex),
         name=record.get("name", folder.location.partition("?")[0].rstrip("/").rpartition("/")[2]),

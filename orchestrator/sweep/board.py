@@ -11,9 +11,9 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from analysis.io.text import counted, printable_lines
 from analysis.sweep.labels import cells, describe, last_line, short_names, shown_keys
-from analysis.wording import counted, number
-from orchestrator.progress import printable
+from analysis.wording import number
 from orchestrator.sweep.ledger import ENDED, Ledger, Trial
 from orchestrator.sweep.placement import Shape
 
@@ -42,10 +42,12 @@ class Board:
             yield
 
     def note(self, text: str) -> None:
-        self._console.print(Text(printable(text)), soft_wrap=True)
+        self._console.print(Text(printable_lines(text)), soft_wrap=True)
 
     def warn(self, text: str) -> None:
-        self._console.print(Text.assemble(("Warning: ", "yellow"), printable(text)), soft_wrap=True)
+        self._console.print(
+            Text.assemble(("Warning: ", "yellow"), printable_lines(text)), soft_wrap=True
+        )
 
     def announce(self, shape: Shape, slots: int) -> None:
         if self._announced != (shape, slots):

@@ -2,6 +2,7 @@
 
 import shutil
 
+from analysis.io.atomic import atomic_write
 from analysis.options import Options
 from analysis.runs import analyze_run
 from analysis.sweep.facts import point_of, trial_row
@@ -10,7 +11,6 @@ from analysis.sweep.result import SweepAnalysis, analyze_sweep, write_table
 from analysis.sweep.stored import read_sweep
 from orchestrator.config_files import dump_config
 from orchestrator.errors import RunError
-from orchestrator.run_folder import write_whole
 from orchestrator.sweep.ledger import Ledger
 from orchestrator.sweep.space import anchored
 
@@ -29,7 +29,7 @@ def conclude(ledger: Ledger) -> SweepAnalysis:
     analysis.save(path)
     best = next(trial for trial in ledger if trial.name == analysis.best_trial)
     config = dump_config(anchored(ledger.space.config_at(best.settings, best.seed))).encode()
-    write_whole(path / "best.yaml", config)
+    atomic_write(path / "best.yaml", config)
 
     partial = path / ".best.partial"
     shutil.rmtree(partial, ignore_errors=True)

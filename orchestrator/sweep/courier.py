@@ -10,8 +10,9 @@ from typing import Any, cast
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from analysis.io.atomic import atomic_write
 from orchestrator.errors import RunError
-from orchestrator.run_folder import RunFolder, in_copying_order, write_whole
+from orchestrator.run_folder import RunFolder, in_copying_order
 
 
 @contextmanager
@@ -36,14 +37,14 @@ class Courier:
 
     def pull(self, folder: Path) -> None:
         for name in self._at_home(_stamps, self._home):
-            write_whole(folder / name, self._at_home(_read, self._home / name))
+            atomic_write(folder / name, self._at_home(_read, self._home / name))
         self._sent = _stamps(folder)
 
     def push(self, folder: Path) -> None:
         stamps = _stamps(folder)
         for name in in_copying_order(stamps):
             if self._sent.get(name) != stamps[name]:
-                self._at_home(write_whole, self._home / name, (folder / name).read_bytes())
+                self._at_home(atomic_write, self._home / name, (folder / name).read_bytes())
         if gone := [self._home / name for name in self._sent.keys() - stamps.keys()]:
             self._at_home(_remove, gone)
         self._sent = stamps

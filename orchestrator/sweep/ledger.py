@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from analysis.io.atomic import atomic_write
 from analysis.sweep.labels import describe
 from analysis.sweep.stored import FORMAT, Settings, best_point, trial_name
 from orchestrator.config import Config
 from orchestrator.config_files import dump_config
-from orchestrator.run_folder import RunFolder, write_whole
+from orchestrator.run_folder import RunFolder
 from orchestrator.sweep.space import Space
 
 ENDED = ("finished", "stopped", "failed")
@@ -37,7 +38,7 @@ class Trial:
 
     def open(self, config: Config, fingerprint: str, keys: list[str]) -> None:
         """Starts the run folder, so that even a trial that dies at once is on record."""
-        write_whole(self.folder.path / "config.yaml", dump_config(config).encode())
+        atomic_write(self.folder.path / "config.yaml", dump_config(config).encode())
         self.folder.update(
             id=self.folder.record().get("id", uuid.uuid4().hex),
             name=f"{self.name} {describe(self.settings, keys)}"[:250],

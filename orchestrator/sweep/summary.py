@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.text import Text
 
+from analysis.io.text import counted
 from analysis.sweep.labels import cells, short_names, shown_keys
 from analysis.sweep.stored import DIVERSITY, trial_name
 from analysis.tables import Table
-from analysis.wording import counted
 from orchestrator.summary import print_table, print_warnings
 
 if TYPE_CHECKING:

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from analysis.io.errors import InputError
 from analysis.sweep.labels import describe
 from analysis.sweep.stored import DIVERSITY, L2, MEASURE, SIZE
 from members.building import default_model
 from members.data.base import Data
 from members.data.loading import load_data
-from members.errors import InputError
 from orchestrator.config import Config
 from orchestrator.errors import ConfigError
 from orchestrator.sweep.space import Space, anchored, model_sections

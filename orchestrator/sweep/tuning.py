@@ -14,7 +14,7 @@ import ray
 from ray import tune
 from ray.tune.search import Searcher
 
-from members.errors import InputError
+from analysis.io.errors import InputError
 from orchestrator.cluster.resources import live_nodes
 from orchestrator.cluster.session import environment
 from orchestrator.cluster.shipping import Parcel, ship

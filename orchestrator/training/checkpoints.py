@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from analysis.io.atomic import atomic_write
 from orchestrator.errors import ConfigError
-from orchestrator.run_folder import write_whole
 from orchestrator.training.history import Standing
 
 FORMAT = 1
@@ -27,11 +27,11 @@ def save_checkpoint(root: Path, standing: Standing, members: Iterable[bytes], ke
     try:
         hashes = []
         for index, packed in enumerate(members):
-            write_whole(_member_file(partial, index), packed)
+            atomic_write(_member_file(partial, index), packed)
             hashes.append(hashlib.sha256(packed).hexdigest())
         content = {"members": hashes, "standing": dataclasses.asdict(standing)}
         manifest = {"format": FORMAT, "sha256": _digest(content), **content}
-        write_whole(partial / MANIFEST, json.dumps(manifest).encode())
+        atomic_write(partial / MANIFEST, json.dumps(manifest).encode())
         final = root / f"step-{standing.step:09d}"
         shutil.rmtree(final, ignore_errors=True)
         _sync(partial)

@@ -7,11 +7,11 @@ from typing import TypeVar
 import numpy as np
 import torch
 
+from analysis.io.errors import InputError
 from members import references
 from members.building import Workshop, default_model, find_factory
 from members.checks import MemoryBudget, check_module, check_restores
 from members.data.base import Data, Split
-from members.errors import InputError
 from members.objective import Objective
 from members.probing import settle
 from members.randomness import CPU, preserved_globals

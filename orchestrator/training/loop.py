@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from analysis.io.atomic import atomic_write
 from analysis.storage import PredictionWriter
 from members.data.base import SPLITS, Data
 from members.ensemble import describe_model, in_own_units, weights_file
@@ -13,7 +14,7 @@ from orchestrator.config import Config
 from orchestrator.errors import DivergedError, RunError
 from orchestrator.interrupts import Interrupts
 from orchestrator.progress import Reporter
-from orchestrator.run_folder import RunFolder, write_whole
+from orchestrator.run_folder import RunFolder
 from orchestrator.training.checkpoints import load_checkpoint, save_checkpoint
 from orchestrator.training.crew import Crew
 from orchestrator.training.history import Standing, Tally
@@ -93,7 +94,7 @@ class Loop:
             self._crew.call("return_to_best")
         norms = []
         for index, (packed, norm) in enumerate(self._crew.each_member("export")):
-            write_whole(weights_file(model, index), packed)
+            atomic_write(weights_file(model, index), packed)
             norms.append(norm)
         describe_model(model, job.specs, data.info, data.preprocessor)
         (self._folder.path / "predictions").mkdir(exist_ok=True)

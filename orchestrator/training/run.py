@@ -9,7 +9,8 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from analysis.errors import AnalysisError
+from analysis.io.atomic import atomic_write
+from analysis.io.errors import InputError
 from members.data.base import Data
 from orchestrator.cluster.resources import check_this_machine
 from orchestrator.cluster.session import ray_session
@@ -19,7 +20,7 @@ from orchestrator.errors import RunError, WorkerLostError
 from orchestrator.interrupts import Interrupts
 from orchestrator.machine import version_of
 from orchestrator.progress import Reporter
-from orchestrator.run_folder import RunFolder, write_whole
+from orchestrator.run_folder import RunFolder
 from orchestrator.training.crew import Crew, local_crew, local_device
 from orchestrator.training.job import plan_job
 from orchestrator.training.loop import Loop
@@ -63,7 +64,7 @@ class Run:
         else:
             local_device(self.config.cluster)
         with self._explaining_full_disk():
-            write_whole(file, dump_config(self.config).encode())
+            atomic_write(file, dump_config(self.config).encode())
             folder.update(
                 id=record.get("id", uuid.uuid4().hex),
                 name=record.get(
@@ -163,7 +164,7 @@ class Run:
     def _explaining_full_disk(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, AnalysisError) as error:
+        except (OSError, InputError) as error:
             cause = error if isinstance(error, OSError) else error.__cause__
             if getattr(cause, "errno", None) not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise

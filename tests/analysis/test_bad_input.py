@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from analysis import analyze
-from analysis.errors import AnalysisError
+from analysis.io.errors import InputError
 from tests.analysis.synthetic import classifiers, regressors, run_folder, store
 
 PROBS, LABELS = classifiers(2, 30)
@@ -14,7 +14,7 @@ VALUES, TRUTH = regressors(2, 30)
 
 
 def refusal(*source, **options):
-    with pytest.raises(AnalysisError) as caught:
+    with pytest.raises(InputError) as caught:
         analyze(*source, **options)
     assert "\n" not in str(caught.value)
     return str(caught.value)

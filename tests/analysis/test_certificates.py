@@ -5,7 +5,7 @@ import pytest
 
 from analysis import analyze
 from analysis.bounds.direct import clopper_pearson
-from analysis.errors import AnalysisError
+from analysis.io.errors import InputError
 from tests.analysis.synthetic import classifiers, regressors, run_folder, store
 
 
@@ -95,7 +95,7 @@ def test_squared_loss_is_certified_only_with_a_range_from_the_user():
     lead = analyze(values, labels=truth, target_range=(0, 10)).lead_certificate
     assert lead["observed"] == pytest.approx(np.mean((values.clip(0, 10).mean(0) - truth) ** 2))
     assert lead["observed"] < lead["bound"]
-    with pytest.raises(AnalysisError, match="outside --range"):
+    with pytest.raises(InputError, match="outside --range"):
         analyze(values, labels=truth, target_range=(0, 5))
 
 
@@ -123,7 +123,7 @@ def test_a_validation_set_leaves_every_test_example_to_certify(ensemble):
 @pytest.mark.parametrize("part", [slice(None), slice(None, None, -1), slice(100, 140)])
 def test_a_validation_set_taken_from_the_test_set_is_refused(ensemble, part):
     probs, labels = ensemble
-    with pytest.raises(AnalysisError, match="among those being analysed"):
+    with pytest.raises(InputError, match="among those being analysed"):
         analyze(probs, labels=labels, validation={"probs": probs[:, part], "labels": labels[part]})
 
 

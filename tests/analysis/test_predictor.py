@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from analysis.errors import AnalysisError
+from analysis.io.errors import InputError
 from analysis.predictor import Predictor, load_predictor
 from analysis.runs import analyze_run
 from tests.analysis.synthetic import run_folder
@@ -32,10 +32,10 @@ def test_tiny_probabilities_do_not_underflow():
 
 
 def test_a_run_keeps_the_predictors_that_were_certified(tmp_path):
-    with pytest.raises(AnalysisError, match="--save"):
+    with pytest.raises(InputError, match="--save"):
         load_predictor(run_folder(tmp_path))
     result = analyze_run(tmp_path, report=False)
     for each in result.certificate_details:
         assert load_predictor(tmp_path, each["predictor"]) == result.predictor(each["predictor"])
-    with pytest.raises(AnalysisError, match="It has: uniform, vote"):
+    with pytest.raises(InputError, match="It has: uniform, vote"):
         load_predictor(tmp_path, "best")

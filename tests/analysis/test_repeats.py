@@ -7,7 +7,7 @@ import pytest
 
 from analysis import analyze
 from analysis.bounds.direct import betting_bound, clopper_pearson
-from analysis.errors import AnalysisError
+from analysis.io.errors import InputError
 from analysis.storage import read_predictions
 from analysis.tables import every_table
 from tests.analysis.synthetic import classifiers, regressors, store
@@ -107,7 +107,7 @@ def test_input_ids_follow_their_rows_across_row_groups(tmp_path, monkeypatch):
     path = store(tmp_path / "test.parquet", PROBS, LABELS, input_ids=np.arange(600))
     assert read_predictions(path).input_ids.tolist() == [*range(600)]
     for count in (599, 601):
-        with pytest.raises(AnalysisError, match="input_ids"):
+        with pytest.raises(InputError, match="input_ids"):
             store(path, PROBS, LABELS, input_ids=np.arange(count))
 
 

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from analysis import analyze, storage
-from analysis.errors import AnalysisError
+from analysis.io.errors import InputError
 from analysis.predictor import load_predictor
 from analysis.storage import PredictionWriter, read_predictions
 from tests.analysis.synthetic import classifiers, regressors, store
@@ -47,7 +47,7 @@ def test_batches_come_back_exactly_across_row_groups(tmp_path, monkeypatch, kind
 def test_a_failed_write_keeps_the_old_file(tmp_path):
     probs, labels = classifiers()
     path = store(tmp_path / "p.parquet", probs, labels)
-    with pytest.raises(AnalysisError, match="expected outputs"):
+    with pytest.raises(InputError, match="expected outputs"):
         store(path, probs[:, 1:], labels)
     assert list(tmp_path.iterdir()) == [path] and read_predictions(path).examples == 300
 
@@ -62,5 +62,5 @@ def test_newer_foreign_and_damaged_files_are_refused(tmp_path, monkeypatch):
         patch.setattr(storage, "FORMAT", 2)
         store(tmp_path / "newer.parquet", *classifiers())
     for name, cause in (("damaged", "is truncated, d"), ("foreign", "metadata"), ("newer", "Upgr")):
-        with pytest.raises(AnalysisError, match=cause):
+        with pytest.raises(InputError, match=cause):
             analyze(tmp_path / f"{name}.parquet")

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from analysis import analyze
-from analysis.errors import AnalysisError
+from analysis.io.errors import InputError
 from tests.analysis.synthetic import run_folder
 
 
@@ -48,6 +48,6 @@ def test_runs_that_cannot_be_analysed(store, tmp_path):
         ("runs:/0123/model", uri, "nothing after the ID"),
         ("runs:/0123", f"sqlite:///{tmp_path / 'absent.db'}", "no MLflow store"),
     ):
-        with pytest.raises(AnalysisError, match=cause):
+        with pytest.raises(InputError, match=cause):
             analyze(source, tracking_uri=store_uri)
     assert list(tmp_path.iterdir()) == []

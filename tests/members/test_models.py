@@ -2,10 +2,10 @@ import pytest
 import torch
 from torch import nn
 
+from analysis.io.errors import InputError
 from members.building import build_model, find_factory
 from members.calling import run_module
 from members.data.base import DataInfo
-from members.errors import InputError
 from members.models import BUILT_IN
 from members.weights import pack, read_starting_weights, start_from
 

@@ -14,9 +14,9 @@ import requests
 import torch
 
 import ensemblage
+from analysis.io.errors import InputError
 from analysis.runs import analyze_run
 from analysis.storage import read_predictions
-from members.errors import InputError
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(60, 3)), np.arange(60) % 2

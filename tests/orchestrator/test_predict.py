@@ -10,10 +10,10 @@ from PIL import Image
 from typer.testing import CliRunner
 
 import ensemblage
+from analysis.io.errors import InputError
 from analysis.predictor import Predictor
 from analysis.runs import analyze_run
 from analysis.storage import read_predictions
-from members.errors import InputError
 from orchestrator.cli import app
 
 LABELS = ["=1+1", "-5", "@home"]

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import ensemblage
-from members.errors import InputError
+from analysis.io.errors import InputError
 from orchestrator.errors import RunError
 
 X = np.random.default_rng(0).normal(size=(120, 4)).astype(np.float32)

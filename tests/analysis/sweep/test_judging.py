@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from analysis import analyze
-from analysis.errors import AnalysisError
+from analysis.io.errors import InputError
 from analysis.storage import PredictionWriter, read_predictions
 from orchestrator.cli import app
 
@@ -156,17 +156,17 @@ def test_a_uri_gives_the_same_verdict(stored_sweep):
 
 def test_a_sweep_that_cannot_be_read_is_refused_with_the_cause(stored_sweep):
     folder = stored_sweep([point(0.0, 1, 1), point(0.5, 0.8, 0.8)], seeds=1)
-    with pytest.raises(AnalysisError, match="takes no --split"):
+    with pytest.raises(InputError, match="takes no --split"):
         analyze(folder, "validation")
     (folder / "trials/p000-s0/predictions/test.parquet").unlink()
-    with pytest.raises(AnalysisError, match="p000-s0 are missing"):
+    with pytest.raises(InputError, match="p000-s0 are missing"):
         analyze(folder)
     (folder / "trials/p000-s0/run.json").write_text("{")
-    with pytest.raises(AnalysisError, match=r"p000-s0.run\.json is damaged"):
+    with pytest.raises(InputError, match=r"p000-s0.run\.json is damaged"):
         analyze(folder)
     shutil.rmtree(folder / "trials")
-    with pytest.raises(AnalysisError, match="No point of this sweep has finished"):
+    with pytest.raises(InputError, match="No point of this sweep has finished"):
         analyze(folder)
     (folder / "run.json").write_text(json.dumps({"sweep": {"format": 2}}))
-    with pytest.raises(AnalysisError, match="newer Ensemblage"):
+    with pytest.raises(InputError, match="newer Ensemblage"):
         analyze(folder)

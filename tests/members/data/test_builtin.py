@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 import torchvision
 
+from analysis.io.errors import InputError
 from members.data import builtin
-from members.errors import InputError
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (20, 3, 32, 32), dtype=np.uint8)
 LABELS = np.arange(20, dtype=np.uint8) % 10

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 import members
-from members.errors import InputError
+from analysis.io.errors import InputError
 
 X = torch.arange(120.0).reshape(40, 3)
 TOKENS = torch.arange(80).reshape(40, 2)

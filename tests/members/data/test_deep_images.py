@@ -9,9 +9,9 @@ import pytest
 import torch
 from PIL import Image
 
+from analysis.io.errors import InputError
 from members.data import augmentation, image_encoder
 from members.data.preprocessing import Preprocessor
-from members.errors import InputError
 
 WHOLE = {"validation": 0, "test": 0}
 LABELS = np.arange(12) // 6

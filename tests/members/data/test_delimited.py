@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from members.errors import InputError
+from analysis.io.errors import InputError
 
 
 def saved(frame, **options):

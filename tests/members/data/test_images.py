@@ -9,8 +9,8 @@ import pytest
 import torch
 from PIL import Image
 
+from analysis.io.errors import InputError
 from members.data import augmentation, image_encoder
-from members.errors import InputError
 
 WHOLE = {"validation": 0, "test": 0}
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from analysis.io.errors import InputError
 from members.data.preprocessing import Preprocessor
-from members.errors import InputError
 
 WHOLE = {"validation": 0, "test": 0}
 

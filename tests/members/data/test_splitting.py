@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from members.errors import InputError
+from analysis.io.errors import InputError
 
 
 @pytest.fixture

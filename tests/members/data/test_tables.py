@@ -5,8 +5,8 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
+from analysis.io.errors import InputError
 from members.data import limits
-from members.errors import InputError
 
 
 def kinds(data):

@@ -123,17 +123,17 @@ def test_a_two_worker_trial_stopped_by_asha_frees_all_it_held(ray_cluster, tmp_p
 def test_a_trial_on_another_node_keeps_its_home_folder_up_to_date(ray_cluster, tmp_path):
     import ray
 
-    from orchestrator.run_folder import write_whole
+    from analysis.io.atomic import atomic_write
     from orchestrator.sweep.courier import Courier
 
     home, away = tmp_path / "home", tmp_path / "away"
-    write_whole(home / "run.json", b"running")
-    write_whole(home / "checkpoints/step-1/manifest.json", b"old")
+    atomic_write(home / "run.json", b"running")
+    atomic_write(home / "checkpoints/step-1/manifest.json", b"old")
     courier = Courier(home, ray.get_runtime_context().get_node_id(), timeout=120)
 
     courier.pull(away)
     (away / "checkpoints/step-1").rename(away / "checkpoints/step-2")
-    write_whole(away / "run.json", b"finished")
+    atomic_write(away / "run.json", b"finished")
     courier.push(away)
 
     found = {str(f.relative_to(home)): f.read_bytes() for f in home.rglob("*") if f.is_file()}

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch import nn
 
+from analysis.io.errors import InputError
 from members.data.loading import load_data
-from members.errors import InputError
 from orchestrator.config_files import load_config
 from orchestrator.progress import Reporter
 from orchestrator.run_folder import open_folder

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from members.errors import InputError
+from analysis.io.errors import InputError
 from orchestrator.config import TrainSettings
 from orchestrator.errors import ConfigError, DivergedError
 from orchestrator.training.schedule import Schedule

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from analysis.errors import AnalysisError
+from analysis.io.errors import InputError
 
 
 def partial_path(path: Path) -> Path:
@@ -21,17 +21,23 @@ def replacing(path: Path) -> Iterator[Path]:
     partial = partial_path(path)
     try:
         yield partial
+        with partial.open("rb") as written:  # So that a power cut cannot leave it empty.
+            os.fsync(written.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 
 
+def atomic_write(path: Path, content: bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(content)
+
+
 def write_text(path: str | os.PathLike[str], text: str) -> Path:
     path = Path(path)
     try:
-        with replacing(path) as partial:
-            partial.write_text(text, encoding="utf-8", errors="replace")
+        atomic_write(path, text.encode(errors="replace"))
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise AnalysisError(f"Cannot write {path}: {cause}.") from error
+        raise InputError(f"Cannot write {path}: {cause}.") from error
     return path

@@ -1,2 +1,0 @@
-class InputError(ValueError):
-    """The user's data or model is wrong; the message names the cause and the remedy."""
