@@ -16,8 +16,8 @@ from torchvision.transforms import v2
 from turns import Figures, in_turns, options, train
 
 from members.data.loading import load_data
-from members.models import BUILT_IN
-from orchestrator.config_files import load_config
+from members.models.builtin import BUILT_IN
+from orchestrator.config.files import load_config
 
 # TorchEnsemble's modes, and the processes that each may use.
 MODES = {"fusion": {}, "voting": {}, "voting, n_jobs=2": {"n_jobs": 2}}

@@ -17,14 +17,14 @@ import psutil
 from turns import Figures, in_turns, options, paired_ratio, time_in_turns
 
 from members.data.loading import load_data
-from orchestrator.config_files import load_config
+from orchestrator.cluster.connections import Address
+from orchestrator.cluster.parameter_server import ParameterServer
+from orchestrator.config.files import load_config
 from orchestrator.progress import Reporter
-from orchestrator.run_folder import open_folder
-from orchestrator.tracking.destination import find_destination
+from orchestrator.run import Run
+from orchestrator.storage.run_folder import open_folder
+from orchestrator.tracking.target import find_destination
 from orchestrator.tracking.tracker import tracking
-from orchestrator.training.links import Address
-from orchestrator.training.parameter_server import ParameterServer
-from orchestrator.training.run import Run
 
 BATCH, STEPS, STEPS_PER_EPOCH = 128, 2000, 12
 INDEPENDENT, SINGLE = "2 workers, diversity 0", "1 worker"

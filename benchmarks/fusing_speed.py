@@ -10,11 +10,11 @@ from torch import nn
 from turns import options, paired_ratio, time_in_turns
 
 from members.data.loading import load_data
-from orchestrator.config_files import load_config
-from orchestrator.training.crew import torch_settings
+from orchestrator.config.files import load_config
 from orchestrator.training.exchange import LocalExchange
-from orchestrator.training.job import plan_job
+from orchestrator.training.spec import plan_job
 from orchestrator.training.worker import Worker
+from orchestrator.training.worker_group import torch_settings
 
 WAYS = {
     "plain": {"ensemble.fuse": False},

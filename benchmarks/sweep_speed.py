@@ -21,12 +21,12 @@ from typing import Any
 import psutil
 
 from members.data.loading import load_data
-from orchestrator.config_files import load_config
+from orchestrator.config.files import load_config
 from orchestrator.machine import available_cpus
 from orchestrator.progress import Reporter
-from orchestrator.run_folder import open_folder
+from orchestrator.run import Run
+from orchestrator.storage.run_folder import open_folder
 from orchestrator.sweep.space import Space
-from orchestrator.training.run import Run
 
 CONFIG = "sweep_wine"
 

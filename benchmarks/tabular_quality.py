@@ -17,7 +17,7 @@ from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostin
 import ensemblage
 from members.data.loading import load_data
 from members.data.settings import DataSettings
-from orchestrator.config_files import parse_overrides
+from orchestrator.config.files import parse_overrides
 
 TARGETS: dict[str, str | int] = {
     "adult-test.csv": -1,

@@ -15,7 +15,7 @@ def main() -> None:
         # A label that the terminal's encoding lacks must not cost a finished run its table.
         sys.stdout.reconfigure(errors="backslashreplace")
     atexit.register(gc.freeze)  # Collecting torch's objects at exit would take seconds.
-    from orchestrator.cli import app
+    from orchestrator.cli.app import app
 
     app(prog_name="ensemblage")
 

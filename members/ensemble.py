@@ -18,13 +18,13 @@ from torch import nn
 from analysis.io.atomic import atomic_write
 from analysis.io.errors import InputError
 from members import references
-from members.building import Workshop, find_factory, torchvision_names, unsaved_tensors
-from members.calling import run_module
 from members.data.base import DataInfo, Inputs
 from members.data.preprocessing import Preprocessor
+from members.models.building import Workshop, find_factory, torchvision_names, unsaved_tensors
+from members.models.calling import run_module
+from members.models.weights import unpack
 from members.objective import Objective
 from members.specs import MemberSpec, Recipe
-from members.weights import unpack
 
 FORMAT = 1
 

@@ -17,12 +17,12 @@ import torch
 
 from analysis.io.errors import InputError
 from analysis.predictor import ANALYSIS_FILE, Combined, Predictor, load_predictor
-from members.building import move
 from members.data.base import Split
 from members.data.preprocessing import Prepared
 from members.ensemble import TrainedEnsemble
-from orchestrator.prediction.columns import answer_columns
-from orchestrator.prediction.fetching import download_run, find_run, is_remote
+from members.models.building import move
+from orchestrator.storage.fetching import download_run, find_run, is_remote
+from orchestrator.storage.prediction_table import answer_columns
 
 Source = str | os.PathLike[str]
 Models = Iterable[Callable[..., Any]]

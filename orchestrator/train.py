@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 from members import references
 from members.data.settings import MEMORY
-from orchestrator.config import Config
-from orchestrator.config_files import ConfigSource, load_config
+from orchestrator.cluster.jobs.missing_data import naming_the_cluster
+from orchestrator.config.files import ConfigSource, load_config
+from orchestrator.config.schema import Config
 from orchestrator.errors import ConfigError
 from orchestrator.interrupts import Interrupts
-from orchestrator.jobs.missing_data import naming_the_cluster
 from orchestrator.progress import ConsoleReporter, Reporter
-from orchestrator.run_folder import RunFolder, check_destination, open_folder
-from orchestrator.tracking.destination import find_destination
+from orchestrator.storage.run_folder import RunFolder, check_destination, open_folder
+from orchestrator.tracking.target import find_destination
 from orchestrator.tracking.tracker import tracking
 
 if TYPE_CHECKING:
@@ -80,7 +80,7 @@ def train(
             from analysis import analyze
             from analysis.runs import analyze_run
             from analysis.sources.source import stored_splits
-            from orchestrator.training.run import Run
+            from orchestrator.run import Run
 
             analyses: list[Analysis] = []
             run = Run(

@@ -61,7 +61,7 @@ def shared_data():
 def ray_cluster():
     """An embedded Ray, which stays up while the next file uses it too."""
     from orchestrator.cluster.session import ray_session
-    from orchestrator.config import ClusterSettings
+    from orchestrator.config.schema import ClusterSettings
     from orchestrator.machine import available_cpus
 
     if available_cpus() < 2:

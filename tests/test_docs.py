@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import ensemblage
-from orchestrator.config_errors import config_keys
+from orchestrator.config.messages import config_keys
 
 PROJECT = Path(__file__).resolve().parents[1]
 PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]

@@ -12,9 +12,9 @@ import ray.train
 from ray import cloudpickle
 
 from analysis.io.errors import InputError
+from orchestrator.cluster.connections import Address, Link
 from orchestrator.cluster.shipping import Parcel
-from orchestrator.config import ClusterSettings
-from orchestrator.training.links import Address, Link
+from orchestrator.config.schema import ClusterSettings
 
 _HEARTBEAT_SECONDS = 0.5
 
@@ -46,8 +46,8 @@ def work(config: dict[str, Any]) -> None:
 
 def _serve(assignment: Assignment, rank: int, link: Link) -> None:
     # Imported here, since Ray Train's controller loads this module too and needs no torch.
-    from orchestrator.training.crew import torch_settings
     from orchestrator.training.exchange import PeerLostError
+    from orchestrator.training.worker_group import torch_settings
 
     try:
         with torch_settings(assignment.threads):

@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 from orchestrator.cluster.session import is_embedded
-from orchestrator.config import ClusterSettings
+from orchestrator.config.schema import ClusterSettings
 from orchestrator.errors import ConfigError, RunError
 from orchestrator.machine import available_cpus
 from orchestrator.progress import Reporter

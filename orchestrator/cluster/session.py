@@ -20,7 +20,7 @@ import psutil
 
 from analysis.io.redaction import redact
 from orchestrator.cluster.watchdog import watchdog
-from orchestrator.config import ClusterSettings
+from orchestrator.config.schema import ClusterSettings
 from orchestrator.errors import ConfigError
 from orchestrator.machine import available_cpus
 

@@ -13,22 +13,22 @@ from analysis.sweep.stored import check_format
 from members import references
 from orchestrator.cluster.resources import live_nodes, this_machine
 from orchestrator.cluster.session import is_embedded, ray_session, started_here
-from orchestrator.config import Config
-from orchestrator.config_files import ConfigSource, dump_config, load_config
+from orchestrator.config.files import ConfigSource, dump_config, load_config
+from orchestrator.config.resuming import check_continues
+from orchestrator.config.schema import Config
 from orchestrator.errors import ConfigError, RunError
 from orchestrator.interrupts import Interrupts
 from orchestrator.machine import version_of
 from orchestrator.progress import ConsoleReporter, Reporter
-from orchestrator.run_folder import RunFolder, open_folder
-from orchestrator.sweep.agenda import Agenda
-from orchestrator.sweep.board import Board
-from orchestrator.sweep.ledger import Ledger
+from orchestrator.storage.run_folder import RunFolder, open_folder
 from orchestrator.sweep.placement import Placement
-from orchestrator.sweep.space import DEFAULT_SPACE, Space, anchored
-from orchestrator.tracking.destination import find_destination
+from orchestrator.sweep.progress import Board
+from orchestrator.sweep.queue import Agenda
+from orchestrator.sweep.space import DEFAULT_SPACE, Space
+from orchestrator.sweep.state import Ledger
+from orchestrator.tracking.target import find_destination
 from orchestrator.tracking.tracker import tracking
 from orchestrator.train import Result, default_name, load_and_tell, prepare, telling_how_to_resume
-from orchestrator.training.resuming import check_continues
 
 if TYPE_CHECKING:
     from analysis.sweep.result import SweepAnalysis
@@ -70,7 +70,7 @@ def sweep(
     with interrupts.handled(), open_folder(place, resume, name=name) as folder:
         with tracking(folder, destination, reporter, verbose) as begin_logging:
             from orchestrator.sweep.conclusion import conclude
-            from orchestrator.sweep.supplies import Supplies
+            from orchestrator.sweep.datasets import Supplies
 
             placement = place_trials(settings, space, verbose)
             loaded = load_and_tell(settings, data, reporter)
@@ -97,7 +97,7 @@ def sweep(
 
 def plan(config: Config) -> tuple[Config, Space]:
     """The config, independent of the working folder, and its checked space."""
-    config = anchored(config)
+    config = config.absolute()
     config.sweep.space = config.sweep.space or DEFAULT_SPACE
     if config.sweep.strategy == "optuna" and importlib.util.find_spec("optuna") is None:
         raise ConfigError("sweep.search=optuna needs Optuna: pip install optuna")

@@ -9,10 +9,9 @@ from analysis.sweep.facts import point_of, trial_row
 from analysis.sweep.labels import last_line
 from analysis.sweep.result import SweepAnalysis, analyze_sweep, write_table
 from analysis.sweep.stored import read_sweep
-from orchestrator.config_files import dump_config
+from orchestrator.config.files import dump_config
 from orchestrator.errors import RunError
-from orchestrator.sweep.ledger import Ledger
-from orchestrator.sweep.space import anchored
+from orchestrator.sweep.state import Ledger
 
 
 def conclude(ledger: Ledger) -> SweepAnalysis:
@@ -28,7 +27,7 @@ def conclude(ledger: Ledger) -> SweepAnalysis:
     analysis = analyze_sweep(path, Options(), concluding=True)
     analysis.save(path)
     best = next(trial for trial in ledger if trial.name == analysis.best_trial)
-    config = dump_config(anchored(ledger.space.config_at(best.settings, best.seed))).encode()
+    config = dump_config(ledger.space.config_at(best.settings, best.seed).absolute()).encode()
     atomic_write(path / "best.yaml", config)
 
     partial = path / ".best.partial"

@@ -5,7 +5,7 @@ from typing import Any
 
 from ray.tune.schedulers import ASHAScheduler
 
-from orchestrator.sweep.ledger import Ledger, Trial
+from orchestrator.sweep.state import Ledger, Trial
 
 
 class Halving:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from analysis.sweep.labels import describe as describe_point
 from analysis.sweep.stored import Settings
 from orchestrator.cluster.resources import Resources, capacity, describe, worker_needs
-from orchestrator.config import Config
+from orchestrator.config.schema import Config
 from orchestrator.errors import ConfigError
 from orchestrator.sweep.space import Space
 

@@ -4,17 +4,15 @@ import itertools
 import json
 import math
 import random
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from analysis.sweep.labels import value_text
 from analysis.sweep.stored import ALWAYS_STORED, DIVERSITY, MEASURE, Settings
-from members import references
-from orchestrator.config import Config, EnsembleSettings, MemberSettings
-from orchestrator.config_files import load_config
+from orchestrator.config.files import load_config
+from orchestrator.config.schema import Config
+from orchestrator.config.sweep import MAX_POINTS
 from orchestrator.errors import ConfigError
-from orchestrator.sweep.settings import MAX_POINTS
 
 DEFAULT_SPACE = {DIVERSITY: [0.0, 0.5, 1.0]}
 _SPLIT_KEYS = ("source", "target", "task", "validation", "test", "split_seed", "group", "limit")
@@ -122,22 +120,6 @@ class Space:
         low, high, _ = self._ranges[key].values()
         first = self.settle(next(self._corners()))
         return type(first[key]) is int and type(low) is type(high) is int
-
-
-def model_sections(config: Config) -> Sequence[EnsembleSettings | MemberSettings]:
-    """The parts of the config that name a model."""
-    whole: list[EnsembleSettings] = [config.ensemble]
-    return config.ensemble.members or whole
-
-
-def anchored(config: Config) -> Config:
-    """A copy whose paths do not depend on the working folder."""
-    config = config.model_copy(deep=True)
-    config.data = config.data.absolute()
-    for kind in model_sections(config):
-        kind.model = references.absolute(kind.model)
-        kind.weights = kind.weights and str(Path(kind.weights).expanduser().resolve())
-    return config
 
 
 def _check_sweepable(key: str) -> None:

@@ -13,15 +13,15 @@ from typing import Any
 
 from ray import tune
 
+from orchestrator.cluster.code_snapshot import Locker
+from orchestrator.cluster.driver_sync import trial_folder
 from orchestrator.cluster.shipping import Parcel
-from orchestrator.config import Config
+from orchestrator.config.schema import Config
 from orchestrator.errors import DivergedError, RunError
 from orchestrator.interrupts import Interrupted, Interrupts
 from orchestrator.machine import keep_freed_memory
 from orchestrator.progress import Reporter
-from orchestrator.run_folder import RunFolder
-from orchestrator.sweep.courier import trial_folder
-from orchestrator.sweep.luggage import Locker
+from orchestrator.storage.run_folder import RunFolder
 
 _SECONDS_BETWEEN_REPORTS = 1.0
 
@@ -131,7 +131,7 @@ class TrialActor(tune.Trainable):
 
     def _train(self, order: Order, folder: RunFolder) -> None:
         from analysis.sweep.measures import flat_figures, measure_run
-        from orchestrator.training.run import Run
+        from orchestrator.run import Run
 
         def conclude(path: Path) -> None:
             figures = flat_figures(measure_run(path))

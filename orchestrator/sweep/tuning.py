@@ -15,18 +15,18 @@ from ray import tune
 from ray.tune.search import Searcher
 
 from analysis.io.errors import InputError
+from orchestrator.cluster.code_snapshot import Luggage
 from orchestrator.cluster.resources import live_nodes
 from orchestrator.cluster.session import environment
 from orchestrator.cluster.shipping import Parcel, ship
 from orchestrator.errors import RunError
 from orchestrator.interrupts import Interrupts
-from orchestrator.sweep.agenda import Agenda
-from orchestrator.sweep.board import Board
+from orchestrator.sweep.datasets import Supplies
 from orchestrator.sweep.halving import Halving
-from orchestrator.sweep.ledger import ENDED, Ledger, Trial
-from orchestrator.sweep.luggage import Luggage
 from orchestrator.sweep.placement import Placement, Shape, freeing_workers
-from orchestrator.sweep.supplies import Supplies
+from orchestrator.sweep.progress import Board
+from orchestrator.sweep.queue import Agenda
+from orchestrator.sweep.state import ENDED, Ledger, Trial
 from orchestrator.sweep.trainable import Order, TrialActor
 
 _TUNE_SETTINGS = {

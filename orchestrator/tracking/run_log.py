@@ -10,8 +10,8 @@ from typing import Any
 
 from analysis.io.redaction import redact
 from analysis.sources.tracking import analysis_metrics
-from orchestrator.config_files import flatten, load_config, public_settings
-from orchestrator.run_folder import RunFolder
+from orchestrator.config.files import flatten, load_config, public_settings
+from orchestrator.storage.run_folder import RunFolder
 
 ID_TAG = "ensemblage.id"
 ARTIFACTS_TAG = "ensemblage.artifacts"
@@ -173,7 +173,7 @@ class RunLog:
             self._log_model(trained)
 
     def _log_model(self, trained: Path) -> None:
-        from orchestrator.mlflow_model import save_mlflow_model
+        from orchestrator.tracking.mlflow_model import save_mlflow_model
 
         with tempfile.TemporaryDirectory() as scratch:
             save_mlflow_model(trained, Path(scratch, "model"))

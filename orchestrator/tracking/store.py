@@ -8,7 +8,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from orchestrator.tracking.destination import Destination
+from orchestrator.tracking.target import Destination
 
 # MLflow reads these on import. With its own retries, a dead server blocks for four minutes.
 _DEFAULTS = {

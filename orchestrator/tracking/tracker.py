@@ -18,8 +18,8 @@ from members.references import OUR_PACKAGES
 from orchestrator.errors import ConfigError, RunError
 from orchestrator.machine import in_temporary_copy
 from orchestrator.progress import Reporter
-from orchestrator.run_folder import RunFolder
-from orchestrator.tracking.destination import Destination
+from orchestrator.storage.run_folder import RunFolder
+from orchestrator.tracking.target import Destination
 
 _PATIENCE_SECONDS = 120.0
 _SLOWEST_BYTES_PER_SECOND = 200_000

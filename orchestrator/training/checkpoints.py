@@ -11,7 +11,7 @@ from pathlib import Path
 
 from analysis.io.atomic import atomic_write
 from orchestrator.errors import ConfigError
-from orchestrator.training.history import Standing
+from orchestrator.training.state import Standing
 
 FORMAT = 1
 MANIFEST = "manifest.json"

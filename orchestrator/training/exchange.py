@@ -1,5 +1,6 @@
 """Ways to turn one worker's scores into its share of the diversity gradient."""
 
+from multiprocessing.connection import Connection
 from typing import Protocol
 
 import numpy as np
@@ -8,7 +9,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from members.diversity import Term, diversity_gradient
-from orchestrator.training.links import Link
 
 
 class PeerLostError(Exception):
@@ -39,7 +39,7 @@ class LocalExchange:
 class ServerExchange:
     """Sends 4 bytes per own member and score to the parameter server, and gets as many back."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Connection) -> None:
         self._link = link
 
     def send(self, scores: Tensor) -> None:

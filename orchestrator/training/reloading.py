@@ -5,13 +5,13 @@ from pathlib import Path
 import numpy as np
 
 from analysis.storage import read_predictions
-from members.building import Workshop
 from members.data.base import SPLITS
 from members.ensemble import load_member, member_outputs, read_description
+from members.models.building import Workshop
 from members.randomness import CPU, preserved_globals
 from orchestrator.errors import RunError
 from orchestrator.progress import Reporter
-from orchestrator.training.job import Job
+from orchestrator.training.spec import Job
 
 _EXAMPLES = 8
 # Of a probability, or a standardised target. Above what a GPU's TF32 products differ from a CPU's.

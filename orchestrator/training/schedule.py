@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from members.seeds import derive_seed
-from orchestrator.config import TrainSettings
+from orchestrator.config.schema import TrainSettings
 
 
 @dataclass

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from members.data.base import Inputs
-from members.group import MemberGroup
+from members.execution.group import MemberGroup
+from members.models.weights import pack
 from members.randomness import preserved_globals
-from members.weights import pack
 from orchestrator.training.exchange import Exchange
-from orchestrator.training.job import Job
+from orchestrator.training.spec import Job
 
 # Evaluation keeps no activations, so it affords larger batches than training. Large networks on a
 # CPU keep the training size, whose memory is already mapped and partly cached.

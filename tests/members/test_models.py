@@ -3,11 +3,11 @@ import torch
 from torch import nn
 
 from analysis.io.errors import InputError
-from members.building import build_model, find_factory
-from members.calling import run_module
 from members.data.base import DataInfo
-from members.models import BUILT_IN
-from members.weights import pack, read_starting_weights, start_from
+from members.models.building import build_model, find_factory
+from members.models.builtin import BUILT_IN
+from members.models.calling import run_module
+from members.models.weights import pack, read_starting_weights, start_from
 
 
 def build(name, shape=(3, 32, 32), classes=10, **arguments):

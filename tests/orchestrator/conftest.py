@@ -10,9 +10,9 @@ def fit(tmp_path):
     """Trains without report or tracking, and returns the run's folder."""
     from members.data.loading import load_data
     from orchestrator.progress import Reporter
-    from orchestrator.run_folder import open_folder
+    from orchestrator.run import Run
+    from orchestrator.storage.run_folder import open_folder
     from orchestrator.train import prepare
-    from orchestrator.training.run import Run
 
     numbers = itertools.count()
     small = {"data.source": "digits", "data.limit": 200, "train.epochs": 2, "train.batch_size": 32}

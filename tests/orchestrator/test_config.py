@@ -2,7 +2,7 @@ import codecs
 
 import pytest
 
-from orchestrator.config_files import dump_config, load_config, parse_overrides, shipped_configs
+from orchestrator.config.files import dump_config, load_config, parse_overrides, shipped_configs
 from orchestrator.errors import ConfigError
 
 CLEAN = "# Größe\ndata:\n  source: digits\nobjective: {l2: 0.002}\ntrain:\n  epochs: 10\n"

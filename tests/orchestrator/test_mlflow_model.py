@@ -45,7 +45,7 @@ class Net(torch.nn.Linear):
 
 @pytest.fixture
 def saved(tmp_path):
-    from orchestrator.mlflow_model import save_mlflow_model
+    from orchestrator.tracking.mlflow_model import save_mlflow_model
 
     def saved(run):
         save_mlflow_model(run, tmp_path / "model")

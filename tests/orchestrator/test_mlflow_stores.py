@@ -9,9 +9,9 @@ from mlflow import MlflowClient
 
 import ensemblage
 from analysis.runs import analyze_run
-from orchestrator.config import TrackingSettings
+from orchestrator.config.schema import TrackingSettings
 from orchestrator.errors import RunError
-from orchestrator.tracking.destination import Destination, find_destination
+from orchestrator.tracking.target import Destination, find_destination
 from orchestrator.tracking.tracker import Follower
 
 
@@ -80,7 +80,7 @@ def test_a_missing_package_is_named_while_the_run_goes_on(fit, tmp_path, monkeyp
 
 
 def test_a_recorded_error_holds_no_password(tmp_path):
-    from orchestrator.run_folder import RunFolder
+    from orchestrator.storage.run_folder import RunFolder
 
     RunFolder(tmp_path).update(error="OSError: no answer from s3://key:se/cret@bucket/x")
     assert RunFolder(tmp_path).record()["error"] == "OSError: no answer from s3://key@bucket/x"

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from orchestrator.config_files import load_config, shipped_configs
+from orchestrator.config.files import load_config, shipped_configs
 
 FILES = sorted((shipped_configs() / "paper").rglob("*.yaml"))
 

@@ -14,7 +14,7 @@ from analysis.io.errors import InputError
 from analysis.predictor import Predictor
 from analysis.runs import analyze_run
 from analysis.storage import read_predictions
-from orchestrator.cli import app
+from orchestrator.cli.app import app
 
 LABELS = ["=1+1", "-5", "@home"]
 TWO_INPUTS = """

@@ -11,7 +11,7 @@ from mlflow import MlflowClient
 
 from members.references import OUR_PACKAGES
 from orchestrator.errors import RunError
-from orchestrator.tracking.destination import Destination
+from orchestrator.tracking.target import Destination
 from orchestrator.tracking.tracker import Follower
 
 ROOT = Path(__file__).parents[2]

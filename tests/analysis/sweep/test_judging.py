@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from analysis import analyze
 from analysis.io.errors import InputError
 from analysis.storage import PredictionWriter, read_predictions
-from orchestrator.cli import app
+from orchestrator.cli.app import app
 
 DIVERSITY = "objective.diversity"
 

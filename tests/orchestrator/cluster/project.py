@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from analysis.storage import read_predictions
-from orchestrator.config_files import load_config
+from orchestrator.config.files import load_config
 from orchestrator.progress import Reporter
-from orchestrator.run_folder import open_folder
+from orchestrator.storage.run_folder import open_folder
 
 EPOCHS = 6  # Of 5 steps each.
 SPLITS = ("train", "validation", "test")
@@ -70,7 +70,7 @@ class Project:
     def train_here(self, out="run", overrides=None):
         """The same in this process, without report or tracking. Returns what it said."""
         from members.data.loading import load_data
-        from orchestrator.training.run import Run
+        from orchestrator.run import Run
 
         config, said = load_config(self.folder / "config.yaml", overrides), Notes()
         with open_folder(out if "://" in out else self.folder / out, resume=True) as folder:

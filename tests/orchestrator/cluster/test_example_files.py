@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ruamel.yaml import YAML
 
-from orchestrator.config_files import load_config, parse_overrides, shipped_configs
+from orchestrator.config.files import load_config, parse_overrides, shipped_configs
 
 
 def example(name):

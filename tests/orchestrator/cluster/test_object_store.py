@@ -8,7 +8,7 @@ import pytest
 from pyarrow import fs
 
 from orchestrator.errors import ConfigError, RunError
-from orchestrator.run_folder import open_folder
+from orchestrator.storage.run_folder import open_folder
 
 pytestmark = pytest.mark.xdist_group("cluster")
 

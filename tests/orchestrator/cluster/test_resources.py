@@ -3,7 +3,7 @@
 import pytest
 
 from orchestrator.cluster.resources import capacity, worker_needs
-from orchestrator.config import ClusterSettings
+from orchestrator.config.schema import ClusterSettings
 from orchestrator.errors import ConfigError, RunError
 from orchestrator.machine import available_cpus
 

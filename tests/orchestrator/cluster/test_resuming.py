@@ -9,7 +9,7 @@ import pytest
 from pyarrow import parquet
 
 from orchestrator.errors import ConfigError
-from orchestrator.run_folder import open_folder
+from orchestrator.storage.run_folder import open_folder
 
 FORMAT_1 = Path(__file__).with_name("format_1")
 

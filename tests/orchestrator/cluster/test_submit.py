@@ -7,10 +7,10 @@ import zipfile
 import pytest
 from typer.testing import CliRunner
 
-from orchestrator.cli import app
-from orchestrator.config_files import dump_config, load_config
-from orchestrator.jobs.bundle import ENTRYPOINT, write_bundle
-from orchestrator.jobs.user_files import UserFiles
+from orchestrator.cli.app import app
+from orchestrator.cluster.jobs.bundle import ENTRYPOINT, write_bundle
+from orchestrator.cluster.jobs.user_files import UserFiles
+from orchestrator.config.files import dump_config, load_config
 from tests.orchestrator.cluster.servers import free_port
 
 
@@ -118,7 +118,7 @@ def refusal(*words):
 def test_upload_past_rays_limit_names_the_file(here, monkeypatch):
     from ray._private.ray_constants import DASHBOARD_CLIENT_MAX_SIZE
 
-    from orchestrator.jobs import bundle
+    from orchestrator.cluster.jobs import bundle
 
     assert bundle.RAY_UPLOAD_LIMIT == DASHBOARD_CLIENT_MAX_SIZE
     monkeypatch.setattr(bundle, "RAY_UPLOAD_LIMIT", 2**20)

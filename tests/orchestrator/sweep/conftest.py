@@ -1,6 +1,6 @@
 import pytest
 
-from orchestrator.config_files import load_config
+from orchestrator.config.files import load_config
 from orchestrator.sweep.api import plan
 
 

@@ -4,10 +4,10 @@ import math
 
 import pytest
 
-from orchestrator.run_folder import RunFolder
-from orchestrator.sweep.agenda import Agenda
+from orchestrator.storage.run_folder import RunFolder
 from orchestrator.sweep.halving import Halving
-from orchestrator.sweep.ledger import Ledger
+from orchestrator.sweep.queue import Agenda
+from orchestrator.sweep.state import Ledger
 
 DIVERSITY, SIZE = "objective.diversity", "ensemble.size"
 

@@ -3,8 +3,8 @@ import sys
 import pytest
 
 from members import references
-from orchestrator.config_files import load_config
-from orchestrator.sweep.luggage import Locker, Luggage
+from orchestrator.cluster.code_snapshot import Locker, Luggage
+from orchestrator.config.files import load_config
 
 
 @pytest.mark.parametrize("fate", ["missing", "edited"])

@@ -124,7 +124,7 @@ def test_a_trial_on_another_node_keeps_its_home_folder_up_to_date(ray_cluster, t
     import ray
 
     from analysis.io.atomic import atomic_write
-    from orchestrator.sweep.courier import Courier
+    from orchestrator.cluster.driver_sync import Courier
 
     home, away = tmp_path / "home", tmp_path / "away"
     atomic_write(home / "run.json", b"running")

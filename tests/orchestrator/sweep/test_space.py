@@ -3,8 +3,8 @@ import re
 import pytest
 from typer.testing import CliRunner
 
-from orchestrator.cli import app
-from orchestrator.config_files import load_config
+from orchestrator.cli.app import app
+from orchestrator.config.files import load_config
 from orchestrator.errors import ConfigError
 from orchestrator.sweep.api import plan
 from orchestrator.sweep.placement import Placement, Shape

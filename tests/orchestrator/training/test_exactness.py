@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 
 from members.data.loading import load_data
-from orchestrator.config_files import load_config
+from orchestrator.config.files import load_config
 from orchestrator.training.exchange import ServerExchange
-from orchestrator.training.job import plan_job
+from orchestrator.training.spec import plan_job
 from orchestrator.training.worker import Worker
 
 NOISY = {"hidden": [16], "dropout": 0.3, "batch_norm": True}
@@ -109,7 +109,7 @@ def test_gradients_through_the_parameter_server_equal_autograd(
 ):
     import ray
 
-    from orchestrator.cluster.ray_crew import _parameter_server
+    from orchestrator.cluster.worker_group import _parameter_server
 
     folder = fit(ONE_PLAIN_STEP | {"data.source": source, "objective.measure": measure})
     job = starting_point(folder)[1]

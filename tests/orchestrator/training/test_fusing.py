@@ -9,10 +9,10 @@ from torch import nn
 
 from analysis.io.errors import InputError
 from members.data.loading import load_data
-from orchestrator.config_files import load_config
+from orchestrator.config.files import load_config
 from orchestrator.progress import Reporter
-from orchestrator.run_folder import open_folder
-from orchestrator.training.run import Run
+from orchestrator.run import Run
+from orchestrator.storage.run_folder import open_folder
 
 
 class Gated(nn.Module):
@@ -97,7 +97,7 @@ def test_convolutions_are_fused_where_narrow_or_on_request(fit, outputs, model, 
 def test_reordered_layers_and_padded_channels_change_nothing(
     fit, outputs, monkeypatch, eight_lanes
 ):
-    monkeypatch.setattr("members.convolution._HAS_EIGHT_LANES", eight_lanes)
+    monkeypatch.setattr("members.execution.convolution._HAS_EIGHT_LANES", eight_lanes)
     given = {"ensemble.model": irregular, "train": {"optimizer": "sgd", "lr": 0.05}}
     fused, plain = (fit(given | {"ensemble.fuse": fuse}, images()) for fuse in (True, False))
     np.testing.assert_allclose(outputs(fused), outputs(plain), atol=1e-5, rtol=0)

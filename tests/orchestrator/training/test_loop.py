@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from analysis.io.errors import InputError
-from orchestrator.config import TrainSettings
+from orchestrator.config.schema import TrainSettings
 from orchestrator.errors import ConfigError, DivergedError
 from orchestrator.training.schedule import Schedule
 

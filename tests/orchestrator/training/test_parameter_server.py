@@ -8,9 +8,9 @@ import torch
 
 from members.diversity import diversity_gradient
 from members.objective import Objective
+from orchestrator.cluster.connections import Address
+from orchestrator.cluster.parameter_server import ParameterServer
 from orchestrator.training.exchange import ServerExchange
-from orchestrator.training.links import Address
-from orchestrator.training.parameter_server import ParameterServer
 
 BATCH = 7
 

@@ -1,0 +1,123 @@
+"""`ensemblage analyze`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from analysis.io.errors import InputError
+
+
+def analyze(
+    source: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="SOURCE...",
+            help="A run or sweep, runs:/ID, a .parquet or .npz file, or a CSV or .npy per member.",
+            show_default=False,
+        ),
+    ],
+    split: Annotated[
+        str, typer.Option(help="train, validation or test. Only test is certified.")
+    ] = "test",
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    report: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the HTML report here.")
+    ] = None,
+    save: Annotated[
+        bool, typer.Option("--save", help="Rewrite the run folder's analysis.json and report.html.")
+    ] = False,
+    labels: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The true labels, for per-member files.")
+    ] = None,
+    kind: Annotated[
+        str | None,
+        typer.Option(help="What per-member files hold: probs, logits, log_probs, votes or values."),
+    ] = None,
+    validation: Annotated[
+        Path | None,
+        typer.Option(metavar="SOURCE", help="Other predictions, to fit weights and subset on."),
+    ] = None,
+    delta: Annotated[float, typer.Option(help="The chance that a certificate fails.")] = 0.05,
+    target_range: Annotated[
+        tuple[float, float] | None,
+        typer.Option(
+            "--range", metavar="LOW HIGH", help="Known limits of the target; certifies regression."
+        ),
+    ] = None,
+    floor: Annotated[
+        float | None,
+        typer.Option(help="Least class probability when certifying cross-entropy (0.01/classes)."),
+    ] = None,
+    tolerance: Annotated[
+        float, typer.Option(help="Share by which the subset's loss may exceed the whole's.")
+    ] = 0.01,
+    weights: Annotated[
+        str | None, typer.Option(metavar="W1,W2,...", help="Also analyse at these member weights.")
+    ] = None,
+    tracking_uri: Annotated[
+        str | None, typer.Option(metavar="URI", help="The MLflow store that holds runs:/ID.")
+    ] = None,
+) -> None:
+    """Decompose, certify and explain an ensemble from its stored predictions."""
+    if report is not None and report.exists() and report.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--report would overwrite {report}. Give it a name ending in .html.")
+    options = {
+        "labels": labels,
+        "kind": kind,
+        "validation": validation,
+        "delta": delta,
+        "target_range": target_range,
+        "floor": floor,
+        "tolerance": tolerance,
+        "weights": _parse_weights(weights),
+        "tracking_uri": tracking_uri,
+    }
+    _analyze_ensemble(source, split, options, as_json=as_json, report=report, save=save)
+
+
+def _analyze_ensemble(
+    source: list[str],
+    split: str,
+    options: dict[str, Any],
+    *,
+    as_json: bool,
+    report: Path | None,
+    save: bool,
+) -> None:
+    from analysis import api, runs
+    from analysis.sweep.result import SweepAnalysis
+    from analysis.sweep.stored import is_sweep
+    from orchestrator.cli.summary import print_analysis, print_warnings
+    from orchestrator.cli.sweep_summary import print_verdict
+
+    folder = Path(source[0]).expanduser()
+    if len(source) == 1 and is_sweep(folder):
+        result = api.analyze(folder, split, **options)
+        assert isinstance(result, SweepAnalysis)
+        if save or (report is None and not (folder / "report.html").exists()):
+            result.save(folder)
+            print(f"Report: {folder / 'report.html'}", file=sys.stderr)
+    elif not save:
+        result = api.analyze(source[0] if len(source) == 1 else source, split, **options)
+    elif len(source) == 1 and split == "test":
+        result = runs.analyze_run(source[0], **options)
+    else:
+        raise InputError("--save takes one run folder, and no --split.")
+    if as_json:
+        print(result.to_json())
+        print_warnings(result)
+    elif isinstance(result, SweepAnalysis):
+        print_verdict(result)
+    else:
+        print_analysis(result)
+    if report is not None:
+        print(f"Report: {result.write_report(report)}", file=sys.stderr)
+
+
+def _parse_weights(text: str | None) -> list[float] | None:
+    try:
+        return None if text is None else [float(part) for part in text.split(",")]
+    except ValueError:
+        raise InputError(f"--weights is {text!r}, but should be numbers like 2,1,1.") from None

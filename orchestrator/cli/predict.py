@@ -1,0 +1,63 @@
+"""`ensemblage predict`."""
+
+import warnings
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def predict(
+    run: Annotated[
+        str, typer.Argument(metavar="RUN", help="A run's or sweep's folder or URI, or runs:/ID.")
+    ],
+    inputs: Annotated[
+        str,
+        typer.Argument(
+            metavar="INPUT",
+            help="A table, an .npy or .npz file, an image, a folder of them, or file.py:function.",
+        ),
+    ],
+    out: Annotated[
+        Path, typer.Option(metavar="FILE", help="The .csv, .tsv or .parquet file to write.")
+    ],
+    predictor: Annotated[
+        str,
+        typer.Option(
+            metavar="NAME",
+            help="How to combine the members: uniform, or what the analysis found or certified, "
+            "such as weighted, calibrated, subset or vote.",
+        ),
+    ] = "uniform",
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="Copy this input column, such as an ID. Repeatable."),
+    ] = None,
+    device: Annotated[str, typer.Option(help="Where the members run, such as cuda.")] = "cpu",
+    tracking_uri: Annotated[
+        str | None, typer.Option(metavar="URI", help="The MLflow store that holds runs:/ID.")
+    ] = None,
+    trust_code: Annotated[
+        bool,
+        typer.Option(help="Whether to run models that are not Ensemblage's or torchvision's."),
+    ] = True,
+) -> None:
+    """Apply a trained ensemble to new inputs."""
+    from analysis.io.text import counted
+    from orchestrator.progress import ConsoleReporter
+    from orchestrator.storage import fetching
+    from orchestrator.storage import prediction_table as writing
+
+    writing.check_destination(out, inputs)
+    if not fetching.is_remote(run):
+        fetching.find_run(run)  # Answers before the slow import of torch.
+
+    from orchestrator.predict import load
+
+    reporter = ConsoleReporter()
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: reporter.warn(str(message))
+        ensemble = load(run, device=device, tracking_uri=tracking_uri, trust_code=trust_code)
+        table = ensemble.predict(inputs, predictor, keep=keep or ())
+    writing.write_table(table, out)
+    reporter.note(f"Wrote {counted(len(table), 'prediction')} to {out}.")

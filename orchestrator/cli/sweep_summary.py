@@ -1,0 +1,56 @@
+"""Prints a sweep's plan, and its verdict."""
+
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.text import Text
+
+from analysis.io.text import counted
+from analysis.sweep.labels import cells, short_names, shown_keys
+from analysis.sweep.stored import DIVERSITY, trial_name
+from analysis.tables import Table
+from orchestrator.cli.summary import print_table, print_warnings
+
+if TYPE_CHECKING:
+    from analysis.sweep.result import SweepAnalysis
+    from orchestrator.sweep.placement import Placement
+    from orchestrator.sweep.space import Space
+
+_MOST_ROWS = 10
+
+
+def print_verdict(result: "SweepAnalysis", without: str | None = None) -> None:
+    """`without` is the code of a warning that the user has already seen."""
+    from analysis.sweep.tables import ranking
+    from analysis.sweep.verdict import QUESTIONS
+
+    console = Console(highlight=False)
+    print_table(ranking(result.to_dict(), _MOST_ROWS, brief=True))
+    for key, question in QUESTIONS.items():
+        answer = Text.assemble((question, "bold"), " ", result.verdict[key])
+        console.print(answer, soft_wrap=not console.is_terminal)
+    print_warnings(result, without)
+
+
+def print_plan(space: "Space", placement: "Placement") -> None:
+    sweep, seeds = space.sweep, space.seeds
+    shapes = dict.fromkeys(placement.shape(point) for point in space.extremes)
+    points = len(space.points) or sweep.sample_count
+    title = f"{counted(points * len(seeds), 'trial')}: {counted(points, 'point')} and "
+    title += counted(len(seeds), "seed")
+    notes = [f"Up to {placement.slots(shape)} at once of {shape}." for shape in shapes]
+    if sweep.asha:
+        notes.append("ASHA judges each point's first seed; the others run if it finishes.")
+    diversities = space.dimensions.get(DIVERSITY)
+    if not (sweep.strategy == "grid" and 0 in (diversities or [space.points[0][DIVERSITY]])):
+        notes.append(f"The winner's independent control may add {counted(len(seeds), 'trial')}.")
+    rows = [
+        [trial_name(number, seed), str(placement.shape(point)), *cells(point, space.keys)]
+        for number, point in enumerate(space.points)
+        for seed in seeds
+    ]
+    if rows:
+        columns = ["trial", "resources", *short_names(shown_keys(space.keys)).values()]
+        print_table(Table(title, columns, rows, " ".join(notes), text_columns=2))
+    else:
+        print(f"{title}. Optuna picks each point from the results so far.", *notes)

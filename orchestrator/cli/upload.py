@@ -1,0 +1,34 @@
+"""`ensemblage upload`."""
+
+from typing import Annotated
+
+import typer
+
+from orchestrator.errors import ConfigError
+
+
+def upload(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run's or sweep's folder, or URI.")],
+    tracking_uri: Annotated[
+        str | None, typer.Option(metavar="URI", help="The MLflow store; by default the run's own.")
+    ] = None,
+    experiment: Annotated[
+        str | None, typer.Option(metavar="NAME", help="By default the run's own.")
+    ] = None,
+) -> None:
+    """Log a folder to MLflow, as after an outage. What is already there is not repeated."""
+    from analysis.io.text import printable_lines
+    from orchestrator.config.files import load_config
+    from orchestrator.storage.run_folder import open_folder
+    from orchestrator.tracking.target import find_destination
+    from orchestrator.tracking.tracker import Follower, describe
+
+    with open_folder(run, resume=True, existing=True) as folder:
+        given = {"tracking.uri": tracking_uri, "tracking.experiment": experiment}
+        overrides = {key: value for key, value in given.items() if value is not None}
+        destination = find_destination(load_config(folder.path / "config.yaml", overrides).tracking)
+        if destination is None:
+            raise ConfigError("This run has tracking.uri=none. Name a store with --tracking-uri.")
+        destination = destination.continuing(folder.record())
+        logged = Follower(folder, destination, verbose=False, again=True).finish()
+    print(printable_lines(describe(destination, logged)))

@@ -1,0 +1,45 @@
+"""Decides whether a config and its data continue a stored run."""
+
+from typing import Any
+
+from members.data.settings import DataSettings
+from orchestrator.config.files import flatten
+from orchestrator.config.schema import Config
+from orchestrator.errors import ConfigError
+
+_MAY_CHANGE = ("cluster.", "checkpoint.", "tracking.", "sweep.", "train.compile")
+_PLACES = ("data.source", "data.validation", "data.test")
+
+
+def with_stored_fusing(config: Config, stored: Config) -> Config:
+    """Where the config leaves fusing open, the stored run's choice stands."""
+    config = config.model_copy(deep=True)
+    if config.ensemble.fuse == "auto":
+        config.ensemble.fuse = stored.ensemble.fuse
+    for kind, before in zip(config.ensemble.members, stored.ensemble.members, strict=False):
+        if kind.fuse == "auto" or (kind.fuse is None and config.ensemble.fuse == "auto"):
+            kind.fuse = before.fuse
+    return config
+
+
+def check_continues(config: Config, stored: Config, same_data: bool) -> None:
+    now, before = flatten(config.model_dump()), flatten(stored.model_dump())
+    for key in now | before:
+        value, old = now.get(key), before.get(key)
+        if key.startswith(_MAY_CHANGE) or key.endswith(".fuse") or _same(key, value, old):
+            continue
+        moved = key in _PLACES and same_data
+        if not moved and key.removeprefix("data.") not in DataSettings.INCIDENTAL:
+            raise ConfigError(
+                f"Cannot resume: {key} is {value!r}, but the run began with {old!r}. "
+                "Set it back, or start a new run with another --out."
+            )
+    if not same_data:
+        raise ConfigError("Cannot resume: the examples in data.source changed since the run began.")
+
+
+def _same(key: str, value: Any, old: Any) -> bool:
+    # Each Ray job unpacks the user's files into a folder of another name.
+    if key.endswith((".model", ".weights")) and isinstance(value, str) and isinstance(old, str):
+        return value.rpartition("/")[2] == old.rpartition("/")[2]
+    return bool(value == old)

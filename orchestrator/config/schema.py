@@ -1,0 +1,204 @@
+"""The one schema of every config key. Imports no torch, so a config error answers at once."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, JsonValue, model_validator
+
+from members import references
+from members.data.settings import DataSettings
+from members.settings import Section
+from members.specs import Measure, OptimizerName
+from orchestrator.config.sweep import SweepSettings
+
+MAX_MEMBERS = 1024
+Fuse = Literal["auto"] | bool
+Fraction = Annotated[float, Field(gt=0, lt=1)]
+
+
+def _key(default: Any, description: str, **limits: Any) -> Any:
+    return Field(default=default, description=description, **limits)
+
+
+def _section(kind: Callable[[], Section]) -> Any:
+    return Field(default_factory=kind)
+
+
+class MemberSettings(Section):
+    model: str = _key("auto", "As `ensemble.model`.")
+    model_args: dict[str, JsonValue] = _key({}, "As `ensemble.model_args`.")
+    count: int = _key(1, "Members of this kind.", ge=1, le=MAX_MEMBERS)
+    weights: str | None = _key(None, "As `ensemble.weights`.")
+    fuse: Fuse | None = _key(None, "Replaces `ensemble.fuse`.")
+    optimizer: OptimizerName | None = _key(None, "Replaces `train.optimizer`.")
+    lr: float | None = _key(None, "Replaces `train.lr`.", gt=0)
+    momentum: float | None = _key(None, "Replaces `train.momentum`.", ge=0, lt=1)
+    weight_decay: float | None = _key(None, "Replaces `train.weight_decay`.", ge=0)
+    l2: float | None = _key(None, "Replaces `objective.l2`.", ge=0)
+
+
+class EnsembleSettings(Section):
+    size: int = _key(4, "Number of members.", ge=1, le=MAX_MEMBERS)
+    model: str = _key(
+        "auto",
+        "`mlp`, `lenet5`, `lenet5_wide`, `resnet20`, a torchvision classifier, `file.py:factory` "
+        "or `package.module:factory`. `auto` is `lenet5` for images, otherwise `mlp`.",
+    )
+    model_args: dict[str, JsonValue] = _key({}, "Keyword arguments of the model.")
+    weights: str | None = _key(None, "File of starting weights: safetensors or a state dict.")
+    members: list[MemberSettings] = _key(
+        [], "A mixed ensemble, in place of the four keys above.", max_length=MAX_MEMBERS
+    )
+    init: Literal["different", "identical"] = _key(
+        "different", "Whether members of one kind start from the same weights."
+    )
+    fuse: Fuse = _key("auto", "Run members of one kind as one batched computation.")
+
+    @model_validator(mode="after")
+    def _count_members(self) -> Self:
+        if not self.members:
+            return self
+        total = sum(kind.count for kind in self.members)
+        if total > MAX_MEMBERS:
+            raise ValueError(f"ensemble.members adds up to {total}; the limit is {MAX_MEMBERS}.")
+        if "size" in self.model_fields_set and self.size != total:
+            raise ValueError(
+                f"ensemble.size={self.size}, but ensemble.members adds up to {total}. "
+                "Leave ensemble.size out."
+            )
+        if self.model != "auto" or self.model_args or self.weights:
+            raise ValueError("With ensemble.members, set model, model_args and weights per entry.")
+        self.size = total
+        return self
+
+    def kinds(self) -> list[MemberSettings]:
+        alike = self.model_dump(include={"model", "model_args", "weights"})
+        return self.members or [MemberSettings(count=self.size, **alike)]
+
+
+class ObjectiveSettings(Section):
+    diversity: float = _key(
+        0.5, "Weight of the diversity term: 0 trains members alone, 1 is the paper's P2B.", le=1
+    )
+    measure: Measure = _key("tight", "The diversity term for cross-entropy.")
+    l2: float = _key(5e-4, "Adds l2/2 times each member's squared weights to its loss.", ge=0)
+    class_weights: Literal["balanced"] | dict[Any, Annotated[float, Field(gt=0)]] | None = _key(
+        None, "`balanced`, or a weight by label (others get 1). Scales loss and diversity alike."
+    )
+    label_smoothing: float = _key(0.0, "Share of each label spread over all classes.", ge=0, lt=1)
+
+    @model_validator(mode="after")
+    def _keep_the_bound(self) -> Self:
+        if self.diversity > 1 - self.label_smoothing + 1e-12:
+            raise ValueError(
+                f"objective.diversity={self.diversity} with label_smoothing="
+                f"{self.label_smoothing} subtracts more than the true label's loss holds, so the "
+                f"objective bounds nothing. Keep diversity at most {1 - self.label_smoothing:g}."
+            )
+        return self
+
+
+class TrainSettings(Section):
+    epochs: int = _key(40, "Passes over the training data.", ge=1)
+    batch_size: int = _key(
+        128, "Examples per step; a last batch of one joins the one before.", ge=1
+    )
+    optimizer: OptimizerName = _key("adam", "`sgd` uses Nesterov momentum.")
+    lr: float = _key(5e-3, "Learning rate of each member, whatever their number.", gt=0)
+    momentum: float = _key(0.9, "SGD's momentum, or Adam's first beta.", ge=0, lt=1)
+    weight_decay: float = _key(0.0, "Decoupled weight decay, for `adamw` only.", ge=0)
+    schedule: Literal["cosine", "step", "constant"] = _key("cosine", "How the rate decays.")
+    warmup_epochs: float = _key(0.0, "Epochs of linear warm-up.", ge=0)
+    milestones: list[Fraction] = _key(
+        [0.3, 0.6, 0.8], "For `step`: the shares of training at which the rate drops."
+    )
+    decay: float = _key(0.2, "For `step`: the factor of each drop.", gt=0, le=1)
+    clip: float | None = _key(None, "Largest gradient norm of each member.", gt=0)
+    patience: int | None = _key(
+        None,
+        "Stop after this many epochs without a lower ensemble validation loss, and keep the best.",
+        ge=1,
+    )
+    precision: Literal["float32", "bfloat16"] = _key(
+        "float32", "`bfloat16` is mixed precision; scores and predictions stay float32."
+    )
+    compile: bool = _key(False, "Train through `torch.compile`, which needs a C++ compiler.")
+
+
+class ClusterSettings(Section):
+    workers: int = _key(0, "Ray workers; 0 trains in this process, without Ray.", ge=0)
+    address: str | None = _key(
+        None, "Ray head to join. Unset: the job's cluster or `RAY_ADDRESS`, else an embedded Ray."
+    )
+    exchange: Literal["parameter_server", "collective"] = _key(
+        "parameter_server", "How workers share their scores."
+    )
+    device: Literal["auto", "cpu", "cuda"] = _key("auto", "`auto` uses GPUs where there are any.")
+    cpus_per_worker: float | None = _key(
+        None, "Unset: an equal share of this machine, or 1 on a cluster.", gt=0
+    )
+    gpus_per_worker: float | None = _key(
+        None, "Unset: 1, or an equal fraction where workers outnumber GPUs.", gt=0, le=1
+    )
+    wait: float = _key(0.0, "Seconds to wait for resources, as from an autoscaler.", ge=0)
+    timeout: float = _key(600.0, "Seconds of silence after which a worker counts as hung.", gt=0)
+    restarts: int = _key(3, "Restarts allowed without reaching a new checkpoint.", ge=0)
+
+
+class CheckpointSettings(Section):
+    every: float = _key(60.0, "Seconds between checkpoints.", ge=0)
+    keep: int = _key(2, "Checkpoints kept.", ge=1)
+
+
+class TrackingSettings(Section):
+    uri: str | None = _key(
+        None, "Unset: `MLFLOW_TRACKING_URI`, else `sqlite:///mlflow.db`. `none` turns it off."
+    )
+    experiment: str = _key("ensemblage", "MLflow experiment.", min_length=1, max_length=250)
+
+
+class Config(Section):
+    seed: int = _key(0, "Seeds initial weights, batch order, augmentation and dropout.", ge=0)
+    data: DataSettings
+    ensemble: EnsembleSettings = _section(EnsembleSettings)
+    objective: ObjectiveSettings = _section(ObjectiveSettings)
+    train: TrainSettings = _section(TrainSettings)
+    cluster: ClusterSettings = _section(ClusterSettings)
+    checkpoint: CheckpointSettings = _section(CheckpointSettings)
+    tracking: TrackingSettings = _section(TrackingSettings)
+    sweep: SweepSettings = _section(SweepSettings)
+
+    def model_sections(self) -> Sequence[EnsembleSettings | MemberSettings]:
+        """The parts that name a model."""
+        whole: list[EnsembleSettings] = [self.ensemble]
+        return self.ensemble.members or whole
+
+    def absolute(self) -> Self:
+        """A copy whose paths do not depend on the working folder."""
+        config = self.model_copy(deep=True)
+        config.data = config.data.absolute()
+        for kind in config.model_sections():
+            kind.model = references.absolute(kind.model)
+            kind.weights = kind.weights and str(Path(kind.weights).expanduser().resolve())
+        return config
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        cluster, train = self.cluster, self.train
+        if cluster.workers > self.ensemble.size:
+            raise ValueError(
+                f"cluster.workers={cluster.workers} exceeds ensemble.size={self.ensemble.size}, "
+                "and every worker needs a member. Lower cluster.workers or raise ensemble.size."
+            )
+        if cluster.device == "cpu" and cluster.gpus_per_worker:
+            raise ValueError("cluster.gpus_per_worker is set, but cluster.device=cpu.")
+        if train.warmup_epochs > train.epochs:
+            raise ValueError(f"train.warmup_epochs exceeds train.epochs={train.epochs}.")
+        kinds = self.ensemble.kinds()
+        adamw = [(kind.optimizer or train.optimizer) == "adamw" for kind in kinds]
+        if (train.weight_decay and not any(adamw)) or any(
+            kind.weight_decay and not uses for kind, uses in zip(kinds, adamw, strict=True)
+        ):
+            raise ValueError("weight_decay needs optimizer=adamw. Otherwise use objective.l2.")
+        return self

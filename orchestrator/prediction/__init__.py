@@ -1,1 +1,0 @@
-"""What `orchestrator.predict` builds on: finding a trained model, and writing its answers."""

@@ -1,0 +1,176 @@
+"""One run from start to end: its folder, its restarts and its final status."""
+
+import errno
+import os
+import socket
+import uuid
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from analysis.io.atomic import atomic_write
+from analysis.io.errors import InputError
+from members.data.base import Data
+from orchestrator.cluster.resources import check_this_machine
+from orchestrator.cluster.session import is_embedded, ray_session
+from orchestrator.config.files import dump_config, load_config
+from orchestrator.config.resuming import check_continues, with_stored_fusing
+from orchestrator.config.schema import Config
+from orchestrator.errors import RunError, WorkerLostError
+from orchestrator.interrupts import Interrupts
+from orchestrator.machine import version_of
+from orchestrator.progress import Reporter
+from orchestrator.storage.run_folder import RunFolder
+from orchestrator.training.reloading import check_saved_model
+from orchestrator.training.spec import plan_job
+from orchestrator.training.trainer import Loop
+from orchestrator.training.worker_group import Crew, local_crew, local_device
+
+Hire = Callable[[bool], AbstractContextManager[Crew]]
+"""Starts a crew, given whether an earlier one was lost."""
+
+
+class Run:
+    """Checks everything and fills in the folder when made; trains as `epochs` is iterated.
+
+    A folder that already holds a run is continued. `conclude` is given the folder once the
+    predictions are in it, and before the run counts as finished.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        data: Data,
+        folder: RunFolder,
+        reporter: Reporter,
+        verbose: bool = False,
+        conclude: Callable[[Path], object] = lambda _: None,
+    ) -> None:
+        self._data, self._folder, self._reporter, self._verbose = data, folder, reporter, verbose
+        self._cut_short, self._conclude = False, conclude
+        file, record = folder.path / "config.yaml", folder.record()
+        stored = load_config(file) if record else None
+        self._job, self.config = plan_job(
+            with_stored_fusing(config, stored) if stored else config,
+            data,
+            embedded_ray=is_embedded(config.cluster),
+        )
+        if stored is not None:
+            check_continues(self.config, stored, record["fingerprint"] == data.fingerprint)
+        self.is_trained = record.get("status") in ("finished", "stopped")
+        if self.is_trained:
+            return
+        if self.config.cluster.workers:
+            check_this_machine(self.config.cluster)
+        else:
+            local_device(self.config.cluster)
+        with self._explaining_full_disk():
+            atomic_write(file, dump_config(self.config).encode())
+            folder.update(
+                id=record.get("id", uuid.uuid4().hex),
+                name=record.get(
+                    "name", folder.location.partition("?")[0].rstrip("/").rpartition("/")[2]
+                ),
+                status="running",
+                error=None,
+                fingerprint=data.fingerprint,
+                warnings=data.warnings,
+                driver={"node": socket.gethostname(), "pid": os.getpid()},
+                versions={name: version_of(name) for name in ("ensemblage", "torch")},
+            )
+        folder.publish()
+
+    def cut_short(self) -> None:
+        """Makes `epochs` write its outputs and end as "stopped", instead of training on."""
+        self._cut_short = True
+
+    def epochs(self, interrupts: Interrupts | None = None) -> Generator[dict[str, Any], None, None]:
+        """Yields each epoch's losses once, then writes the model and its predictions."""
+        if self.is_trained:
+            return
+        interrupts = interrupts or Interrupts()
+        try:
+            with self._explaining_full_disk():
+                with self._crews() as hire:
+                    yield from self._attempts(hire, interrupts)
+                self._conclude(self._folder.path)
+                self._folder.update(status="stopped" if self._cut_short else "finished")
+        except BaseException as error:
+            failed = isinstance(error, Exception)
+            with suppress(OSError, RunError):
+                self._folder.update(
+                    status="failed" if failed else "interrupted",
+                    error=f"{type(error).__name__}: {error}" if failed else None,
+                )
+                self._folder.publish()
+            raise
+        self.is_trained = True
+        self._folder.publish()
+
+    @contextmanager
+    def _crews(self) -> Iterator[Hire]:
+        cluster = self.config.cluster
+        if not cluster.workers:
+            yield lambda _: local_crew(self._job, cluster)
+            return
+        with ray_session(cluster, self._verbose):
+            # Only now, since Ray reads the session's variables on import.
+            from orchestrator.cluster.worker_group import ray_crews
+
+            yield ray_crews(self._job, cluster, self._reporter)
+
+    def _attempts(self, hire: Hire, interrupts: Interrupts) -> Iterator[dict[str, Any]]:
+        failures, yielded, restarts = 0, 0, 0
+        while True:
+            loop = None
+            try:
+                with hire(restarts > 0) as crew:
+                    self._folder.update(workers=crew.places, server=crew.server, restarts=restarts)
+                    loop = Loop(self._job, self.config, crew, self._folder, self._reporter)
+                    stopped_here = self._cut_short and len(loop.standing.history) == yielded
+                    with self._reporter.training(), interrupts.deferred():
+                        for losses in () if stopped_here else loop.epochs(interrupts):
+                            if losses["epoch"] > yielded:
+                                yielded = losses["epoch"]
+                                yield losses
+                            if self._cut_short and losses["epoch"] == yielded:
+                                break
+                        loop.checkpoint()
+                    self._export(loop)
+                return
+            except WorkerLostError as error:
+                interrupts.raise_if_received()
+                failures = 1 if loop and loop.saved_step > loop.first_step else failures + 1
+                if failures > self.config.cluster.restarts:
+                    raise RunError(f"{error} No restarts are left (cluster.restarts).") from None
+                restarts += 1
+                self._reporter.warn(f"{error} Restarting from the last checkpoint.")
+
+    def _export(self, loop: Loop) -> None:
+        standing = loop.standing
+        if standing.best_epoch is not None:
+            self._reporter.note(
+                f"Keeping epoch {standing.best_epoch} of {len(standing.history)}, "
+                "the best on validation."
+            )
+        loop.export(self._data)
+        check_saved_model(self._folder.path, self._job, self._reporter)
+        self._folder.update(
+            epochs=len(standing.history),
+            best_epoch=standing.best_epoch,
+            timing=standing.timing(self._job.schedule.examples),
+        )
+
+    @contextmanager
+    def _explaining_full_disk(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, InputError) as error:
+            cause = error if isinstance(error, OSError) else error.__cause__
+            if getattr(cause, "errno", None) not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+            raise RunError(
+                f"The disk that holds {self._folder.path} is full. Earlier checkpoints are whole: "
+                "free some space and pass --resume."
+            ) from None

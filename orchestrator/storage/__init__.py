@@ -1,0 +1,1 @@
+"""Run folders, here or in an object store, and the table of predictions."""

@@ -1,0 +1,61 @@
+"""What trials start from: the data, read once, and configs that were tried against it."""
+
+from typing import Any
+
+import numpy as np
+
+from analysis.io.errors import InputError
+from analysis.sweep.labels import describe
+from analysis.sweep.stored import DIVERSITY, L2, MEASURE, SIZE
+from members.data.base import Data
+from members.data.loading import load_data
+from members.models.building import default_model
+from orchestrator.config.schema import Config
+from orchestrator.errors import ConfigError
+from orchestrator.sweep.space import Space
+from orchestrator.training.spec import plan_job
+
+# No value of these that the schema accepts can make a model or the data unusable.
+_HARMLESS = (SIZE, DIVERSITY, MEASURE, L2, "train.lr", "train.epochs", "train.momentum")
+_MOST_CHECKS = 50
+
+
+class Supplies:
+    """Refuses a sweep, before it starts, whose models cannot be built."""
+
+    def __init__(self, space: Space, config: Config, data: Data, source: Any) -> None:
+        if not len(data.splits["validation"]):
+            raise ConfigError("A sweep chooses on validation data. Raise data.validation.")
+        self._first, self._source = data, source
+        self._loaded = {config.data.model_dump_json(): data}
+        distinct = {
+            repr([value for key, value in point.items() if key not in _HARMLESS]): point
+            for point in space.extremes
+        }
+        for point in list(distinct.values())[:_MOST_CHECKS]:
+            try:
+                trial = space.config_at(point)
+                # What fails in a training step fails only its own trial.
+                plan_job(trial, self.data(trial), train_a_step=False)
+            except (ConfigError, InputError) as error:
+                raise ConfigError(f"At {describe(point, space.keys)}: {error}") from None
+
+    def data(self, config: Config) -> Data:
+        key = config.data.model_dump_json()
+        if key not in self._loaded:
+            data = load_data(config.data, self._source)
+            for name, split in data.splits.items():
+                first = self._first.splits[name]
+                same_rows = np.array_equal(split.rows, first.rows)
+                if not (same_rows and np.array_equal(split.targets, first.targets)):
+                    raise InputError(f"The {name} examples change, but all trials share one split.")
+            self._loaded[key] = data
+        return self._loaded[key]
+
+    def resolved(self, config: Config) -> Config:
+        """With its models named as a run's own config.yaml names them."""
+        config = config.absolute()
+        for kind in config.model_sections():
+            if kind.model == "auto":
+                kind.model = default_model(self.data(config).info)
+        return config

@@ -1,0 +1,56 @@
+"""Where runs are logged. Imports no MLflow."""
+
+import os
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from analysis.io.redaction import redact
+from analysis.io.sqlite_uris import sqlite_file, sqlite_uri
+from orchestrator.config.schema import TrackingSettings
+from orchestrator.errors import ConfigError
+from orchestrator.machine import lasting
+
+
+@dataclass(frozen=True)
+class Destination:
+    uri: str
+    experiment: str
+    is_default: bool = False
+
+    @property
+    def database(self) -> Path | None:
+        """The file of an embedded SQLite store."""
+        return sqlite_file(self.uri)
+
+    @property
+    def shown(self) -> str:
+        return redact(self.uri)
+
+    def continuing(self, record: Mapping[str, Any]) -> "Destination":
+        """The default store lies in the working folder, but a run stays in the one it began in."""
+        before = Destination(record.get("mlflow", {}).get("uri", ""), self.experiment)
+        return before if self.is_default and before.database and before.database.exists() else self
+
+    def how_to_open(self, experiment_id: str, run_id: str) -> str:
+        if self.uri.startswith(("http://", "https://")):
+            return f"{self.shown.rstrip('/')}/#/experiments/{experiment_id}/runs/{run_id}"
+        return f"mlflow ui --backend-store-uri {shlex.quote(self.shown)}"
+
+
+def find_destination(settings: TrackingSettings) -> Destination | None:
+    """None if tracking is off."""
+    named = settings.uri or os.environ.get("MLFLOW_TRACKING_URI")
+    uri = named or "sqlite:///mlflow.db"
+    if uri.lower() == "none":
+        return None
+    if (file := sqlite_file(uri)) is not None:
+        uri = sqlite_uri(lasting(file), uri.partition("?")[2])
+    elif ":/" not in uri and uri != "databricks" and settings.uri:
+        raise ConfigError(
+            f"tracking.uri={redact(uri)} is no store. "
+            "Write http://HOST:PORT, sqlite:///FILE or none."
+        )
+    return Destination(uri, settings.experiment, is_default=not named)
