@@ -23,7 +23,7 @@ from orchestrator.config.files import load_config
 from orchestrator.progress import Reporter
 from orchestrator.run import Run
 from orchestrator.storage.run_folder import open_folder
-from orchestrator.tracking.target import find_destination
+from orchestrator.tracking.target import find_target
 from orchestrator.tracking.tracker import tracking
 
 BATCH, STEPS, STEPS_PER_EPOCH = 128, 2000, 12
@@ -95,7 +95,7 @@ def _train_when_told(data: Path, layout: dict[str, Any], pipe: Connection) -> No
             "tracking.uri": f"sqlite:///{scratch}/mlflow.db",
         }
         config = load_config(recipe, layout)
-        with tracking(folder, find_destination(config.tracking), Reporter()) as begin_logging:
+        with tracking(folder, find_target(config.tracking), Reporter()) as begin_logging:
             run = Run(config, load_data(config.data), folder, Reporter())
             begin_logging()
             with closing(run.epochs()) as epochs:

@@ -12,7 +12,7 @@ from turns import options, paired_ratio, time_in_turns
 from members.data.loading import load_data
 from orchestrator.config.files import load_config
 from orchestrator.training.exchange import LocalExchange
-from orchestrator.training.spec import plan_job
+from orchestrator.training.spec import make_spec
 from orchestrator.training.worker import Worker
 from orchestrator.training.worker_group import torch_settings
 
@@ -58,7 +58,7 @@ def cases(data: Path) -> dict[str, tuple[dict[str, Any], int]]:
 
 def stepper(given: dict[str, Any], way: str, steps: int) -> Callable[[], None]:
     config = load_config(given, WAYS[way])
-    job, _ = plan_job(config, load_data(config.data))
+    job, _ = make_spec(config, load_data(config.data))
     with torch_settings(torch.get_num_threads()):
         worker = Worker(job, 0, 1, torch.device("cpu"), LocalExchange(job.objective.term))
         threads = torch.get_num_threads()  # The worker chooses.

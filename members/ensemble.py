@@ -20,11 +20,11 @@ from analysis.io.errors import InputError
 from members import references
 from members.data.base import DataInfo, Inputs
 from members.data.preprocessing import Preprocessor
-from members.models.building import Workshop, find_factory, torchvision_names, unsaved_tensors
+from members.models.building import ModelBuilder, find_factory, torchvision_names, unsaved_tensors
 from members.models.calling import run_module
 from members.models.weights import unpack
 from members.objective import Objective
-from members.specs import MemberSpec, Recipe
+from members.specs import MemberConfig, MemberSpec
 
 FORMAT = 1
 
@@ -98,16 +98,16 @@ class TrainedEnsemble:
         stored = dict.fromkeys(member["model"] for member in description["members"])
         if foreign := [model for model in stored if not _is_ours(model)]:
             _allow_code(folder, foreign, trust_code)
-        workshop = Workshop(
+        builder = ModelBuilder(
             DataInfo(**description["data"]),
             {model: find_factory(_located(folder, model)) for model in stored},
         )
         members = description["members"]
-        modules = [load_member(folder, index, each, workshop) for index, each in enumerate(members)]
+        modules = [load_member(folder, index, each, builder) for index, each in enumerate(members)]
         if foreign:
             _warn_of_other_code(folder)
         preprocessor = Preprocessor.from_json(description["preprocessor"])
-        return cls(workshop.info, preprocessor, [member["name"] for member in members], modules)
+        return cls(builder.info, preprocessor, [member["name"] for member in members], modules)
 
     def outputs(self, inputs: Inputs) -> np.ndarray:
         return member_outputs(self.modules, inputs, self.info)
@@ -120,12 +120,16 @@ def member_outputs(modules: Sequence[nn.Module], inputs: Inputs, info: DataInfo)
     return in_own_units(Objective(info.task).outputs(raw).cpu().numpy(), info)
 
 
-def load_member(folder: Path, index: int, member: dict[str, Any], workshop: Workshop) -> nn.Module:
+def load_member(
+    folder: Path, index: int, member: dict[str, Any], builder: ModelBuilder
+) -> nn.Module:
     """The module that an entry of model.json describes, in evaluation mode."""
-    recipe = Recipe(member["model"], member["model_args"], dtype=member.get("dtype", "float32"))
-    module, file = workshop.build(recipe, member.get("seed", 0)), weights_file(folder, index)
+    recipe = MemberConfig(
+        member["model"], member["model_args"], dtype=member.get("dtype", "float32")
+    )
+    module, file = builder.build(recipe, member.get("seed", 0)), weights_file(folder, index)
     if "seed" not in member and (drawn := unsaved_tensors(module)):
-        again = unsaved_tensors(workshop.build(recipe, 1))
+        again = unsaved_tensors(builder.build(recipe, 1))
         if names := [name for name in drawn if not torch.equal(drawn[name], again[name])]:
             warnings.warn(
                 f"{member['name']} draws {', '.join(names)} at random, and this run did not store "

@@ -18,7 +18,7 @@ class OptimizerSpec:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class MemberConfig:
     """What members of one kind share."""
 
     model: str
@@ -34,7 +34,7 @@ class Recipe:
 @dataclass(frozen=True)
 class MemberSpec:
     index: int
-    recipe: Recipe
+    recipe: MemberConfig
     init_seed: int
     stream_seed: int
 

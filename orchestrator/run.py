@@ -23,12 +23,12 @@ from orchestrator.machine import version_of
 from orchestrator.progress import Reporter
 from orchestrator.storage.run_folder import RunFolder
 from orchestrator.training.reloading import check_saved_model
-from orchestrator.training.spec import plan_job
-from orchestrator.training.trainer import Loop
-from orchestrator.training.worker_group import Crew, local_crew, local_device
+from orchestrator.training.spec import make_spec
+from orchestrator.training.trainer import Trainer
+from orchestrator.training.worker_group import WorkerGroup, local_device, local_workers
 
-Hire = Callable[[bool], AbstractContextManager[Crew]]
-"""Starts a crew, given whether an earlier one was lost."""
+StartWorkers = Callable[[bool], AbstractContextManager[WorkerGroup]]
+"""Starts a workers, given whether an earlier one was lost."""
 
 
 class Run:
@@ -48,10 +48,10 @@ class Run:
         conclude: Callable[[Path], object] = lambda _: None,
     ) -> None:
         self._data, self._folder, self._reporter, self._verbose = data, folder, reporter, verbose
-        self._cut_short, self._conclude = False, conclude
+        self._pruned, self._conclude = False, conclude
         file, record = folder.path / "config.yaml", folder.record()
         stored = load_config(file) if record else None
-        self._job, self.config = plan_job(
+        self._spec, self.config = make_spec(
             with_stored_fusing(config, stored) if stored else config,
             data,
             embedded_ray=is_embedded(config.cluster),
@@ -81,9 +81,9 @@ class Run:
             )
         folder.publish()
 
-    def cut_short(self) -> None:
+    def prune(self) -> None:
         """Makes `epochs` write its outputs and end as "stopped", instead of training on."""
-        self._cut_short = True
+        self._pruned = True
 
     def epochs(self, interrupts: Interrupts | None = None) -> Generator[dict[str, Any], None, None]:
         """Yields each epoch's losses once, then writes the model and its predictions."""
@@ -92,10 +92,10 @@ class Run:
         interrupts = interrupts or Interrupts()
         try:
             with self._explaining_full_disk():
-                with self._crews() as hire:
-                    yield from self._attempts(hire, interrupts)
+                with self._worker_groups() as start:
+                    yield from self._attempts(start, interrupts)
                 self._conclude(self._folder.path)
-                self._folder.update(status="stopped" if self._cut_short else "finished")
+                self._folder.update(status="stopped" if self._pruned else "finished")
         except BaseException as error:
             failed = isinstance(error, Exception)
             with suppress(OSError, RunError):
@@ -109,57 +109,63 @@ class Run:
         self._folder.publish()
 
     @contextmanager
-    def _crews(self) -> Iterator[Hire]:
+    def _worker_groups(self) -> Iterator[StartWorkers]:
         cluster = self.config.cluster
         if not cluster.workers:
-            yield lambda _: local_crew(self._job, cluster)
+            yield lambda _: local_workers(self._spec, cluster)
             return
         with ray_session(cluster, self._verbose):
             # Only now, since Ray reads the session's variables on import.
-            from orchestrator.cluster.worker_group import ray_crews
+            from orchestrator.cluster.worker_group import ray_workers
 
-            yield ray_crews(self._job, cluster, self._reporter)
+            yield ray_workers(self._spec, cluster, self._reporter)
 
-    def _attempts(self, hire: Hire, interrupts: Interrupts) -> Iterator[dict[str, Any]]:
+    def _attempts(self, start: StartWorkers, interrupts: Interrupts) -> Iterator[dict[str, Any]]:
         failures, yielded, restarts = 0, 0, 0
         while True:
-            loop = None
+            trainer = None
             try:
-                with hire(restarts > 0) as crew:
-                    self._folder.update(workers=crew.places, server=crew.server, restarts=restarts)
-                    loop = Loop(self._job, self.config, crew, self._folder, self._reporter)
-                    stopped_here = self._cut_short and len(loop.standing.history) == yielded
+                with start(restarts > 0) as workers:
+                    self._folder.update(
+                        workers=workers.places, server=workers.server, restarts=restarts
+                    )
+                    trainer = Trainer(
+                        self._spec, self.config, workers, self._folder, self._reporter
+                    )
+                    stopped_here = self._pruned and len(trainer.standing.history) == yielded
                     with self._reporter.training(), interrupts.deferred():
-                        for losses in () if stopped_here else loop.epochs(interrupts):
+                        for losses in () if stopped_here else trainer.epochs(interrupts):
                             if losses["epoch"] > yielded:
                                 yielded = losses["epoch"]
                                 yield losses
-                            if self._cut_short and losses["epoch"] == yielded:
+                            if self._pruned and losses["epoch"] == yielded:
                                 break
-                        loop.checkpoint()
-                    self._export(loop)
+                        trainer.checkpoint()
+                    self._export(trainer)
                 return
             except WorkerLostError as error:
                 interrupts.raise_if_received()
-                failures = 1 if loop and loop.saved_step > loop.first_step else failures + 1
+                failures = (
+                    1 if trainer and trainer.saved_step > trainer.first_step else failures + 1
+                )
                 if failures > self.config.cluster.restarts:
                     raise RunError(f"{error} No restarts are left (cluster.restarts).") from None
                 restarts += 1
                 self._reporter.warn(f"{error} Restarting from the last checkpoint.")
 
-    def _export(self, loop: Loop) -> None:
-        standing = loop.standing
+    def _export(self, trainer: Trainer) -> None:
+        standing = trainer.standing
         if standing.best_epoch is not None:
             self._reporter.note(
                 f"Keeping epoch {standing.best_epoch} of {len(standing.history)}, "
                 "the best on validation."
             )
-        loop.export(self._data)
-        check_saved_model(self._folder.path, self._job, self._reporter)
+        trainer.export(self._data)
+        check_saved_model(self._folder.path, self._spec, self._reporter)
         self._folder.update(
             epochs=len(standing.history),
             best_epoch=standing.best_epoch,
-            timing=standing.timing(self._job.schedule.examples),
+            timing=standing.timing(self._spec.schedule.examples),
         )
 
     @contextmanager

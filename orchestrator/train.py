@@ -18,7 +18,7 @@ from orchestrator.errors import ConfigError
 from orchestrator.interrupts import Interrupts
 from orchestrator.progress import ConsoleReporter, Reporter
 from orchestrator.storage.run_folder import RunFolder, check_destination, open_folder
-from orchestrator.tracking.target import find_destination
+from orchestrator.tracking.target import find_target
 from orchestrator.tracking.tracker import tracking
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ def train(
         RuntimeError: The run failed.
     """
     settings, place = prepare(config, overrides, data, out, resume)
-    destination = find_destination(settings.tracking)
+    destination = find_target(settings.tracking)
     reporter = Reporter() if quiet else ConsoleReporter()
     interrupts = Interrupts()
     with interrupts.handled(), open_folder(place, resume, name=default_name(settings)) as folder:

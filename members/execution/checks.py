@@ -11,12 +11,12 @@ from analysis.io.errors import InputError
 from members import references
 from members.data.base import DataInfo, Inputs
 from members.data.limits import machine_memory
-from members.execution.modules import PlainCohort
-from members.models.building import Workshop, unsaved_tensors
+from members.execution.modules import LoopedMembers
+from members.models.building import ModelBuilder, unsaved_tensors
 from members.models.calling import run_module
 from members.models.weights import pack, unpack
 from members.randomness import CPU, seed_globals
-from members.specs import OptimizerSpec, Recipe
+from members.specs import MemberConfig, OptimizerSpec
 
 _RESHAPES = ("Cat", "Select", "Slice", "Squeeze", "Unsqueeze", "View", "Reshape", "UnsafeView")
 
@@ -27,7 +27,9 @@ class MemoryBudget:
     def __init__(self) -> None:
         self._taken = 0
 
-    def build(self, workshop: Workshop, recipe: Recipe, example: Inputs, count: int) -> nn.Module:
+    def build(
+        self, builder: ModelBuilder, recipe: MemberConfig, example: Inputs, count: int
+    ) -> nn.Module:
         """Builds one member, and books the memory of `count`."""
         # With its gradient and the optimiser's state; a checkpoint copies one member's twice.
         state = 2 if recipe.optimizer.name == "sgd" else 3
@@ -44,7 +46,7 @@ class MemoryBudget:
 
         try:
             with register_module_parameter_registration_hook(add):
-                module = workshop.build(recipe, 0, example)
+                module = builder.build(recipe, 0, example)
         except RuntimeError as error:
             if "can't allocate memory" not in str(error) and "overflow" not in str(error):
                 raise
@@ -54,7 +56,7 @@ class MemoryBudget:
         self._taken += size
         return module
 
-    def _require(self, size: float, recipe: Recipe, count: int) -> None:
+    def _require(self, size: float, recipe: MemberConfig, count: int) -> None:
         if self._taken + size > machine_memory():
             raise InputError(
                 f"Training {count:,} of {recipe.model} needs at least "
@@ -82,11 +84,11 @@ def check_module(
         raise InputError(f"{model} returns a probability. Remove its sigmoid and return the logit.")
 
 
-def check_restores(recipe: Recipe, workshop: Workshop, example: Inputs) -> None:
+def check_restores(recipe: MemberConfig, builder: ModelBuilder, example: Inputs) -> None:
     """Trains a member for one step, and refuses it unless its saved weights bring it back."""
     recipe = dataclasses.replace(recipe, optimizer=OptimizerSpec("sgd", lr=1e-6))
-    trained, restored = (workshop.build(recipe, 0, example) for _ in range(2))
-    cohort = PlainCohort([trained], recipe, workshop.info)
+    trained, restored = (builder.build(recipe, 0, example) for _ in range(2))
+    cohort = LoopedMembers([trained], recipe, builder.info)
     outputs = cohort.forward(example, [1])
     if not outputs.requires_grad:
         raise InputError(f"The output of {recipe.model} depends on none of its trainable weights.")
@@ -103,7 +105,7 @@ def check_restores(recipe: Recipe, workshop: Workshop, example: Inputs) -> None:
     for module in (trained, restored):
         seed_globals(2, CPU)
         with torch.no_grad():
-            found.append(run_module(module.eval(), example, workshop.info))
+            found.append(run_module(module.eval(), example, builder.info))
     if not torch.allclose(found[0], found[1], rtol=1e-5, atol=1e-6, equal_nan=True):
         before, after = unsaved_tensors(trained), unsaved_tensors(restored)
         lost = [n for n in before if n not in after or not torch.equal(before[n], after[n])]

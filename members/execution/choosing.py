@@ -7,11 +7,11 @@ from torch import Tensor, nn
 
 from analysis.io.errors import InputError
 from members.data.base import Inputs
-from members.execution.modules import FusedCohort, PlainCohort
-from members.execution.sequential import Stack
-from members.models.building import Workshop, has_convolutions, use_channels_last
+from members.execution.modules import LoopedMembers, StackedMembers
+from members.execution.sequential import FusibleSequential
+from members.models.building import ModelBuilder, has_convolutions, use_channels_last
 from members.models.calling import call_model, input_dtype, private_copy
-from members.specs import OptimizerSpec, Recipe
+from members.specs import MemberConfig, OptimizerSpec
 
 # Larger members keep a device busy alone, so fusing them only costs memory.
 _FUSE_BELOW_PARAMETERS = 1_000_000
@@ -21,55 +21,55 @@ _VMAP_FROM_MEMBERS = 4
 _FUSE_UP_TO_CHANNELS = 16
 
 
-def settle(
-    recipe: Recipe,
-    workshop: Workshop,
+def choose_execution(
+    recipe: MemberConfig,
+    builder: ModelBuilder,
     module: nn.Module,
     example: Inputs,
     count: int,
     fuse: bool | None,
-) -> Recipe:
+) -> MemberConfig:
     """The recipe with `fuse` and `channels_last` decided, by rule and never by a stopwatch."""
     if fuse or (fuse is None and _gains_from_fusing(module, count)):
-        obstacle = _fusion_obstacle(recipe, workshop, example)
+        obstacle = _fusion_obstacle(recipe, builder, example)
         if obstacle is None:
             return dataclasses.replace(recipe, fuse=True)
         if fuse:
             raise InputError(
                 f"fuse=true, but {recipe.model} cannot be fused: {obstacle}. Set it to auto."
             )
-    channels_last = has_convolutions(module) and _takes_channels_last(module, workshop, example)
+    channels_last = has_convolutions(module) and _takes_channels_last(module, builder, example)
     return dataclasses.replace(recipe, channels_last=channels_last)
 
 
 def _gains_from_fusing(module: nn.Module, count: int) -> bool:
     if count < 2 or sum(p.numel() for p in module.parameters()) >= _FUSE_BELOW_PARAMETERS:
         return False
-    stack = Stack.of(module)
+    stack = FusibleSequential.of(module)
     if stack is None:
         return count >= _VMAP_FROM_MEMBERS and not has_convolutions(module)
     convolutions = [layer for _, layer in stack.spatial if isinstance(layer, nn.Conv2d)]
     return all(layer.out_channels <= _FUSE_UP_TO_CHANNELS for layer in convolutions)
 
 
-def _takes_channels_last(module: nn.Module, workshop: Workshop, example: Inputs) -> bool:
+def _takes_channels_last(module: nn.Module, builder: ModelBuilder, example: Inputs) -> bool:
     """Models that `view` a feature map fail in that layout."""
     use_channels_last(module)
     try:
         inputs = private_copy(example, input_dtype(module), channels_last=True)
-        call_model(module.eval(), inputs, workshop.info).sum().backward()
+        call_model(module.eval(), inputs, builder.info).sum().backward()
     except RuntimeError:
         return False
     return True
 
 
-def _fusion_obstacle(recipe: Recipe, workshop: Workshop, example: Inputs) -> str | None:
+def _fusion_obstacle(recipe: MemberConfig, builder: ModelBuilder, example: Inputs) -> str | None:
     """Why fused members would not train as plain ones do, found by trying both."""
     recipe = dataclasses.replace(recipe, optimizer=OptimizerSpec("sgd", lr=1e-3))
 
-    def trial(kind: type[PlainCohort] | type[FusedCohort]) -> list[Tensor]:
-        modules = [workshop.build(recipe, seed, example) for seed in (0, 1)]
-        cohort = kind(modules, recipe, workshop.info)
+    def trial(kind: type[LoopedMembers] | type[StackedMembers]) -> list[Tensor]:
+        modules = [builder.build(recipe, seed, example) for seed in (0, 1)]
+        cohort = kind(modules, recipe, builder.info)
         seen = []
         for step, training in enumerate((True, True, False)):
             cohort.set_training(training)
@@ -80,9 +80,9 @@ def _fusion_obstacle(recipe: Recipe, workshop: Workshop, example: Inputs) -> str
                 cohort.step(1.0)
         return seen + [tensor for module in modules for tensor in module.state_dict().values()]
 
-    expected = trial(PlainCohort)
+    expected = trial(LoopedMembers)
     try:
-        found = trial(FusedCohort)
+        found = trial(StackedMembers)
     except Exception as error:
         return f"it cannot be batched ({' '.join(str(error).split())[:150]})"
     for plain, fused in zip(expected, found, strict=True):

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from analysis.io.errors import InputError
 from members.data.base import Inputs
-from members.execution.modules import Cohort, FusedCohort, PlainCohort
-from members.execution.sequential import Stack
-from members.models.building import Workshop, move
+from members.execution.modules import EnsembleModule, LoopedMembers, StackedMembers
+from members.execution.sequential import FusibleSequential
+from members.models.building import ModelBuilder, move
 from members.models.weights import pack, unpack
 from members.randomness import CPU
 from members.specs import MemberSpec
@@ -24,7 +24,7 @@ class MemberGroup:
     def __init__(
         self,
         specs: Sequence[MemberSpec],
-        workshop: Workshop,
+        builder: ModelBuilder,
         example: Inputs,
         device: torch.device = CPU,
         mixed_precision: bool = False,
@@ -32,14 +32,14 @@ class MemberGroup:
     ) -> None:
         self.specs = specs
         self._device, self._mixed_precision = device, mixed_precision
-        self._cohorts: list[tuple[Cohort, list[int]]] = []
+        self._cohorts: list[tuple[EnsembleModule, list[int]]] = []
         for recipe, run in itertools.groupby(specs, key=lambda spec: spec.recipe):
             alike = list(run)
             modules = [
-                move(workshop.build(recipe, spec.init_seed, example), device) for spec in alike
+                move(builder.build(recipe, spec.init_seed, example), device) for spec in alike
             ]
-            kind = FusedCohort if recipe.fuse else PlainCohort
-            cohort = kind(modules, recipe, workshop.info, compiled)
+            kind = StackedMembers if recipe.fuse else LoopedMembers
+            cohort = kind(modules, recipe, builder.info, compiled)
             self._cohorts.append((cohort, [spec.stream_seed for spec in alike]))
         self._places = [(c, k) for c, _ in self._cohorts for k in range(len(c.modules))]
         self.modules = [cohort.modules[k] for cohort, k in self._places]
@@ -48,7 +48,7 @@ class MemberGroup:
 
     def is_light(self, batch_size: int) -> bool:
         """Whether these are dense networks so small that one thread runs them fastest."""
-        stacks = [Stack.of(cohort.modules[0]) for cohort, _ in self._cohorts]
+        stacks = [FusibleSequential.of(cohort.modules[0]) for cohort, _ in self._cohorts]
         weights = sum(p.numel() for module in self.modules for p in module.parameters())
         return all(s and not s.spatial for s in stacks) and weights * batch_size < _LIGHT_WORK
 

@@ -13,10 +13,10 @@ from members.execution.vmap import batched_forward
 from members.models.building import use_channels_last
 from members.models.calling import call_model, input_dtype, private_copy
 from members.randomness import DropoutMasks, seed_globals
-from members.specs import Recipe
+from members.specs import MemberConfig
 
 
-class Cohort(ABC):
+class EnsembleModule(ABC):
     """Whichever way it runs, `modules` always hold each member's current weights."""
 
     optimizer: Optimizer
@@ -49,9 +49,13 @@ class Cohort(ABC):
             part.training = False
 
 
-class PlainCohort(Cohort):
+class LoopedMembers(EnsembleModule):
     def __init__(
-        self, modules: Sequence[nn.Module], recipe: Recipe, info: DataInfo, compiled: bool = False
+        self,
+        modules: Sequence[nn.Module],
+        recipe: MemberConfig,
+        info: DataInfo,
+        compiled: bool = False,
     ) -> None:
         super().__init__(modules)
         self._info, self._dtype = info, input_dtype(modules[0])
@@ -93,11 +97,15 @@ class PlainCohort(Cohort):
         }
 
 
-class FusedCohort(Cohort):
+class StackedMembers(EnsembleModule):
     """Each tensor is stacked over members, and the modules' own tensors become views of it."""
 
     def __init__(
-        self, modules: Sequence[nn.Module], recipe: Recipe, info: DataInfo, compiled: bool = False
+        self,
+        modules: Sequence[nn.Module],
+        recipe: MemberConfig,
+        info: DataInfo,
+        compiled: bool = False,
     ) -> None:
         super().__init__(modules)
         own = [dict(m.named_parameters()) | dict(m.named_buffers()) for m in modules]

@@ -24,7 +24,7 @@ _DENSE = (nn.Linear, nn.BatchNorm1d, nn.Dropout)
 
 
 @dataclass(frozen=True)
-class Stack:
+class FusibleSequential:
     """Layers, each with the prefix of its tensors' names, before and after a Flatten."""
 
     spatial: Layers
@@ -32,7 +32,7 @@ class Stack:
     flattens: bool
 
     @classmethod
-    def of(cls, module: nn.Module) -> "Stack | None":
+    def of(cls, module: nn.Module) -> "FusibleSequential | None":
         layers = list(_layers(module))
         kinds = [type(layer) for _, layer in layers]
         cut = kinds.index(nn.Flatten) if nn.Flatten in kinds else -1

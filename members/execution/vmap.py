@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from members.data.base import DataInfo, Inputs
-from members.execution.sequential import DrawMasks, Stack
+from members.execution.sequential import DrawMasks, FusibleSequential
 from members.models.calling import call_model, input_dtype, private_copy, with_both_logits
 
 Forward = Callable[[Inputs, DrawMasks], Tensor]
@@ -20,7 +20,7 @@ def batched_forward(
 ) -> Forward:
     """A function from one batch to [count, n, outputs], in the mode that `template` is in."""
     mapped = _mapped_forward(template, stacked, count, info)
-    stack = Stack.of(template)
+    stack = FusibleSequential.of(template)
     if stack is None:
         return mapped
     direct, dtype = stack.over(stacked, count), input_dtype(template)

@@ -20,7 +20,7 @@ from members.models.builtin import BUILT_IN, is_one_tensor
 from members.models.calling import map_inputs, run_module
 from members.models.weights import start_from
 from members.randomness import CPU, preserved_globals, seed_globals
-from members.specs import Recipe
+from members.specs import MemberConfig
 
 Factory = Callable[..., nn.Module]
 
@@ -80,7 +80,7 @@ def build_model(
 
 
 @dataclass
-class Workshop:
+class ModelBuilder:
     """All it takes to build any member, on a machine that has none of the user's files."""
 
     info: DataInfo
@@ -88,7 +88,7 @@ class Workshop:
     starting_weights: Mapping[str, bytes] = field(default_factory=dict)
     _reuses_tensors: dict[str, bool] = field(default_factory=dict)
 
-    def build(self, recipe: Recipe, seed: int, example: Inputs | None = None) -> nn.Module:
+    def build(self, recipe: MemberConfig, seed: int, example: Inputs | None = None) -> nn.Module:
         """A member in training mode, on the CPU, so that its weights do not depend on the device.
 
         The seed also decides any random tensor that the model keeps outside its `state_dict`.
@@ -107,7 +107,7 @@ class Workshop:
             part.training = False
         return module
 
-    def _own_module(self, recipe: Recipe) -> nn.Module:
+    def _own_module(self, recipe: MemberConfig) -> nn.Module:
         """Copied if the factory wraps tensors that it did not make, such as a global backbone."""
         factory, kind = self.factories[recipe.model], repr((recipe.model, recipe.model_args))
         module = build_model(recipe.model, factory, recipe.model_args, self.info)

@@ -20,15 +20,15 @@ def upload(
     from analysis.io.text import printable_lines
     from orchestrator.config.files import load_config
     from orchestrator.storage.run_folder import open_folder
-    from orchestrator.tracking.target import find_destination
-    from orchestrator.tracking.tracker import Follower, describe
+    from orchestrator.tracking.target import find_target
+    from orchestrator.tracking.tracker import MlflowUploader, describe
 
     with open_folder(run, resume=True, existing=True) as folder:
         given = {"tracking.uri": tracking_uri, "tracking.experiment": experiment}
         overrides = {key: value for key, value in given.items() if value is not None}
-        destination = find_destination(load_config(folder.path / "config.yaml", overrides).tracking)
+        destination = find_target(load_config(folder.path / "config.yaml", overrides).tracking)
         if destination is None:
             raise ConfigError("This run has tracking.uri=none. Name a store with --tracking-uri.")
         destination = destination.continuing(folder.record())
-        logged = Follower(folder, destination, verbose=False, again=True).finish()
+        logged = MlflowUploader(folder, destination, verbose=False, again=True).finish()
     print(printable_lines(describe(destination, logged)))

@@ -12,7 +12,7 @@ from orchestrator.config.schema import Config
 
 
 @dataclass
-class Luggage:
+class CodeSnapshot:
     working_folder: str = field(default_factory=os.getcwd)
     folders: list[str] = field(default_factory=list)
     files: dict[str, bytes] = field(default_factory=dict)
@@ -36,13 +36,13 @@ class Luggage:
         return bool(new)
 
 
-class Locker:
+class CodeCache:
     """Where a trial's process keeps copies of files that its node lacks, or that have changed."""
 
     def __init__(self) -> None:
         self._copies = tempfile.TemporaryDirectory(prefix="ensemblage-")
 
-    def unpack(self, luggage: Luggage, config: Config) -> Config:
+    def unpack(self, luggage: CodeSnapshot, config: Config) -> Config:
         """Makes the config's models findable from this process."""
         in_place = all(_holds(Path(path), content) for path, content in luggage.files.items())
         root = "" if in_place else self._copies.name

@@ -22,13 +22,13 @@ def trial_folder(home: Path, node: str, timeout: float) -> Iterator[RunFolder]:
         yield RunFolder(home)
         return
     with tempfile.TemporaryDirectory(prefix="ensemblage-") as staging:
-        courier = Courier(home, node, timeout)
+        courier = DriverSync(home, node, timeout)
         courier.pull(Path(staging))
         yield RunFolder(Path(staging), cast(Any, courier))
 
 
-class Courier:
-    """Stands in for a Mirror, with Ray tasks on the driver's node as the store."""
+class DriverSync:
+    """Stands in for a RemoteSync, with Ray tasks on the driver's node as the store."""
 
     def __init__(self, home: Path, node: str, timeout: float) -> None:
         self.uri, self._home, self._timeout = str(home), home, timeout

@@ -13,7 +13,7 @@ from ray import cloudpickle
 
 from analysis.io.errors import InputError
 from orchestrator.cluster.connections import Address, Link
-from orchestrator.cluster.shipping import Parcel
+from orchestrator.cluster.shipping import SharedRef
 from orchestrator.config.schema import ClusterSettings
 
 _HEARTBEAT_SECONDS = 0.5
@@ -21,7 +21,7 @@ _HEARTBEAT_SECONDS = 0.5
 
 @dataclass(frozen=True)
 class Assignment:
-    job: Parcel
+    job: SharedRef
     cluster: ClusterSettings
     threads: int
     driver: Address

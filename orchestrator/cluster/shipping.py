@@ -14,7 +14,7 @@ from orchestrator.errors import ConfigError
 
 
 @dataclass(frozen=True)
-class Parcel:
+class SharedRef:
     """An object in Ray's store, whose arrays all processes of a node share."""
 
     reference: Any
@@ -31,12 +31,12 @@ class Parcel:
         return ray.get(self.reference)
 
 
-def ship(content: object) -> Parcel:
+def ship(content: object) -> SharedRef:
     modules = references.user_modules()
     for module in modules:
         cloudpickle.register_pickle_by_value(module)
     try:
-        return Parcel(ray.put(content), references.user_folders(), os.getcwd())
+        return SharedRef(ray.put(content), references.user_folders(), os.getcwd())
     except TypeError as error:
         cause = str(error.__cause__ or error).partition("\n")[0]
         raise ConfigError(

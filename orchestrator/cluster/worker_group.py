@@ -29,19 +29,19 @@ from orchestrator.cluster.resources import (
     worker_needs,
 )
 from orchestrator.cluster.session import started_here
-from orchestrator.cluster.shipping import Parcel, ship
+from orchestrator.cluster.shipping import SharedRef, ship
 from orchestrator.config.schema import ClusterSettings
 from orchestrator.errors import RunError, WorkerLostError
 from orchestrator.progress import Reporter
-from orchestrator.training.spec import Job
-from orchestrator.training.worker_group import Crew
+from orchestrator.training.spec import TrainingSpec
+from orchestrator.training.worker_group import WorkerGroup
 
 # Starting processes and importing torch may take this long, however short cluster.timeout is.
 _START_SECONDS = 180.0
 _STOP_SECONDS, _INTERRUPTED_SECONDS = 30.0, 3.0
 
 
-class RayCrew(Crew):
+class RayWorkerGroup(WorkerGroup):
     """Ray Train places and supervises the workers; calls go over sockets, for their speed."""
 
     def __init__(self, size: int, timeout: float) -> None:
@@ -80,7 +80,7 @@ class RayCrew(Crew):
     def call_some(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> list[Any]:
         return self._ask({rank: (method, own) for rank, own in arguments.items()}, self._timeout)
 
-    def dismiss(self) -> None:
+    def shutdown(self) -> None:
         """Idle workers leave when told. Others may hang, and are killed."""
         for link in self._links.values():
             if self._idle:
@@ -140,36 +140,36 @@ class RayCrew(Crew):
         return f"Worker {rank} (process {place['pid']} on {place['node']})"
 
 
-def ray_crews(
-    job: Job, cluster: ClusterSettings, reporter: Reporter
-) -> Callable[[bool], AbstractContextManager[Crew]]:
+def ray_workers(
+    job: TrainingSpec, cluster: ClusterSettings, reporter: Reporter
+) -> Callable[[bool], AbstractContextManager[WorkerGroup]]:
     """A function that starts one crew after another."""
     # Settled once, so that a run that loses its last GPU does not go on without one.
     needs, parcel = worker_needs(cluster, live_nodes(), alone=started_here()), ship(job)
 
-    def hire(recovering: bool) -> AbstractContextManager[Crew]:
+    def start(recovering: bool) -> AbstractContextManager[WorkerGroup]:
         if not recovering:
             wait_for_room(cluster, needs, reporter)
         count = room_that_is_left(cluster, needs, reporter) if recovering else cluster.workers
         return _crew(job, parcel, cluster, count, needs, reporter)
 
-    return hire
+    return start
 
 
 @contextmanager
 def _crew(
-    job: Job,
-    parcel: Parcel,
+    job: TrainingSpec,
+    parcel: SharedRef,
     cluster: ClusterSettings,
     count: int,
     needs: dict[str, float],
     reporter: Reporter,
-) -> Iterator[Crew]:
+) -> Iterator[WorkerGroup]:
     exchanging = job.is_joint and count > 1
     via = f", through the {cluster.exchange.replace('_', ' ')}" if exchanging else ""
     each = f" with {describe(needs)}{' each' * (count > 1)}"
     reporter.note(f"Starting {count} Ray worker{'s' * (count > 1)}{each}{via}.")
-    host, crew = ray.util.get_node_ip_address(), RayCrew(len(job.specs), cluster.timeout)
+    host, crew = ray.util.get_node_ip_address(), RayWorkerGroup(len(job.specs), cluster.timeout)
     with ExitStack() as stack:
         storage = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         fitting: Future[Any] = Future()
@@ -180,7 +180,7 @@ def _crew(
         if exchanging and cluster.exchange == "parameter_server":
             server, pid = stack.enter_context(_parameter_server(job, count, host))
             crew.server = {"node": host, "pid": pid}
-        stack.callback(crew.dismiss)
+        stack.callback(crew.shutdown)
         assignment = Assignment(parcel, cluster, int(needs["CPU"]), listener.address, server)
         trainer = _trainer(assignment, count, needs, storage, exchanging and server is None)
         threading.Thread(target=_fit, args=(trainer, fitting), daemon=True).start()
@@ -189,7 +189,7 @@ def _crew(
 
 
 @contextmanager
-def _parameter_server(job: Job, workers: int, host: str) -> Iterator[tuple[Address, int]]:
+def _parameter_server(job: TrainingSpec, workers: int, host: str) -> Iterator[tuple[Address, int]]:
     # Beside the driver: a node that it shares with nobody else is one more that could fail.
     here: Any = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     actor_class: Any = ray.remote(num_cpus=0, scheduling_strategy=here)(ParameterServer)

@@ -12,7 +12,7 @@ from orchestrator.errors import ConfigError, RunError
 from orchestrator.storage.run_folder import in_copying_order
 
 
-class Mirror:
+class RemoteSync:
     def __init__(self, uri: str) -> None:
         self.uri = redact(uri)
         self.is_behind = self._has_written = False

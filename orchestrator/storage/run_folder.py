@@ -18,7 +18,7 @@ from orchestrator.errors import ConfigError
 from orchestrator.machine import in_temporary_copy, lasting
 
 if TYPE_CHECKING:
-    from orchestrator.storage.remote_sync import Mirror
+    from orchestrator.storage.remote_sync import RemoteSync
 
 FORMAT = 1
 
@@ -45,7 +45,7 @@ def in_copying_order(names: Iterable[str]) -> list[str]:
 
 
 class RunFolder:
-    def __init__(self, path: Path, mirror: "Mirror | None" = None) -> None:
+    def __init__(self, path: Path, mirror: "RemoteSync | None" = None) -> None:
         self.path, self._mirror = path, mirror
         self.location = str(path) if mirror is None else mirror.uri
 
@@ -116,9 +116,9 @@ def open_folder(
         with _claim(out, resume) as path:
             yield RunFolder(path)
         return
-    from orchestrator.storage.remote_sync import Mirror
+    from orchestrator.storage.remote_sync import RemoteSync
 
-    mirror = Mirror(str(out))
+    mirror = RemoteSync(str(out))
     if existing and "run.json" not in mirror.names():
         raise ConfigError(f"{mirror.uri} holds no run.")
     if not (resume and "config.yaml" in mirror.names()):

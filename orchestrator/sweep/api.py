@@ -22,11 +22,11 @@ from orchestrator.machine import version_of
 from orchestrator.progress import ConsoleReporter, Reporter
 from orchestrator.storage.run_folder import RunFolder, open_folder
 from orchestrator.sweep.placement import Placement
-from orchestrator.sweep.progress import Board
-from orchestrator.sweep.queue import Agenda
+from orchestrator.sweep.progress import SweepProgress
+from orchestrator.sweep.queue import TrialQueue
 from orchestrator.sweep.space import DEFAULT_SPACE, Space
-from orchestrator.sweep.state import Ledger
-from orchestrator.tracking.target import find_destination
+from orchestrator.sweep.state import SweepState
+from orchestrator.tracking.target import find_target
 from orchestrator.tracking.tracker import tracking
 from orchestrator.train import Result, default_name, load_and_tell, prepare, telling_how_to_resume
 
@@ -63,22 +63,22 @@ def sweep(
     """
     settings, place = prepare(config, overrides, data, out, resume)
     settings, space = plan(settings)
-    destination = find_destination(settings.tracking)
+    destination = find_target(settings.tracking)
     reporter = Reporter() if quiet else ConsoleReporter()
     interrupts = Interrupts()
     name = f"{default_name(settings)}-sweep"
     with interrupts.handled(), open_folder(place, resume, name=name) as folder:
         with tracking(folder, destination, reporter, verbose) as begin_logging:
             from orchestrator.sweep.conclusion import conclude
-            from orchestrator.sweep.datasets import Supplies
+            from orchestrator.sweep.datasets import DatasetCache
 
             placement = place_trials(settings, space, verbose)
             loaded = load_and_tell(settings, data, reporter)
             _check_continues(folder, settings, loaded)
-            supplies = Supplies(space, settings, loaded, data)
-            ledger = Ledger(folder, space)
+            supplies = DatasetCache(space, settings, loaded, data)
+            ledger = SweepState(folder, space)
             _begin(ledger, settings, loaded)
-            agenda, board = Agenda(ledger), Board(ledger, quiet)
+            agenda, board = TrialQueue(ledger), SweepProgress(ledger, quiet)
             begin_logging()
             with telling_how_to_resume(folder, reporter), _recording_the_end(ledger):
                 if agenda.ready():
@@ -131,7 +131,7 @@ def _check_continues(folder: RunFolder, config: Config, data: "Data") -> None:
         raise ConfigError(f"Cannot resume with fewer than sweep.seeds={stored.sweep.seeds}.")
 
 
-def _begin(ledger: Ledger, config: Config, data: "Data") -> None:
+def _begin(ledger: SweepState, config: Config, data: "Data") -> None:
     folder, record = ledger.folder, ledger.folder.record()
     atomic_write(folder.path / "config.yaml", dump_config(config).encode())
     ledger.save(
@@ -146,7 +146,7 @@ def _begin(ledger: Ledger, config: Config, data: "Data") -> None:
 
 
 @contextmanager
-def _recording_the_end(ledger: Ledger) -> Iterator[None]:
+def _recording_the_end(ledger: SweepState) -> Iterator[None]:
     try:
         yield
     except BaseException as error:

@@ -11,10 +11,10 @@ from analysis.sweep.result import SweepAnalysis, analyze_sweep, write_table
 from analysis.sweep.stored import read_sweep
 from orchestrator.config.files import dump_config
 from orchestrator.errors import RunError
-from orchestrator.sweep.state import Ledger
+from orchestrator.sweep.state import SweepState
 
 
-def conclude(ledger: Ledger) -> SweepAnalysis:
+def conclude(ledger: SweepState) -> SweepAnalysis:
     """Writes best/, best.yaml, the tables and the report, and marks the sweep as finished."""
     path = ledger.folder.path
     if ledger.winner() is None:

@@ -13,14 +13,14 @@ from members.models.building import default_model
 from orchestrator.config.schema import Config
 from orchestrator.errors import ConfigError
 from orchestrator.sweep.space import Space
-from orchestrator.training.spec import plan_job
+from orchestrator.training.spec import make_spec
 
 # No value of these that the schema accepts can make a model or the data unusable.
 _HARMLESS = (SIZE, DIVERSITY, MEASURE, L2, "train.lr", "train.epochs", "train.momentum")
 _MOST_CHECKS = 50
 
 
-class Supplies:
+class DatasetCache:
     """Refuses a sweep, before it starts, whose models cannot be built."""
 
     def __init__(self, space: Space, config: Config, data: Data, source: Any) -> None:
@@ -36,7 +36,7 @@ class Supplies:
             try:
                 trial = space.config_at(point)
                 # What fails in a training step fails only its own trial.
-                plan_job(trial, self.data(trial), train_a_step=False)
+                make_spec(trial, self.data(trial), train_a_step=False)
             except (ConfigError, InputError) as error:
                 raise ConfigError(f"At {describe(point, space.keys)}: {error}") from None
 

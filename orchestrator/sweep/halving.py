@@ -5,11 +5,11 @@ from typing import Any
 
 from ray.tune.schedulers import ASHAScheduler
 
-from orchestrator.sweep.state import Ledger, Trial
+from orchestrator.sweep.state import SweepState, Trial
 
 
 class Halving:
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: SweepState) -> None:
         space, sweep = ledger.space, ledger.space.sweep
         longest = max(space.config_at(point).train.epochs for point in space.extremes)
         grace = min(longest, sweep.grace or max(1, longest // 9))

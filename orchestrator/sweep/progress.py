@@ -15,17 +15,17 @@ from analysis.io.text import counted, printable_lines
 from analysis.sweep.labels import cells, describe, last_line, short_names, shown_keys
 from analysis.wording import number
 from orchestrator.sweep.placement import Shape
-from orchestrator.sweep.state import ENDED, Ledger, Trial
+from orchestrator.sweep.state import ENDED, SweepState, Trial
 
 _SECONDS_BETWEEN_FRAMES = 0.5
 _SECONDS_BETWEEN_LINES = 60.0
 _STYLES = {"running": "cyan", "finished": "", "stopped": "dim", "failed": "red"}
 
 
-class Board:
+class SweepProgress:
     """Shows validation losses only: a glance at test ones could steer the search."""
 
-    def __init__(self, ledger: Ledger, quiet: bool) -> None:
+    def __init__(self, ledger: SweepState, quiet: bool) -> None:
         self._ledger, self._keys = ledger, ledger.space.keys
         self._console = Console(stderr=True, highlight=False, quiet=quiet)
         self._live: Live | None = None

@@ -4,12 +4,12 @@ import math
 import statistics
 
 from analysis.sweep.stored import control_of
-from orchestrator.sweep.state import Ledger, Trial
+from orchestrator.sweep.state import SweepState, Trial
 from orchestrator.sweep.suggestions import Tried, suggest
 
 
-class Agenda:
-    def __init__(self, ledger: Ledger) -> None:
+class TrialQueue:
+    def __init__(self, ledger: SweepState) -> None:
         self._ledger, self._sweep = ledger, ledger.space.sweep
         self._exhausted = self._sweep.strategy != "optuna"
         self._needed: set[int] = set()
@@ -40,8 +40,10 @@ class Agenda:
         for point, trials in enumerate(self._ledger.trials):
             if late and point not in self._needed:
                 continue
-            on_probation = self.may_stop(trials[0]) and trials[0].status != "finished"
-            found += [t for t in (trials[:1] if on_probation else trials) if t.status == "waiting"]
+            awaiting_first_seed = self.may_stop(trials[0]) and trials[0].status != "finished"
+            found += [
+                t for t in (trials[:1] if awaiting_first_seed else trials) if t.status == "waiting"
+            ]
         return found
 
     def _add_suggestion(self) -> bool:

@@ -62,7 +62,7 @@ class Trial:
         self.read()
 
 
-class Ledger:
+class SweepState:
     def __init__(self, folder: RunFolder, space: Space) -> None:
         self.folder, self.space = folder, space
         self.points: list[dict[str, Any]] = []

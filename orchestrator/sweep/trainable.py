@@ -13,9 +13,9 @@ from typing import Any
 
 from ray import tune
 
-from orchestrator.cluster.code_snapshot import Locker
+from orchestrator.cluster.code_snapshot import CodeCache
 from orchestrator.cluster.driver_sync import trial_folder
-from orchestrator.cluster.shipping import Parcel
+from orchestrator.cluster.shipping import SharedRef
 from orchestrator.config.schema import Config
 from orchestrator.errors import DivergedError, RunError
 from orchestrator.interrupts import Interrupted, Interrupts
@@ -27,14 +27,14 @@ _SECONDS_BETWEEN_REPORTS = 1.0
 
 
 @dataclass(frozen=True)
-class Order:
+class TrialSpec:
     """One trial. At each epoch in `rungs` it waits to hear whether it may go on."""
 
     config: Config
     folder: Path
     driver_node: str
-    data: Parcel
-    luggage: Parcel
+    data: SharedRef
+    luggage: SharedRef
     rungs: list[int]
     verbose: bool
 
@@ -59,14 +59,14 @@ class TrialActor(tune.Trainable):
 
     def setup(self, config: dict[str, Any]) -> None:
         keep_freed_memory()
-        self._locker = Locker()
+        self._locker = CodeCache()
         self._thread: threading.Thread | None = None
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self._halt()
         return True
 
-    def begin(self, order: Order) -> None:
+    def begin(self, order: TrialSpec) -> None:
         self._interrupts, self._progress = Interrupts(), _Progress()
         self._events: queue.SimpleQueue[str | BaseException] = queue.SimpleQueue()
         self._go_on = threading.Semaphore(0)
@@ -74,7 +74,7 @@ class TrialActor(tune.Trainable):
         self._thread = threading.Thread(target=self._work, args=(order,), daemon=True)
         self._thread.start()
 
-    def cut_short(self) -> None:
+    def prune(self) -> None:
         self._trailing = True
 
     def step(self) -> dict[str, Any]:
@@ -105,7 +105,7 @@ class TrialActor(tune.Trainable):
             self._thread = None
             gc.collect()
 
-    def _work(self, order: Order) -> None:
+    def _work(self, order: TrialSpec) -> None:
         try:
             timeout = order.config.cluster.timeout
             with trial_folder(order.folder, order.driver_node, max(timeout, 180)) as folder:
@@ -118,7 +118,7 @@ class TrialActor(tune.Trainable):
         else:
             self._events.put("done")
 
-    def _train_or_record(self, order: Order, folder: RunFolder) -> None:
+    def _train_or_record(self, order: TrialSpec, folder: RunFolder) -> None:
         try:
             self._train(order, folder)
         except Exception as error:
@@ -129,7 +129,7 @@ class TrialActor(tune.Trainable):
                 folder.publish()
             raise
 
-    def _train(self, order: Order, folder: RunFolder) -> None:
+    def _train(self, order: TrialSpec, folder: RunFolder) -> None:
         from analysis.sweep.measures import flat_figures, measure_run
         from orchestrator.run import Run
 
@@ -143,7 +143,7 @@ class TrialActor(tune.Trainable):
                 self._events.put("rung")
                 self._go_on.acquire()
                 if self._trailing:
-                    run.cut_short()
+                    run.prune()
         if not self._trailing:  # A stopped trial may yet be needed as the control.
             shutil.rmtree(folder.path / "checkpoints", ignore_errors=True)
             folder.publish()

@@ -15,19 +15,19 @@ from ray import tune
 from ray.tune.search import Searcher
 
 from analysis.io.errors import InputError
-from orchestrator.cluster.code_snapshot import Luggage
+from orchestrator.cluster.code_snapshot import CodeSnapshot
 from orchestrator.cluster.resources import live_nodes
 from orchestrator.cluster.session import environment
-from orchestrator.cluster.shipping import Parcel, ship
+from orchestrator.cluster.shipping import SharedRef, ship
 from orchestrator.errors import RunError
 from orchestrator.interrupts import Interrupts
-from orchestrator.sweep.datasets import Supplies
+from orchestrator.sweep.datasets import DatasetCache
 from orchestrator.sweep.halving import Halving
 from orchestrator.sweep.placement import Placement, Shape, freeing_workers
-from orchestrator.sweep.progress import Board
-from orchestrator.sweep.queue import Agenda
-from orchestrator.sweep.state import ENDED, Ledger, Trial
-from orchestrator.sweep.trainable import Order, TrialActor
+from orchestrator.sweep.progress import SweepProgress
+from orchestrator.sweep.queue import TrialQueue
+from orchestrator.sweep.state import ENDED, SweepState, Trial
+from orchestrator.sweep.trainable import TrialActor, TrialSpec
 
 _TUNE_SETTINGS = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
@@ -53,11 +53,11 @@ class Dispatcher(tune.Callback):
 
     def __init__(
         self,
-        ledger: Ledger,
-        agenda: Agenda,
+        ledger: SweepState,
+        agenda: TrialQueue,
         placement: Placement,
-        supplies: Supplies,
-        board: Board,
+        supplies: DatasetCache,
+        board: SweepProgress,
         interrupts: Interrupts,
         verbose: bool,
     ) -> None:
@@ -66,9 +66,9 @@ class Dispatcher(tune.Callback):
         self._verbose, self._space = verbose, ledger.space
         self._cluster = self._space.config_at(self._space.extremes[0]).cluster
         self._halving = Halving(ledger) if self._space.sweep.asha else None
-        self._luggage = Luggage()
-        self._parcels: dict[object, Parcel] = {}
-        self._orders: dict[str, Order] = {}
+        self._luggage = CodeSnapshot()
+        self._parcels: dict[object, SharedRef] = {}
+        self._orders: dict[str, TrialSpec] = {}
         self._active: dict[str, Trial] = {}
 
     def run(self) -> None:
@@ -133,7 +133,7 @@ class Dispatcher(tune.Callback):
         judged = result["at_rung"] and self._halving
         if judged and judged.trails(ours, result["epoch"], result["loss"]):
             # Tune's own stop would give the trial no time to store its predictions.
-            trial.temporary_state.ray_actor.cut_short.remote()
+            trial.temporary_state.ray_actor.prune.remote()
         if result["done"]:
             self._book(trial.trial_id)
 
@@ -173,24 +173,24 @@ class Dispatcher(tune.Callback):
                 self._ledger.folder.publish()
             self._chores_at = time.monotonic()
 
-    def _order(self, trial: Trial) -> Order | None:
+    def _order(self, trial: Trial) -> TrialSpec | None:
         """None if the trial fails here already."""
         config = self._shape.applied(self._space.config_at(trial.settings, trial.seed))
         try:
             data, config = self._supplies.data(config), self._supplies.resolved(config)
             # Shipped without the user's folders, which are searched only once it is unpacked.
             if self._luggage.pack(config):
-                self._parcels["luggage"] = Parcel(ship(self._luggage).reference, [])
+                self._parcels["luggage"] = SharedRef(ship(self._luggage).reference, [])
         except (InputError, OSError) as error:
             trial.open(config, "", self._space.keys)
             trial.fail(f"{type(error).__name__}: {error}")
             self._board.ended(trial)
             return None
         if id(data) not in self._parcels:
-            self._parcels[id(data)] = Parcel(ship(data).reference, [])
+            self._parcels[id(data)] = SharedRef(ship(data).reference, [])
         trial.open(config, data.fingerprint, self._space.keys)
         rungs = self._halving.rungs if self._halving and self._agenda.may_stop(trial) else []
-        return Order(
+        return TrialSpec(
             config,
             trial.folder.path,
             ray.get_runtime_context().get_node_id(),

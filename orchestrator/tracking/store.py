@@ -8,7 +8,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from orchestrator.tracking.target import Destination
+from orchestrator.tracking.target import TrackingTarget
 
 # MLflow reads these on import. With its own retries, a dead server blocks for four minutes.
 _DEFAULTS = {
@@ -29,7 +29,7 @@ def import_mlflow() -> Any:
     return mlflow
 
 
-def open_store(destination: Destination, verbose: bool = False) -> tuple[Any, str]:
+def open_store(destination: TrackingTarget, verbose: bool = False) -> tuple[Any, str]:
     """An MlflowClient, and the id of the experiment, which is created if need be."""
     mlflow = import_mlflow()
     if not verbose:
@@ -49,7 +49,7 @@ def open_store(destination: Destination, verbose: bool = False) -> tuple[Any, st
         return client, _experiment_id(client, destination)
 
 
-def _experiment_id(client: Any, destination: Destination) -> str:
+def _experiment_id(client: Any, destination: TrackingTarget) -> str:
     from mlflow.exceptions import MlflowException
 
     name, database = destination.experiment, destination.database

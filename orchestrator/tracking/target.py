@@ -15,7 +15,7 @@ from orchestrator.machine import lasting
 
 
 @dataclass(frozen=True)
-class Destination:
+class TrackingTarget:
     uri: str
     experiment: str
     is_default: bool = False
@@ -29,9 +29,9 @@ class Destination:
     def shown(self) -> str:
         return redact(self.uri)
 
-    def continuing(self, record: Mapping[str, Any]) -> "Destination":
+    def continuing(self, record: Mapping[str, Any]) -> "TrackingTarget":
         """The default store lies in the working folder, but a run stays in the one it began in."""
-        before = Destination(record.get("mlflow", {}).get("uri", ""), self.experiment)
+        before = TrackingTarget(record.get("mlflow", {}).get("uri", ""), self.experiment)
         return before if self.is_default and before.database and before.database.exists() else self
 
     def how_to_open(self, experiment_id: str, run_id: str) -> str:
@@ -40,7 +40,7 @@ class Destination:
         return f"mlflow ui --backend-store-uri {shlex.quote(self.shown)}"
 
 
-def find_destination(settings: TrackingSettings) -> Destination | None:
+def find_target(settings: TrackingSettings) -> TrackingTarget | None:
     """None if tracking is off."""
     named = settings.uri or os.environ.get("MLFLOW_TRACKING_URI")
     uri = named or "sqlite:///mlflow.db"
@@ -53,4 +53,4 @@ def find_destination(settings: TrackingSettings) -> Destination | None:
             f"tracking.uri={redact(uri)} is no store. "
             "Write http://HOST:PORT, sqlite:///FILE or none."
         )
-    return Destination(uri, settings.experiment, is_default=not named)
+    return TrackingTarget(uri, settings.experiment, is_default=not named)

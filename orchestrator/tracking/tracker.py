@@ -19,7 +19,7 @@ from orchestrator.errors import ConfigError, RunError
 from orchestrator.machine import in_temporary_copy
 from orchestrator.progress import Reporter
 from orchestrator.storage.run_folder import RunFolder
-from orchestrator.tracking.target import Destination
+from orchestrator.tracking.target import TrackingTarget
 
 _PATIENCE_SECONDS = 120.0
 _SLOWEST_BYTES_PER_SECOND = 200_000
@@ -29,13 +29,13 @@ class _DiedError(Exception):
     """The follower ended without an answer."""
 
 
-class Follower:
+class MlflowUploader:
     """Imports MLflow from the start, but touches no store before `begin`."""
 
     def __init__(
         self,
         folder: RunFolder,
-        destination: Destination,
+        destination: TrackingTarget,
         verbose: bool,
         again: bool = False,
         warn: Callable[[str], None] = lambda _: None,
@@ -51,7 +51,7 @@ class Follower:
         self.has_begun = True
         self._tell("begin")
 
-    def dismiss(self) -> None:
+    def shutdown(self) -> None:
         with self._scratch:
             self._stop()
 
@@ -172,7 +172,7 @@ _START = (
 
 @contextmanager
 def tracking(
-    folder: RunFolder, destination: Destination | None, reporter: Reporter, verbose: bool = False
+    folder: RunFolder, destination: TrackingTarget | None, reporter: Reporter, verbose: bool = False
 ) -> Iterator[Callable[[], None]]:
     """Logs the folder, and a sweep's trials in it, from the call of what it yields to its end.
 
@@ -182,7 +182,7 @@ def tracking(
         yield lambda: None
         return
     destination = destination.continuing(folder.record())
-    follower = Follower(folder, destination, verbose, warn=reporter.warn)
+    follower = MlflowUploader(folder, destination, verbose, warn=reporter.warn)
     try:
         yield follower.begin
     finally:
@@ -190,7 +190,7 @@ def tracking(
             if follower.has_begun:
                 reporter.note(describe(destination, follower.finish()))
             else:
-                follower.dismiss()
+                follower.shutdown()
         except RunError as error:
             reporter.warn(
                 f"{error}\nThe folder holds everything. To log it later: "
@@ -198,6 +198,6 @@ def tracking(
             )
 
 
-def describe(destination: Destination, logged: dict[str, str]) -> str:
+def describe(destination: TrackingTarget, logged: dict[str, str]) -> str:
     where = destination.how_to_open(logged["experiment_id"], logged["run_id"])
     return f"MLflow run {logged['run_id']}. To open it: {where}"

@@ -21,7 +21,7 @@ from filelock import FileLock
 from analysis.io.redaction import redact
 from orchestrator.tracking.run_log import RunLog
 from orchestrator.tracking.store import import_mlflow, open_store
-from orchestrator.tracking.target import Destination
+from orchestrator.tracking.target import TrackingTarget
 
 _SECONDS_BETWEEN_SYNCS = 3.0
 _FAILURES_BEFORE_WARNING = 3
@@ -43,7 +43,7 @@ def main() -> None:
     ended = threading.Event()
     threading.Thread(target=_end_after_trainer, args=(order, ended), daemon=True).start()
     with suppress(Exception):  # It will fail again where the cause is reported.
-        _import_ahead(Destination(**order["to"]))
+        _import_ahead(TrackingTarget(**order["to"]))
     if not orders.readline():
         _exit(order)
 
@@ -73,7 +73,7 @@ def _exit(order: dict[str, Any]) -> NoReturn:
     os._exit(0)
 
 
-def _import_ahead(destination: Destination) -> None:
+def _import_ahead(destination: TrackingTarget) -> None:
     import_mlflow()
     importlib.import_module("orchestrator.tracking.mlflow_model")
     if destination.database is not None:
@@ -104,7 +104,7 @@ def _follow(order: dict[str, Any], ended: threading.Event, send: Send) -> dict[s
         last = ended.is_set()
         try:
             if log is None:
-                client, experiment = open_store(Destination(**order["to"]), order["verbose"])
+                client, experiment = open_store(TrackingTarget(**order["to"]), order["verbose"])
                 log = RunLog(client, experiment, Path(order["folder"]))
             last = ended.is_set()
             log.sync(abandoned=last, again=last and order["again"])

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from analysis.io.atomic import atomic_write
 from orchestrator.errors import ConfigError
-from orchestrator.training.state import Standing
+from orchestrator.training.state import TrainState
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -21,7 +21,7 @@ class _ChangedError(ValueError):
     pass
 
 
-def save_checkpoint(root: Path, standing: Standing, members: Iterable[bytes], keep: int) -> None:
+def save_checkpoint(root: Path, standing: TrainState, members: Iterable[bytes], keep: int) -> None:
     partial = root / ".partial"
     shutil.rmtree(partial, ignore_errors=True)
     try:
@@ -49,7 +49,7 @@ def save_checkpoint(root: Path, standing: Standing, members: Iterable[bytes], ke
 
 def load_checkpoint(
     root: Path, warn: Callable[[str], None]
-) -> tuple[Standing, Iterator[bytes]] | None:
+) -> tuple[TrainState, Iterator[bytes]] | None:
     """The newest whole checkpoint, with each member's state read as it is needed."""
     folders = _newest_first(root)
     for position, folder in enumerate(folders, start=1):
@@ -71,7 +71,7 @@ def load_checkpoint(
     return None
 
 
-def _verify(folder: Path) -> tuple[Standing, list[Path]]:
+def _verify(folder: Path) -> tuple[TrainState, list[Path]]:
     manifest = json.loads((folder / MANIFEST).read_bytes())
     if manifest["format"] > FORMAT:
         raise ConfigError(f"{folder} was written by a newer Ensemblage. Upgrade to resume it.")
@@ -82,7 +82,7 @@ def _verify(folder: Path) -> tuple[Standing, list[Path]]:
         with file.open("rb") as stream:
             if hashlib.file_digest(stream, "sha256").hexdigest() != expected:
                 raise _ChangedError(file.name)
-    return Standing.from_json(manifest["standing"]), files
+    return TrainState.from_json(manifest["standing"]), files
 
 
 def _describe(error: Exception) -> str:

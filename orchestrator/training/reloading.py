@@ -7,11 +7,11 @@ import numpy as np
 from analysis.storage import read_predictions
 from members.data.base import SPLITS
 from members.ensemble import load_member, member_outputs, read_description
-from members.models.building import Workshop
+from members.models.building import ModelBuilder
 from members.randomness import CPU, preserved_globals
 from orchestrator.errors import RunError
 from orchestrator.progress import Reporter
-from orchestrator.training.spec import Job
+from orchestrator.training.spec import TrainingSpec
 
 _EXAMPLES = 8
 # Of a probability, or a standardised target. Above what a GPU's TF32 products differ from a CPU's.
@@ -19,16 +19,16 @@ _TOLERANCE = 0.01
 
 
 @preserved_globals(CPU)
-def check_saved_model(folder: Path, job: Job, reporter: Reporter) -> None:
+def check_saved_model(folder: Path, job: TrainingSpec, reporter: Reporter) -> None:
     """Loads each member as `predict` does, and compares it with some stored predictions."""
-    info, model = job.workshop.info, folder / "model"
+    info, model = job.builder.info, folder / "model"
     name = [name for name in SPLITS if len(job.splits[name])][-1]
     _, stored = next(iter(read_predictions(folder / "predictions" / f"{name}.parquet").chunks()))
     rows = np.arange(min(_EXAMPLES, stored.shape[1]))
     inputs, members = job.splits[name].inputs(rows), read_description(model)["members"]
     pairs = zip(members, job.specs, strict=True)
-    factories = {member["model"]: job.workshop.factories[s.recipe.model] for member, s in pairs}
-    workshop, unsteady = Workshop(info, factories), []
+    factories = {member["model"]: job.builder.factories[s.recipe.model] for member, s in pairs}
+    builder, unsteady = ModelBuilder(info, factories), []
 
     def differ(first: np.ndarray, second: np.ndarray, tolerance: float) -> bool:
         if info.task == "classification":
@@ -37,7 +37,7 @@ def check_saved_model(folder: Path, job: Job, reporter: Reporter) -> None:
         return not np.allclose((first - center) / scale, (second - center) / scale, 1e-2, tolerance)
 
     for index, member in enumerate(members):
-        module = load_member(model, index, member, workshop)
+        module = load_member(model, index, member, builder)
         found = member_outputs([module], inputs, info)[0]
         if not differ(found, stored[index, rows], _TOLERANCE):
             continue

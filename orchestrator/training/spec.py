@@ -11,13 +11,13 @@ from analysis.io.errors import InputError
 from members import references
 from members.data.base import Data, Split
 from members.execution.checks import MemoryBudget, check_module, check_restores
-from members.execution.choosing import settle
-from members.models.building import Workshop, default_model, find_factory
+from members.execution.choosing import choose_execution
+from members.models.building import ModelBuilder, default_model, find_factory
 from members.models.weights import read_starting_weights
 from members.objective import Objective
 from members.randomness import CPU, preserved_globals
 from members.seeds import derive_seed
-from members.specs import MemberSpec, OptimizerSpec, Recipe
+from members.specs import MemberConfig, MemberSpec, OptimizerSpec
 from orchestrator.config.schema import Config, MemberSettings
 from orchestrator.errors import ConfigError
 from orchestrator.training.schedule import Schedule
@@ -27,9 +27,9 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Job:
+class TrainingSpec:
     specs: list[MemberSpec]
-    workshop: Workshop
+    builder: ModelBuilder
     objective: Objective
     schedule: Schedule
     splits: dict[str, Split]
@@ -42,9 +42,9 @@ class Job:
 
 @torch.inference_mode(False)
 @preserved_globals(CPU)
-def plan_job(
+def make_spec(
     config: Config, data: Data, train_a_step: bool = True, embedded_ray: bool = False
-) -> tuple[Job, Config]:
+) -> tuple[TrainingSpec, Config]:
     """The job, and the config with every `auto` and relative path resolved.
 
     Builds and tries each model here, so that bad input shows before any worker starts.
@@ -54,7 +54,7 @@ def plan_job(
     kinds = config.ensemble.kinds()
     for kind in kinds:
         kind.model = default_model(data.info) if kind.model == "auto" else kind.model
-    workshop = Workshop(
+    builder = ModelBuilder(
         data.info,
         {kind.model: find_factory(kind.model) for kind in kinds},
         {k.weights: read_starting_weights(Path(k.weights)) for k in kinds if k.weights},
@@ -68,14 +68,16 @@ def plan_job(
     trains_here = not on_gpu and (not cluster.workers or embedded_ray)
     for kind in kinds:
         optimizer = _optimizer(kind, config)
-        recipe = Recipe(kind.model, kind.model_args, optimizer, kind.weights or None, dtype=dtype)
-        module = memory.build(workshop, recipe, example, kind.count if trains_here else 1)
+        recipe = MemberConfig(
+            kind.model, kind.model_args, optimizer, kind.weights or None, dtype=dtype
+        )
+        module = memory.build(builder, recipe, example, kind.count if trains_here else 1)
         check_module(module, recipe.model, data.info, example, config.train.batch_size)
         if train_a_step and references.is_reference(recipe.model):
-            check_restores(recipe, workshop, example)
+            check_restores(recipe, builder, example)
         fuse = _either(kind.fuse, config.ensemble.fuse)
         wanted_fuse = None if fuse == "auto" else bool(fuse)
-        recipe = settle(recipe, workshop, module, example, kind.count, wanted_fuse)
+        recipe = choose_execution(recipe, builder, module, example, kind.count, wanted_fuse)
         kind.fuse = recipe.fuse
         for index in range(len(specs), len(specs) + kind.count):
             source = 0 if config.ensemble.init == "identical" else index
@@ -87,7 +89,9 @@ def plan_job(
     wanted = config.objective
     objective = Objective(data.info.task, wanted.diversity, wanted.measure, wanted.label_smoothing)
     schedule = Schedule(config.train, len(train), config.seed)
-    job = Job(specs, workshop, objective, schedule, data.splits, _class_weights(config, data))
+    job = TrainingSpec(
+        specs, builder, objective, schedule, data.splits, _class_weights(config, data)
+    )
     return job, config
 
 

@@ -9,7 +9,7 @@ from members.diversity import Term, diversity
 
 
 @dataclass
-class Tally:
+class LossMeter:
     """Sums of the losses over the examples seen so far, as plain JSON."""
 
     examples: int = 0
@@ -44,11 +44,11 @@ class Tally:
 
 
 @dataclass
-class Standing:
+class TrainState:
     """All that a checkpoint holds besides the members."""
 
     step: int = 0
-    tally: Tally = field(default_factory=Tally)
+    tally: LossMeter = field(default_factory=LossMeter)
     history: list[dict[str, Any]] = field(default_factory=list)
     best_epoch: int | None = None
     seconds: dict[str, float] = field(
@@ -56,9 +56,9 @@ class Standing:
     )
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Standing":
+    def from_json(cls, stored: dict[str, Any]) -> "TrainState":
         standing = cls(**stored)
-        standing.tally = Tally(**stored["tally"])
+        standing.tally = LossMeter(**stored["tally"])
         return standing
 
     def timing(self, examples_per_epoch: int) -> dict[str, float]:

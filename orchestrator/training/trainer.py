@@ -1,4 +1,4 @@
-"""Drives a crew through the epochs: losses, early stopping, checkpoints and outputs."""
+"""Drives a workers through the epochs: losses, early stopping, checkpoints and outputs."""
 
 import time
 from collections.abc import Iterator
@@ -16,9 +16,9 @@ from orchestrator.interrupts import Interrupts
 from orchestrator.progress import Reporter
 from orchestrator.storage.run_folder import RunFolder
 from orchestrator.training.checkpoints import load_checkpoint, save_checkpoint
-from orchestrator.training.spec import Job
-from orchestrator.training.state import Standing, Tally
-from orchestrator.training.worker_group import Crew
+from orchestrator.training.spec import TrainingSpec
+from orchestrator.training.state import LossMeter, TrainState
+from orchestrator.training.worker_group import WorkerGroup
 
 # Workers run this long undisturbed; it bounds how late a NaN or Ctrl-C is noticed.
 _STRETCH_SECONDS = 1.0
@@ -27,19 +27,24 @@ _OUTPUTS_PER_CALL = 4_000_000
 _LARGEST_SCORE = 1e19
 
 
-class Loop:
+class Trainer:
     """One attempt at training, from the newest checkpoint if there is one."""
 
     def __init__(
-        self, job: Job, config: Config, crew: Crew, folder: RunFolder, reporter: Reporter
+        self,
+        spec: TrainingSpec,
+        config: Config,
+        workers: WorkerGroup,
+        folder: RunFolder,
+        reporter: Reporter,
     ) -> None:
-        self._job, self._config, self._crew = job, config, crew
+        self._spec, self._config, self._workers = spec, config, workers
         self._folder, self._reporter = folder, reporter
         self._checkpoints = folder.path / "checkpoints"
-        self.standing = Standing()
+        self.standing = TrainState()
         if found := load_checkpoint(self._checkpoints, reporter.warn):
             self.standing = found[0]
-            list(crew.each_member("load_state", found[1]))
+            list(workers.each_member("load_state", found[1]))
             reporter.note(f"Continuing from step {self.standing.step}.")
         folder.set_history(self.standing.history)
         self.first_step = self.saved_step = self.standing.step
@@ -48,7 +53,7 @@ class Loop:
 
     def epochs(self, interrupts: Interrupts) -> Iterator[dict[str, Any]]:
         """Trains to the end, yielding each epoch's line of the history."""
-        standing, schedule = self.standing, self._job.schedule
+        standing, schedule = self.standing, self._spec.schedule
         while standing.step < schedule.total_steps and not self._out_of_patience():
             began = time.perf_counter()
             self._train_a_stretch()
@@ -78,7 +83,7 @@ class Loop:
     def checkpoint(self) -> None:
         if self.saved_step == self.standing.step:
             return
-        members = self._crew.each_member("save_state")
+        members = self._workers.each_member("save_state")
         save_checkpoint(self._checkpoints, self.standing, members, self._config.checkpoint.keep)
         self.saved_step = self.standing.step
         try:
@@ -89,23 +94,23 @@ class Loop:
 
     def export(self, data: Data) -> None:
         """Writes the model, and its predictions on every split."""
-        job, model = self._job, self._folder.path / "model"
+        spec, model = self._spec, self._folder.path / "model"
         if self.standing.best_epoch is not None:
-            self._crew.call("return_to_best")
+            self._workers.call("return_to_best")
         norms = []
-        for index, (packed, norm) in enumerate(self._crew.each_member("export")):
+        for index, (packed, norm) in enumerate(self._workers.each_member("export")):
             atomic_write(weights_file(model, index), packed)
             norms.append(norm)
-        describe_model(model, job.specs, data.info, data.preprocessor)
+        describe_model(model, spec.specs, data.info, data.preprocessor)
         (self._folder.path / "predictions").mkdir(exist_ok=True)
         for name in SPLITS:
-            split = job.splits[name]
+            split = spec.splits[name]
             if not len(split):
                 continue
             with PredictionWriter(
                 self._folder.path / "predictions" / f"{name}.parquet",
                 kind="values" if data.info.task == "regression" else "log_probs",
-                members=[spec.name for spec in job.specs],
+                members=[spec.name for spec in spec.specs],
                 names=data.info.names,
                 split=name,
                 weight_norms=norms,
@@ -117,12 +122,12 @@ class Loop:
                     writer.write(split.rows[part], split.targets[part], outputs)
 
     def _train_a_stretch(self) -> None:
-        standing, schedule, job = self.standing, self._job.schedule, self._job
+        standing, schedule, spec = self.standing, self._spec.schedule, self._spec
         start = standing.step
         stop = start + min(
             self._stride, schedule.steps_per_epoch - start % schedule.steps_per_epoch
         )
-        stretches = self._crew.call("train", start, stop)
+        stretches = self._workers.call("train", start, stop)
         slowest = max(stretch.seconds for stretch in stretches)
         fitting = int(_STRETCH_SECONDS * (stop - start) / max(slowest, 1e-6))
         self._stride = max(1, min(fitting, 16 * self._stride))
@@ -130,18 +135,18 @@ class Loop:
             standing.seconds["steps"] += stretch.seconds
             standing.seconds["data"] += stretch.data_seconds
             standing.seconds["exchange"] += stretch.exchange_seconds
-        scores = self._crew.in_member_order([stretch.scores for stretch in stretches])
+        scores = self._workers.in_member_order([stretch.scores for stretch in stretches])
         batches = [schedule.batch(step) for step in range(start, stop)]
         if found := _first_unusable(scores):
             ends = np.cumsum([len(batch) for batch in batches])
             step = start + 1 + int(np.searchsorted(ends, found[1], side="right"))
             raise self._diverged(found[0], f"at step {step}")
-        targets = job.splits["train"].targets[np.concatenate(batches)]
-        standing.tally.add(in_own_units(scores, job.workshop.info), targets, job.objective.term)
+        targets = spec.splits["train"].targets[np.concatenate(batches)]
+        standing.tally.add(in_own_units(scores, spec.builder.info), targets, spec.objective.term)
         standing.step = stop
 
     def _end_epoch(self) -> dict[str, Any]:
-        standing, schedule = self.standing, self._job.schedule
+        standing, schedule = self.standing, self._spec.schedule
         losses = {
             "epoch": len(standing.history) + 1,
             "step": standing.step,
@@ -149,15 +154,15 @@ class Loop:
             "lr": schedule.settings.lr * schedule.rate_factor(standing.step - 1),
             "train": standing.tally.means(),
         }
-        standing.tally = Tally()
-        if len(self._job.splits["validation"]):
+        standing.tally = LossMeter()
+        if len(self._spec.splits["validation"]):
             losses["validation"] = self._validate()
         return losses
 
     def _validate(self) -> dict[str, Any]:
-        objective, tally, correct = self._job.objective, Tally(), 0
+        objective, tally, correct = self._spec.objective, LossMeter(), 0
         for part, outputs in self._predict("validation"):
-            targets = self._job.splits["validation"].targets[part]
+            targets = self._spec.splits["validation"].targets[part]
             if objective.task == "classification":
                 correct += int((np.exp(outputs).sum(0).argmax(1) == targets).sum())
                 outputs = outputs[:, np.arange(len(targets)), targets]
@@ -172,7 +177,7 @@ class Loop:
             return
         latest, best = standing.history[-1], standing.history[(standing.best_epoch or 1) - 1]
         if latest is best or latest["validation"]["ensemble"] < best["validation"]["ensemble"]:
-            self._crew.call("keep_as_best")
+            self._workers.call("keep_as_best")
             standing.best_epoch = latest["epoch"]
 
     def _out_of_patience(self) -> bool:
@@ -180,11 +185,13 @@ class Loop:
         return bool(patience and best and len(self.standing.history) - best >= patience)
 
     def _predict(self, split: str) -> Iterator[tuple[slice, np.ndarray]]:
-        info, count = self._job.workshop.info, len(self._job.splits[split])
-        size = max(1, _OUTPUTS_PER_CALL // (self._crew.size * info.outputs))
+        info, count = self._spec.builder.info, len(self._spec.splits[split])
+        size = max(1, _OUTPUTS_PER_CALL // (self._workers.size * info.outputs))
         for start in range(0, count, size):
             stop = min(start + size, count)
-            outputs = self._crew.in_member_order(self._crew.call("predict", split, start, stop))
+            outputs = self._workers.in_member_order(
+                self._workers.call("predict", split, start, stop)
+            )
             # A class may be ruled out with a log-probability of minus infinity.
             checked = outputs if info.task == "regression" else np.maximum(outputs, -1)
             if found := _first_unusable(checked):
@@ -193,7 +200,7 @@ class Loop:
 
     def _diverged(self, member: int, when: str) -> DivergedError:
         return DivergedError(
-            f"The loss of member {member} ({self._job.specs[member].name}) turned NaN or infinite "
+            f"The loss of member {member} ({self._spec.specs[member].name}) turned NaN or infinite "
             f"{when}. Lower train.lr, or set train.clip."
         )
 

@@ -13,7 +13,7 @@ from members.execution.group import MemberGroup
 from members.models.weights import pack
 from members.randomness import preserved_globals
 from orchestrator.training.exchange import Exchange
-from orchestrator.training.spec import Job
+from orchestrator.training.spec import TrainingSpec
 
 # Evaluation keeps no activations, so it affords larger batches than training. Large networks on a
 # CPU keep the training size, whose memory is already mapped and partly cached.
@@ -21,7 +21,7 @@ _EVALUATION_BATCHES = 4
 
 
 @dataclass
-class Stretch:
+class StepResults:
     """What some steps of training left behind."""
 
     scores: np.ndarray
@@ -35,7 +35,7 @@ class Worker:
 
     def __init__(
         self,
-        job: Job,
+        job: TrainingSpec,
         rank: int,
         workers: int,
         device: torch.device,
@@ -44,7 +44,7 @@ class Worker:
     ) -> None:
         self._job, self._device, self._exchange, self._heartbeat = job, device, exchange, heartbeat
         self._splits = {name: split.to(device) for name, split in job.splits.items()}
-        info, settings = job.workshop.info, job.schedule.settings
+        info, settings = job.builder.info, job.schedule.settings
         targets = job.splits["train"].targets
         if info.task == "regression":
             targets = ((targets - info.target_mean) / info.target_scale).astype(np.float32)
@@ -52,7 +52,7 @@ class Worker:
         self._class_weights = job.class_weights
         self._group = MemberGroup(
             job.specs[rank::workers],
-            job.workshop,
+            job.builder,
             self._splits["train"].inputs(np.arange(2)),
             device,
             mixed_precision=settings.precision == "bfloat16",
@@ -64,7 +64,7 @@ class Worker:
         batches = _EVALUATION_BATCHES if is_light or device.type != "cpu" else 1
         self._evaluation_size = batches * settings.batch_size
 
-    def train(self, start: int, stop: int) -> Stretch:
+    def train(self, start: int, stop: int) -> StepResults:
         """Runs steps start to stop - 1. Nothing in here reads a value back from the device."""
         group, objective, exchange = self._group, self._job.objective, self._exchange
         kept, exchange_seconds = [], 0.0
@@ -93,7 +93,7 @@ class Worker:
                 group.step(self._job.schedule.rate_factor(step))
                 self._heartbeat()
         all_scores = torch.cat(kept, dim=1).cpu().numpy()
-        return Stretch(all_scores, data_seconds, exchange_seconds, perf_counter() - began)
+        return StepResults(all_scores, data_seconds, exchange_seconds, perf_counter() - began)
 
     def predict(self, split: str, start: int, stop: int) -> np.ndarray:
         """[m, stop - start, C] log-probabilities, or predictions in standardised units."""

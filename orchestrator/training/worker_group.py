@@ -13,11 +13,11 @@ from orchestrator.config.schema import ClusterSettings
 from orchestrator.errors import ConfigError
 from orchestrator.machine import available_cpus
 from orchestrator.training.exchange import LocalExchange
-from orchestrator.training.spec import Job
+from orchestrator.training.spec import TrainingSpec
 from orchestrator.training.worker import Worker
 
 
-class Crew(ABC):
+class WorkerGroup(ABC):
     """Members are dealt out in turn: worker r of W holds members r, r + W, and so on."""
 
     size: int
@@ -50,8 +50,8 @@ class Crew(ABC):
         return whole
 
 
-class LocalCrew(Crew):
-    def __init__(self, job: Job, device: torch.device) -> None:
+class LocalWorkerGroup(WorkerGroup):
+    def __init__(self, job: TrainingSpec, device: torch.device) -> None:
         exchange = LocalExchange(job.objective.term) if job.is_joint else None
         self._worker = Worker(job, 0, 1, device, exchange)
         self.size = len(job.specs)
@@ -73,11 +73,11 @@ def local_device(cluster: ClusterSettings) -> torch.device:
 
 
 @contextmanager
-def local_crew(job: Job, cluster: ClusterSettings) -> Iterator[Crew]:
+def local_workers(job: TrainingSpec, cluster: ClusterSettings) -> Iterator[WorkerGroup]:
     before = torch.get_num_threads()
     wanted = cluster.cpus_per_worker or min(before, available_cpus())
     with torch_settings(int(wanted)):
-        yield LocalCrew(job, local_device(cluster))
+        yield LocalWorkerGroup(job, local_device(cluster))
 
 
 @contextmanager

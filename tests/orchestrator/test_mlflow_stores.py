@@ -11,8 +11,8 @@ import ensemblage
 from analysis.runs import analyze_run
 from orchestrator.config.schema import TrackingSettings
 from orchestrator.errors import RunError
-from orchestrator.tracking.target import Destination, find_destination
-from orchestrator.tracking.tracker import Follower
+from orchestrator.tracking.target import TrackingTarget, find_target
+from orchestrator.tracking.tracker import MlflowUploader
 
 
 def test_the_default_store_stays_in_an_oddly_named_folder(fit, tmp_path, monkeypatch):
@@ -20,9 +20,9 @@ def test_the_default_store_stays_in_an_oddly_named_folder(fit, tmp_path, monkeyp
     analyze_run(folder.path, report=False)
     home.mkdir(parents=True)
     monkeypatch.chdir(home)
-    destination = find_destination(TrackingSettings())
+    destination = find_target(TrackingSettings())
 
-    run_id = Follower(folder, destination, verbose=False).finish()["run_id"]
+    run_id = MlflowUploader(folder, destination, verbose=False).finish()["run_id"]
 
     assert ensemblage.analyze(f"runs:/{run_id}").split == "test"
     assert len(ensemblage.load(f"runs:/{run_id}").members) == 4
@@ -32,12 +32,12 @@ def test_the_default_store_stays_in_an_oddly_named_folder(fit, tmp_path, monkeyp
     whole = json.loads((folder.path / "analysis.json").read_text())
     assert json.loads(served.read_text()) == {"format": 1, "predictors": whole["predictors"]}
     monkeypatch.chdir(tmp_path)
-    resumed = find_destination(TrackingSettings()).continuing(folder.record())
+    resumed = find_target(TrackingSettings()).continuing(folder.record())
     assert resumed.database == home / "mlflow.db"
 
 
 def test_metrics_and_status_are_logged_while_artifacts_cannot_be(fit, tmp_path):
-    folder, store = fit(), Destination(f"sqlite:///{tmp_path}/mlflow.db", "jobs")
+    folder, store = fit(), TrackingTarget(f"sqlite:///{tmp_path}/mlflow.db", "jobs")
     config = folder.path / "config.yaml"
     secret = "source_args: {url: 'mysql://me:hunter2@db/x'}"
     config.write_text(config.read_text().replace("source_args: {}", secret))
@@ -46,7 +46,7 @@ def test_metrics_and_status_are_logged_while_artifacts_cannot_be(fit, tmp_path):
     client.create_experiment("jobs", blocked.as_uri())
 
     with pytest.raises(RunError, match="has its metrics and status, but not its artifacts"):
-        Follower(folder, store, verbose=False).finish()
+        MlflowUploader(folder, store, verbose=False).finish()
 
     run = client.get_run(folder.record()["mlflow"]["run_id"])
     assert (run.info.status, run.data.metrics["epoch"]) == ("FINISHED", 2)
@@ -54,7 +54,7 @@ def test_metrics_and_status_are_logged_while_artifacts_cannot_be(fit, tmp_path):
     assert run.data.params["data.source_args.url"] == "mysql://me@db/x"
 
     blocked.unlink()
-    Follower(folder, store, verbose=False).finish()
+    MlflowUploader(folder, store, verbose=False).finish()
 
     assert client.get_run(run.info.run_id).data.tags["ensemblage.artifacts"] == "complete"
     assert {"model", "predictions"} <= {a.path for a in client.list_artifacts(run.info.run_id)}
@@ -62,12 +62,12 @@ def test_metrics_and_status_are_logged_while_artifacts_cannot_be(fit, tmp_path):
 
 
 def test_a_missing_package_is_named_while_the_run_goes_on(fit, tmp_path, monkeypatch):
-    folder, store = fit(), Destination(f"sqlite:///{tmp_path}/mlflow.db", "jobs")
+    folder, store = fit(), TrackingTarget(f"sqlite:///{tmp_path}/mlflow.db", "jobs")
     MlflowClient(store.uri).create_experiment("jobs", "s3://bucket/artifacts")
     (tmp_path / "boto3.py").write_text("raise ModuleNotFoundError('none', name='boto3')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     warnings = queue.Queue()
-    follower = Follower(folder, store, verbose=False, warn=warnings.put)
+    follower = MlflowUploader(folder, store, verbose=False, warn=warnings.put)
     follower.begin()
     try:
         warning = warnings.get(timeout=120)

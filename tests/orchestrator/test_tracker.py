@@ -11,19 +11,19 @@ from mlflow import MlflowClient
 
 from members.references import OUR_PACKAGES
 from orchestrator.errors import RunError
-from orchestrator.tracking.target import Destination
-from orchestrator.tracking.tracker import Follower
+from orchestrator.tracking.target import TrackingTarget
+from orchestrator.tracking.tracker import MlflowUploader
 
 ROOT = Path(__file__).parents[2]
 REMOVES_ITS_OWN_FOLDER = """
 import shutil, sys
 from pathlib import Path
 from orchestrator.run_folder import RunFolder
-from orchestrator.tracking.destination import Destination
-from orchestrator.tracking.tracker import Follower
+from orchestrator.tracking.destination import TrackingTarget
+from orchestrator.tracking.tracker import MlflowUploader
 
 copy, run, uri = sys.argv[1:]
-follower = Follower(RunFolder(Path(run)), Destination(uri, "jobs"), verbose=False)
+follower = MlflowUploader(RunFolder(Path(run)), TrackingTarget(uri, "jobs"), verbose=False)
 shutil.rmtree(Path(copy, "orchestrator", "tracking"))
 shutil.rmtree(Path(copy, "analysis"))
 print(follower.finish()["run_id"])
@@ -32,12 +32,12 @@ print(follower.finish()["run_id"])
 
 @pytest.fixture
 def store(tmp_path):
-    return Destination(f"sqlite:///{tmp_path}/mlflow.db", "jobs")
+    return TrackingTarget(f"sqlite:///{tmp_path}/mlflow.db", "jobs")
 
 
 def test_a_killed_logging_process_is_replaced(fit, store):
     folder, before = fit(), set(psutil.Process().children())
-    follower = Follower(folder, store, verbose=False)
+    follower = MlflowUploader(folder, store, verbose=False)
     [process] = set(psutil.Process().children()) - before
     process.kill()
 
@@ -52,7 +52,7 @@ def test_one_that_cannot_start_names_the_cause(fit, store, tmp_path, monkeypatch
     (tmp_path / "filelock.py").write_text("raise ImportError('a broken installation')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     with pytest.raises(RunError, match=r"died twice \(ImportError: a broken installation\)"):
-        Follower(folder, store, verbose=False).finish()
+        MlflowUploader(folder, store, verbose=False).finish()
 
 
 def test_logging_goes_on_while_ray_unpacks_the_jobs_folder_anew(fit, store, tmp_path):

@@ -26,7 +26,7 @@ from orchestrator.config.files import (
 from orchestrator.config.schema import Config
 from orchestrator.errors import ConfigError
 from orchestrator.progress import Reporter
-from orchestrator.tracking.target import find_destination
+from orchestrator.tracking.target import find_target
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ def _read_config(command: Command) -> Config:
     if command.options.get("--resume") and not command.options.get("--out"):
         raise ConfigError("--resume needs --out, or the run's folder in place of the config.")
     config = load_config(source, parse_overrides(words))
-    find_destination(config.tracking)
+    find_target(config.tracking)
     return config
 
 

@@ -6,8 +6,8 @@ import pytest
 
 from orchestrator.storage.run_folder import RunFolder
 from orchestrator.sweep.halving import Halving
-from orchestrator.sweep.queue import Agenda
-from orchestrator.sweep.state import Ledger
+from orchestrator.sweep.queue import TrialQueue
+from orchestrator.sweep.state import SweepState
 
 DIVERSITY, SIZE = "objective.diversity", "ensemble.size"
 
@@ -15,7 +15,7 @@ DIVERSITY, SIZE = "objective.diversity", "ensemble.size"
 @pytest.fixture
 def ledger_of(tmp_path, space_of):
     def ledger_of(*arguments, **sweep):
-        ledger = Ledger(RunFolder(tmp_path), space_of(*arguments, **sweep))
+        ledger = SweepState(RunFolder(tmp_path), space_of(*arguments, **sweep))
         ledger.save()
         return ledger
 
@@ -28,7 +28,7 @@ def end(trial, loss, status="finished", **fields):
 
 
 def play(ledger, loss_of, stops=lambda _: False, most=math.inf):
-    agenda, order = Agenda(ledger), []
+    agenda, order = TrialQueue(ledger), []
     while len(order) < most and (ready := agenda.ready()):
         trial = ready[0]
         order.append(trial.name)

@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from members import references
-from orchestrator.cluster.code_snapshot import Locker, Luggage
+from orchestrator.cluster.code_snapshot import CodeCache, CodeSnapshot
 from orchestrator.config.files import load_config
 
 
@@ -15,7 +15,7 @@ def test_a_trial_gets_the_model_file_as_the_sweep_found_it(tmp_path, monkeypatch
     file = tmp_path / "net.py"
     file.write_text("def net(): return 'as found'")
     config = load_config({"data.source": "digits", "ensemble.model": f"{file}:net"})
-    luggage, locker = Luggage(), Locker()
+    luggage, locker = CodeSnapshot(), CodeCache()
     assert luggage.pack(config)
     assert not luggage.pack(config)
 

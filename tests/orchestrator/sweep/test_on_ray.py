@@ -124,12 +124,12 @@ def test_a_trial_on_another_node_keeps_its_home_folder_up_to_date(ray_cluster, t
     import ray
 
     from analysis.io.atomic import atomic_write
-    from orchestrator.cluster.driver_sync import Courier
+    from orchestrator.cluster.driver_sync import DriverSync
 
     home, away = tmp_path / "home", tmp_path / "away"
     atomic_write(home / "run.json", b"running")
     atomic_write(home / "checkpoints/step-1/manifest.json", b"old")
-    courier = Courier(home, ray.get_runtime_context().get_node_id(), timeout=120)
+    courier = DriverSync(home, ray.get_runtime_context().get_node_id(), timeout=120)
 
     courier.pull(away)
     (away / "checkpoints/step-1").rename(away / "checkpoints/step-2")

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from members.data.loading import load_data
 from orchestrator.config.files import load_config
 from orchestrator.training.exchange import ServerExchange
-from orchestrator.training.spec import plan_job
+from orchestrator.training.spec import make_spec
 from orchestrator.training.worker import Worker
 
 NOISY = {"hidden": [16], "dropout": 0.3, "batch_norm": True}
@@ -52,12 +52,12 @@ def starting_point(folder):
     """The run's job, and its members, inputs and targets in float64 before any step."""
     config = load_config(folder.path / "config.yaml")
     data = load_data(config.data)
-    job, _ = plan_job(config, data)
+    job, _ = make_spec(config, data)
     train = data.splits["train"]
     inputs, targets = train.inputs(np.arange(len(train))), train.targets
     if data.info.task == "regression":
         targets = (targets - data.info.target_mean) / data.info.target_scale
-    modules = [job.workshop.build(s.recipe, s.init_seed, inputs).double() for s in job.specs]
+    modules = [job.builder.build(s.recipe, s.init_seed, inputs).double() for s in job.specs]
     return config, job, modules, inputs.double(), torch.from_numpy(targets)
 
 
