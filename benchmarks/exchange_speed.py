@@ -17,6 +17,7 @@ import psutil
 from turns import Figures, in_turns, options, paired_ratio, time_in_turns
 
 from members.data.loading import load_data
+from members.diversity import DiversityTerm
 from orchestrator.cluster.connections import Address
 from orchestrator.cluster.parameter_server import ParameterServer
 from orchestrator.config.files import load_config
@@ -115,7 +116,7 @@ def running_server(count: int) -> Iterator[tuple[Address, int]]:
 
 
 def _serve(count: int, pipe: Connection) -> None:
-    server = ParameterServer("tight", size=count, workers=count)
+    server = ParameterServer(DiversityTerm("tight"), size=count, workers=count)
     pipe.send(server.listen("127.0.0.1"))
     server.serve()
 

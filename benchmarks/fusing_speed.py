@@ -58,9 +58,9 @@ def cases(data: Path) -> dict[str, tuple[dict[str, Any], int]]:
 
 def stepper(given: dict[str, Any], way: str, steps: int) -> Callable[[], None]:
     config = load_config(given, WAYS[way])
-    job, _ = make_spec(config, load_data(config.data))
+    spec, _ = make_spec(config, load_data(config.data))
     with torch_settings(torch.get_num_threads()):
-        worker = Worker(job, 0, 1, torch.device("cpu"), LocalExchange(job.objective.term))
+        worker = Worker(spec, 0, 1, torch.device("cpu"), LocalExchange(spec.objective.term))
         threads = torch.get_num_threads()  # The worker chooses.
 
     def run() -> None:

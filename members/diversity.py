@@ -4,6 +4,7 @@ Written for NumPy and torch alike (`xp`), so that the parameter server needs no 
 a GPU needs no copy to the host. Ortega, Cabañas and Masegosa 2022, arXiv:2110.13786.
 """
 
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -12,11 +13,22 @@ Term = Literal["squared", "variance", "tight", "gap"]
 _SERIES_BELOW = 1e-3
 
 
+@dataclass(frozen=True)
+class DiversityTerm:
+    """All that an exchange must know to answer every member's scores."""
+
+    name: Term
+
+    def gradient(self, scores: Any, xp: Any = np) -> Any:
+        """[M, ...] from the [M, ...] scores of all members, in order."""
+        return diversity_gradient(scores, self.name, xp)
+
+
 def diversity(scores: Any, term: Term, xp: Any = np) -> Any:
     """Each example's diversity.
 
     Args:
-        scores: [M, ...] predictions for "squared", otherwise log p(y|x).
+        scores: [M, ...] predictions or their errors for "squared", otherwise log p(y|x).
 
     Returns:
         [...] in float64.

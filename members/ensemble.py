@@ -23,8 +23,8 @@ from members.data.preprocessing import Preprocessor
 from members.models.building import ModelBuilder, find_factory, torchvision_names, unsaved_tensors
 from members.models.calling import run_module
 from members.models.weights import unpack
-from members.objective import Objective
 from members.specs import MemberConfig, MemberSpec
+from members.task import Task, make_task
 
 FORMAT = 1
 
@@ -33,18 +33,11 @@ def weights_file(folder: Path, index: int) -> Path:
     return folder / f"member-{index}.safetensors"
 
 
-def in_own_units(outputs: np.ndarray, info: DataInfo) -> np.ndarray:
-    """Undoes the scaling of regression targets; log-probabilities pass unchanged."""
-    if info.task == "classification":
-        return outputs
-    return outputs * np.asarray(info.target_scale) + np.asarray(info.target_mean)
-
-
 def describe_model(
     folder: Path, specs: Sequence[MemberSpec], info: DataInfo, preprocessor: Preprocessor
 ) -> None:
     """Writes model.json beside the weights, with a copy of the user's model code."""
-    stored = {model: _keep_code(folder, model) for model in {s.recipe.model for s in specs}}
+    stored = {model: _keep_code(folder, model) for model in {s.config.model for s in specs}}
     description = {
         "format": FORMAT,
         "data": dataclasses.asdict(info),
@@ -52,10 +45,10 @@ def describe_model(
         "members": [
             {
                 "name": s.name,
-                "model": stored[s.recipe.model],
-                "model_args": s.recipe.model_args,
+                "model": stored[s.config.model],
+                "model_args": s.config.model_args,
                 "seed": s.init_seed,
-                "dtype": s.recipe.dtype,
+                "dtype": s.config.dtype,
             }
             for s in specs
         ],
@@ -82,7 +75,7 @@ def _keep_code(folder: Path, model: str) -> str:
 
 @dataclasses.dataclass
 class TrainedEnsemble:
-    info: DataInfo
+    task: Task
     preprocessor: Preprocessor
     names: list[str]
     modules: list[nn.Module]
@@ -99,7 +92,7 @@ class TrainedEnsemble:
         if foreign := [model for model in stored if not _is_ours(model)]:
             _allow_code(folder, foreign, trust_code)
         builder = ModelBuilder(
-            DataInfo(**description["data"]),
+            make_task(DataInfo(**description["data"])),
             {model: find_factory(_located(folder, model)) for model in stored},
         )
         members = description["members"]
@@ -107,29 +100,29 @@ class TrainedEnsemble:
         if foreign:
             _warn_of_other_code(folder)
         preprocessor = Preprocessor.from_json(description["preprocessor"])
-        return cls(builder.info, preprocessor, [member["name"] for member in members], modules)
+        return cls(builder.task, preprocessor, [member["name"] for member in members], modules)
 
     def outputs(self, inputs: Inputs) -> np.ndarray:
-        return member_outputs(self.modules, inputs, self.info)
+        return member_outputs(self.modules, inputs, self.task)
 
 
 @torch.no_grad()
-def member_outputs(modules: Sequence[nn.Module], inputs: Inputs, info: DataInfo) -> np.ndarray:
+def member_outputs(modules: Sequence[nn.Module], inputs: Inputs, task: Task) -> np.ndarray:
     """[M, n, C] log-probabilities, or values in the targets' own units."""
-    raw = torch.stack([run_module(module, inputs, info).float() for module in modules])
-    return in_own_units(Objective(info.task).outputs(raw).cpu().numpy(), info)
+    raw = torch.stack([run_module(module, inputs, task).float() for module in modules])
+    return task.outputs_in_own_units(task.outputs(raw).cpu().numpy())
 
 
 def load_member(
     folder: Path, index: int, member: dict[str, Any], builder: ModelBuilder
 ) -> nn.Module:
     """The module that an entry of model.json describes, in evaluation mode."""
-    recipe = MemberConfig(
+    config = MemberConfig(
         member["model"], member["model_args"], dtype=member.get("dtype", "float32")
     )
-    module, file = builder.build(recipe, member.get("seed", 0)), weights_file(folder, index)
+    module, file = builder.build(config, member.get("seed", 0)), weights_file(folder, index)
     if "seed" not in member and (drawn := unsaved_tensors(module)):
-        again = unsaved_tensors(builder.build(recipe, 1))
+        again = unsaved_tensors(builder.build(config, 1))
         if names := [name for name in drawn if not torch.equal(drawn[name], again[name])]:
             warnings.warn(
                 f"{member['name']} draws {', '.join(names)} at random, and this run did not store "

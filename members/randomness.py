@@ -1,12 +1,11 @@
 """Gives each member its own random stream out of the process-wide generators."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
 import torch
-from torch import Tensor
 
 CPU = torch.device("cpu")
 
@@ -35,25 +34,3 @@ def preserved_globals(device: torch.device) -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
-
-
-class DropoutMasks:
-    """For fused members, the masks that each would have drawn running alone."""
-
-    def __init__(self, seeds: Sequence[int]) -> None:
-        self._seeds = seeds
-        self._states: dict[int, Tensor] = {}
-
-    def draw(self, shape: Sequence[int], rate: float, like: Tensor) -> Tensor:
-        """[m, *shape], already scaled by 1 / (1 - rate)."""
-        generator = generator_of(like.device)
-        ones = torch.ones(tuple(shape), dtype=like.dtype, device=like.device)
-        masks = []
-        for member, seed in enumerate(self._seeds):
-            if member in self._states:
-                generator.set_state(self._states[member])
-            else:
-                generator.manual_seed(seed)
-            masks.append(torch.dropout(ones, rate, True))
-            self._states[member] = generator.get_state()
-        return torch.stack(masks)

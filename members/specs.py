@@ -27,6 +27,7 @@ class MemberConfig:
     weights: str | None = None
     fuse: bool = False
     channels_last: bool = False
+    compile: bool = False
     dtype: str = "float32"
     """torch's default dtype while the factory runs."""
 
@@ -34,10 +35,10 @@ class MemberConfig:
 @dataclass(frozen=True)
 class MemberSpec:
     index: int
-    recipe: MemberConfig
+    config: MemberConfig
     init_seed: int
     stream_seed: int
 
     @property
     def name(self) -> str:
-        return f"{self.recipe.model.rpartition(':')[2]}-{self.index}"
+        return f"{self.config.model.rpartition(':')[2]}-{self.index}"

@@ -44,7 +44,7 @@ class Ensemble:
     ) -> None:
         self._folder, self._device = folder.resolve(), _usable_device(device)
         self._trained = TrainedEnsemble.load(folder / "model", models, trust_code)
-        self.task, self.names = self._trained.info.task, self._trained.info.names
+        self.task, self.names = self._trained.task.info.task, self._trained.task.info.names
         modules = [move(module, self._device) for module in self._trained.modules]
         self.members = dict(zip(self._trained.names, modules, strict=True))
 
@@ -104,7 +104,7 @@ class Ensemble:
 
     def _batches(self, split: Split, used: Iterable[int]) -> Iterator[np.ndarray]:
         trained = replace(self._trained, modules=[self._trained.modules[index] for index in used])
-        width = max(_size(trained.info.input_shape), len(trained.modules) * len(self.names))
+        width = max(_size(trained.task.info.input_shape), len(trained.modules) * len(self.names))
         size = min(max(_VALUES_PER_BATCH // width, 16), 4096)
         split = split.to(self._device)
         for start in range(0, len(split), size):
@@ -115,7 +115,7 @@ class Ensemble:
             if broken.any():
                 raise InputError(
                     f"The model's output for example {rows[broken.any(axis=(0, 2))][0] + 1} is "
-                    "no number. Look for inputs that are blank or far out of range."
+                    "not a number. Look for inputs that are missing or far out of range."
                 )
             yield outputs
 

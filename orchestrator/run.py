@@ -22,13 +22,13 @@ from orchestrator.interrupts import Interrupts
 from orchestrator.machine import version_of
 from orchestrator.progress import Reporter
 from orchestrator.storage.run_folder import RunFolder
-from orchestrator.training.reloading import check_saved_model
+from orchestrator.training.export import check_saved_model, export
 from orchestrator.training.spec import make_spec
 from orchestrator.training.trainer import Trainer
 from orchestrator.training.worker_group import WorkerGroup, local_device, local_workers
 
 StartWorkers = Callable[[bool], AbstractContextManager[WorkerGroup]]
-"""Starts a workers, given whether an earlier one was lost."""
+"""Starts the workers, given whether an earlier one was lost."""
 
 
 class Run:
@@ -130,9 +130,9 @@ class Run:
                         workers=workers.places, server=workers.server, restarts=restarts
                     )
                     trainer = Trainer(
-                        self._spec, self.config, workers, self._folder, self._reporter
+                        self._spec, self.config.checkpoint, workers, self._folder, self._reporter
                     )
-                    stopped_here = self._pruned and len(trainer.standing.history) == yielded
+                    stopped_here = self._pruned and len(trainer.state.history) == yielded
                     with self._reporter.training(), interrupts.deferred():
                         for losses in () if stopped_here else trainer.epochs(interrupts):
                             if losses["epoch"] > yielded:
@@ -154,18 +154,17 @@ class Run:
                 self._reporter.warn(f"{error} Restarting from the last checkpoint.")
 
     def _export(self, trainer: Trainer) -> None:
-        standing = trainer.standing
-        if standing.best_epoch is not None:
+        state = trainer.state
+        if state.best_epoch is not None:
             self._reporter.note(
-                f"Keeping epoch {standing.best_epoch} of {len(standing.history)}, "
-                "the best on validation."
+                f"Keeping epoch {state.best_epoch} of {len(state.history)}, the best on validation."
             )
-        trainer.export(self._data)
+        export(self._spec, self.config, self._data, trainer, self._folder.path)
         check_saved_model(self._folder.path, self._spec, self._reporter)
         self._folder.update(
-            epochs=len(standing.history),
-            best_epoch=standing.best_epoch,
-            timing=standing.timing(self._spec.schedule.examples),
+            epochs=len(state.history),
+            best_epoch=state.best_epoch,
+            timing=state.timing(self._spec.sampler.examples),
         )
 
     @contextmanager

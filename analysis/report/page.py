@@ -6,8 +6,8 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from analysis.io.redaction import redact
 from analysis.tables import Table
-from analysis.wording import without_passwords
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def render_page(
         figures=figures,
         verdict=verdict,
         warnings=warnings,
-        config=without_passwords(config),
+        config=redact(config, mask="***"),
         sections=[each for each in sections if any(each.charts) or any(each.tables)],
     )
 

@@ -12,7 +12,7 @@ import torch
 if TYPE_CHECKING:
     from members.data.preprocessing import Preprocessor
 
-Task = Literal["classification", "regression"]
+TaskName = Literal["classification", "regression"]
 Inputs = torch.Tensor | tuple[torch.Tensor, ...] | dict[str, torch.Tensor]
 """One batch. A model is called as model(x), model(*x) or model(**x)."""
 
@@ -23,7 +23,7 @@ SPLITS: Final = ("train", "validation", "test")
 class DataInfo:
     """The shape of the problem. Every field is plain JSON."""
 
-    task: Task
+    task: TaskName
     input_shape: Any
     """One example's shape as a list of ints; a list or dict of those for tuple or dict inputs."""
     names: list[Any]

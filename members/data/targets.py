@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from analysis.io.errors import InputError
 from analysis.io.text import listed, quoted
-from members.data.base import Task
+from members.data.base import TaskName
 from members.data.findings import Findings
 from members.data.limits import MAX_CLASSES
 from members.data.numbers import spelled
@@ -26,7 +26,7 @@ _Coded = tuple[list[Any], np.ndarray]
 
 @dataclass
 class Targets:
-    task: Task
+    task: TaskName
     names: list[Any]
     values: dict[str, np.ndarray]
     """Per part: [N] class indices with -1 for a blank, or [N, D] numbers with NaN."""
@@ -40,7 +40,7 @@ class Targets:
         return values if self.task == "classification" else np.zeros(len(values), np.int64)
 
 
-def read_targets(parts: dict[str, Part], task: Task | None, findings: Findings) -> Targets:
+def read_targets(parts: dict[str, Part], task: TaskName | None, findings: Findings) -> Targets:
     first = parts["train"]
     names = list(first.targets.columns)
     task = task or _infer_task(first)
@@ -70,7 +70,7 @@ def read_targets(parts: dict[str, Part], task: Task | None, findings: Findings) 
     return targets
 
 
-def _infer_task(part: Part) -> Task:
+def _infer_task(part: Part) -> TaskName:
     table = part.targets
     if len(table.columns) > 1:
         return "regression"

@@ -9,7 +9,8 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from analysis.io.errors import InputError
 from members import references
-from members.data.base import DataInfo, Inputs
+from members.data.base import Inputs
+from members.data.batches import Batch
 from members.data.limits import machine_memory
 from members.execution.modules import LoopedMembers
 from members.models.building import ModelBuilder, unsaved_tensors
@@ -17,6 +18,7 @@ from members.models.calling import run_module
 from members.models.weights import pack, unpack
 from members.randomness import CPU, seed_globals
 from members.specs import MemberConfig, OptimizerSpec
+from members.task import CrossEntropy, Task
 
 _RESHAPES = ("Cat", "Select", "Slice", "Squeeze", "Unsqueeze", "View", "Reshape", "UnsafeView")
 
@@ -28,38 +30,38 @@ class MemoryBudget:
         self._taken = 0
 
     def build(
-        self, builder: ModelBuilder, recipe: MemberConfig, example: Inputs, count: int
+        self, builder: ModelBuilder, config: MemberConfig, example: Inputs, count: int
     ) -> nn.Module:
         """Builds one member, and books the memory of `count`."""
         # With its gradient and the optimiser's state; a checkpoint copies one member's twice.
-        state = 2 if recipe.optimizer.name == "sgd" else 3
+        state = 2 if config.optimizer.name == "sgd" else 3
         trained, frozen = (state + 1) * count + 2 * state, count + 2
         # Checked as each layer is made, before its memory is touched. The user's factory may
         # yet freeze it, and runs twice the first time.
-        copies, seen = frozen / 2 if references.is_reference(recipe.model) else trained, 0
+        copies, seen = frozen / 2 if references.is_reference(config.model) else trained, 0
 
         def add(_: nn.Module, __: str, parameter: Tensor | None) -> None:
             nonlocal seen
             if parameter is not None and not nn.parameter.is_lazy(parameter):
                 seen += parameter.nbytes
-                self._require(seen * copies, recipe, count)
+                self._require(seen * copies, config, count)
 
         try:
             with register_module_parameter_registration_hook(add):
-                module = builder.build(recipe, 0, example)
+                module = builder.build(config, 0, example)
         except RuntimeError as error:
             if "can't allocate memory" not in str(error) and "overflow" not in str(error):
                 raise
-            raise InputError(f"A layer of {recipe.model} does not fit in memory.") from None
+            raise InputError(f"A layer of {config.model} does not fit in memory.") from None
         size = sum(p.nbytes * (trained if p.requires_grad else frozen) for p in module.parameters())
-        self._require(size, recipe, count)
+        self._require(size, config, count)
         self._taken += size
         return module
 
-    def _require(self, size: float, recipe: MemberConfig, count: int) -> None:
+    def _require(self, size: float, config: MemberConfig, count: int) -> None:
         if self._taken + size > machine_memory():
             raise InputError(
-                f"Training {count:,} of {recipe.model} needs at least "
+                f"Training {count:,} of {config.model} needs at least "
                 f"{(self._taken + size) / 1e9:,.0f} GB of memory, and this machine has "
                 f"{machine_memory() / 1e9:,.0f} GB. Make the model smaller (ensemble.model_args), "
                 "lower ensemble.size, or train on a cluster."
@@ -67,7 +69,7 @@ class MemoryBudget:
 
 
 def check_module(
-    module: nn.Module, model: str, info: DataInfo, example: Inputs, batch_size: int
+    module: nn.Module, model: str, task: Task, example: Inputs, batch_size: int
 ) -> None:
     """Refuses a module that has nothing to train, or returns something other than we need."""
     if not any(parameter.requires_grad for parameter in module.parameters()):
@@ -75,8 +77,8 @@ def check_module(
     norms = [layer for layer in module.modules() if isinstance(layer, nn.BatchNorm1d)]
     if batch_size == 1 and any(layer.training for layer in norms):
         raise InputError(f"{model} has batch norm, which needs train.batch_size of 2 or more.")
-    raw = run_module(module.eval(), example, info)
-    if info.task != "classification":
+    raw = run_module(module.eval(), example, task)
+    if not isinstance(task, CrossEntropy):
         return
     if (raw >= 0).all() and ((raw.sum(1) - 1).abs() < 1e-5).all():
         raise InputError(f"{model} returns probabilities. Remove its softmax and return logits.")
@@ -84,33 +86,34 @@ def check_module(
         raise InputError(f"{model} returns a probability. Remove its sigmoid and return the logit.")
 
 
-def check_restores(recipe: MemberConfig, builder: ModelBuilder, example: Inputs) -> None:
+def check_restores(config: MemberConfig, builder: ModelBuilder, batch: Batch) -> None:
     """Trains a member for one step, and refuses it unless its saved weights bring it back."""
-    recipe = dataclasses.replace(recipe, optimizer=OptimizerSpec("sgd", lr=1e-6))
-    trained, restored = (builder.build(recipe, 0, example) for _ in range(2))
-    cohort = LoopedMembers([trained], recipe, builder.info)
-    outputs = cohort.forward(example, [1])
+    config = dataclasses.replace(config, optimizer=OptimizerSpec("sgd", lr=1e-6), compile=False)
+    example = batch.inputs
+    trained, restored = (builder.build(config, 0, example) for _ in range(2))
+    members = LoopedMembers([trained], [1], config, builder.task)
+    outputs = members.forward(dataclasses.replace(batch, step=0))
     if not outputs.requires_grad:
-        raise InputError(f"The output of {recipe.model} depends on none of its trainable weights.")
+        raise InputError(f"The output of {config.model} depends on none of its trainable weights.")
     outputs.sin().mean().backward()
-    cohort.step(1.0)
+    members.step(1.0)
     try:
         restored.load_state_dict(unpack(pack(trained.state_dict())))
     except (AttributeError, KeyError, RuntimeError, ValueError) as error:
         raise InputError(
-            f"The state_dict of {recipe.model} cannot be saved and loaded again. It must hold only "
+            f"The state_dict of {config.model} cannot be saved and loaded again. It must hold only "
             f"dense tensors, made when the model is built: {' '.join(str(error).split())[:200]}"
         ) from None
     found = []
     for module in (trained, restored):
         seed_globals(2, CPU)
         with torch.no_grad():
-            found.append(run_module(module.eval(), example, builder.info))
+            found.append(run_module(module.eval(), example, builder.task))
     if not torch.allclose(found[0], found[1], rtol=1e-5, atol=1e-6, equal_nan=True):
         before, after = unsaved_tensors(trained), unsaved_tensors(restored)
         lost = [n for n in before if n not in after or not torch.equal(before[n], after[n])]
         raise InputError(
-            f"{recipe.model} would predict otherwise once saved and loaded, because "
+            f"{config.model} would predict otherwise once saved and loaded, because "
             f"{', '.join(lost) or 'some of its state'} is not in its state_dict. "
             "Keep it there with register_buffer."
         )

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from analysis.io.errors import InputError
-from members.data.base import Inputs
+from members.data.batches import Batch
 from members.execution.modules import LoopedMembers, StackedMembers
 from members.execution.sequential import FusibleSequential
 from members.models.building import ModelBuilder, has_convolutions, use_channels_last
@@ -22,24 +22,24 @@ _FUSE_UP_TO_CHANNELS = 16
 
 
 def choose_execution(
-    recipe: MemberConfig,
+    config: MemberConfig,
     builder: ModelBuilder,
     module: nn.Module,
-    example: Inputs,
+    batch: Batch,
     count: int,
     fuse: bool | None,
 ) -> MemberConfig:
-    """The recipe with `fuse` and `channels_last` decided, by rule and never by a stopwatch."""
+    """The config with `fuse` and `channels_last` decided, by rule and never by a stopwatch."""
     if fuse or (fuse is None and _gains_from_fusing(module, count)):
-        obstacle = _fusion_obstacle(recipe, builder, example)
+        obstacle = _fusion_obstacle(config, builder, batch)
         if obstacle is None:
-            return dataclasses.replace(recipe, fuse=True)
+            return dataclasses.replace(config, fuse=True)
         if fuse:
             raise InputError(
-                f"fuse=true, but {recipe.model} cannot be fused: {obstacle}. Set it to auto."
+                f"fuse=true, but {config.model} cannot be fused: {obstacle}. Set it to auto."
             )
-    channels_last = has_convolutions(module) and _takes_channels_last(module, builder, example)
-    return dataclasses.replace(recipe, channels_last=channels_last)
+    channels_last = has_convolutions(module) and _takes_channels_last(module, builder, batch)
+    return dataclasses.replace(config, channels_last=channels_last)
 
 
 def _gains_from_fusing(module: nn.Module, count: int) -> bool:
@@ -52,32 +52,31 @@ def _gains_from_fusing(module: nn.Module, count: int) -> bool:
     return all(layer.out_channels <= _FUSE_UP_TO_CHANNELS for layer in convolutions)
 
 
-def _takes_channels_last(module: nn.Module, builder: ModelBuilder, example: Inputs) -> bool:
+def _takes_channels_last(module: nn.Module, builder: ModelBuilder, batch: Batch) -> bool:
     """Models that `view` a feature map fail in that layout."""
     use_channels_last(module)
     try:
-        inputs = private_copy(example, input_dtype(module), channels_last=True)
-        call_model(module.eval(), inputs, builder.info).sum().backward()
+        inputs = private_copy(batch.inputs, input_dtype(module), channels_last=True)
+        call_model(module.eval(), inputs, builder.task).sum().backward()
     except RuntimeError:
         return False
     return True
 
 
-def _fusion_obstacle(recipe: MemberConfig, builder: ModelBuilder, example: Inputs) -> str | None:
+def _fusion_obstacle(config: MemberConfig, builder: ModelBuilder, batch: Batch) -> str | None:
     """Why fused members would not train as plain ones do, found by trying both."""
-    recipe = dataclasses.replace(recipe, optimizer=OptimizerSpec("sgd", lr=1e-3))
+    config = dataclasses.replace(config, optimizer=OptimizerSpec("sgd", lr=1e-3), compile=False)
 
     def trial(kind: type[LoopedMembers] | type[StackedMembers]) -> list[Tensor]:
-        modules = [builder.build(recipe, seed, example) for seed in (0, 1)]
-        cohort = kind(modules, recipe, builder.info)
+        modules = [builder.build(config, seed, batch.inputs) for seed in (0, 1)]
+        members = kind(modules, (0, 1), config, builder.task)
         seen = []
-        for step, training in enumerate((True, True, False)):
-            cohort.set_training(training)
-            outputs = cohort.forward(example, [2 * step, 2 * step + 1])
+        for step in (0, 1, None):
+            outputs = members.forward(dataclasses.replace(batch, step=step))
             seen.append(outputs.detach())
-            if training:
+            if step is not None:
                 outputs.sin().mean().backward()
-                cohort.step(1.0)
+                members.step(1.0)
         return seen + [tensor for module in modules for tensor in module.state_dict().values()]
 
     expected = trial(LoopedMembers)

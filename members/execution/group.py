@@ -8,6 +8,7 @@ from torch import Tensor
 
 from analysis.io.errors import InputError
 from members.data.base import Inputs
+from members.data.batches import Batch
 from members.execution.modules import EnsembleModule, LoopedMembers, StackedMembers
 from members.execution.sequential import FusibleSequential
 from members.models.building import ModelBuilder, move
@@ -15,12 +16,13 @@ from members.models.weights import pack, unpack
 from members.randomness import CPU
 from members.specs import MemberSpec
 
-_STEP_STRIDE = 0x9E3779B97F4A7C15
 # Multiplications per forward pass below which threads wait for each other more than they work.
 _LIGHT_WORK = 10_000_000
 
 
 class MemberGroup:
+    """An EnsembleModule for each kind of member. `member` counts within this group."""
+
     def __init__(
         self,
         specs: Sequence[MemberSpec],
@@ -28,53 +30,37 @@ class MemberGroup:
         example: Inputs,
         device: torch.device = CPU,
         mixed_precision: bool = False,
-        compiled: bool = False,
     ) -> None:
-        self.specs = specs
-        self._device, self._mixed_precision = device, mixed_precision
-        self._cohorts: list[tuple[EnsembleModule, list[int]]] = []
-        for recipe, run in itertools.groupby(specs, key=lambda spec: spec.recipe):
+        self.specs, self._device, self._mixed_precision = specs, device, mixed_precision
+        self._kinds: list[EnsembleModule] = []
+        for config, run in itertools.groupby(specs, key=lambda spec: spec.config):
             alike = list(run)
-            modules = [
-                move(builder.build(recipe, spec.init_seed, example), device) for spec in alike
-            ]
-            kind = StackedMembers if recipe.fuse else LoopedMembers
-            cohort = kind(modules, recipe, builder.info, compiled)
-            self._cohorts.append((cohort, [spec.stream_seed for spec in alike]))
-        self._places = [(c, k) for c, _ in self._cohorts for k in range(len(c.modules))]
-        self.modules = [cohort.modules[k] for cohort, k in self._places]
+            modules = (move(builder.build(config, s.init_seed, example), device) for s in alike)
+            execution = StackedMembers if config.fuse else LoopedMembers
+            seeds = [spec.stream_seed for spec in alike]
+            self._kinds.append(execution(modules, seeds, config, builder.task))
+        self._places = [(kind, k) for kind in self._kinds for k in range(len(kind.modules))]
+        self.modules = [kind.modules[k] for kind, k in self._places]
         self._best: list[dict[str, Tensor]] = [{} for _ in specs]
-        self._training = True
 
     def is_light(self, batch_size: int) -> bool:
         """Whether these are dense networks so small that one thread runs them fastest."""
-        stacks = [FusibleSequential.of(cohort.modules[0]) for cohort, _ in self._cohorts]
+        layers = [FusibleSequential.of(kind.modules[0]) for kind in self._kinds]
         weights = sum(p.numel() for module in self.modules for p in module.parameters())
-        return all(s and not s.spatial for s in stacks) and weights * batch_size < _LIGHT_WORK
+        return all(s and not s.spatial for s in layers) and weights * batch_size < _LIGHT_WORK
 
-    def forward(self, inputs: Inputs, step: int | None) -> Tensor:
-        """[m, n, outputs] raw outputs: in training mode at a step, in evaluation mode at None."""
-        training = step is not None
-        if training != self._training:
-            self._training = training
-            for cohort, _ in self._cohorts:
-                cohort.set_training(training)
-        if self._mixed_precision and training:
+    def forward(self, batch: Batch) -> Tensor:
+        """[m, n, width] raw outputs."""
+        if self._mixed_precision and batch.step is not None:
             with torch.autocast(self._device.type, torch.bfloat16):
-                return self._forward(inputs, step or 0)
-        return self._forward(inputs, step or 0)
-
-    def _forward(self, inputs: Inputs, step: int) -> Tensor:
-        offset = step * _STEP_STRIDE
-        outputs = [
-            cohort.forward(inputs, [(seed + offset) % 2**63 for seed in seeds])
-            for cohort, seeds in self._cohorts
-        ]
+                outputs = [kind.forward(batch) for kind in self._kinds]
+        else:
+            outputs = [kind.forward(batch) for kind in self._kinds]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
-    def step(self, rate_factor: float) -> None:
-        for cohort, _ in self._cohorts:
-            cohort.step(rate_factor)
+    def step(self, lr_factor: float) -> None:
+        for kind in self._kinds:
+            kind.step(lr_factor)
 
     def keep_as_best(self) -> None:
         self._best = [
@@ -92,10 +78,10 @@ class MemberGroup:
 
     def save_state(self, member: int) -> bytes:
         """Weights, optimiser and best weights. Random streams follow from the step alone."""
-        cohort, k = self._places[member]
+        kind, k = self._places[member]
         parts = {
-            "model": cohort.modules[k].state_dict(),
-            "optimizer": cohort.optimizer_state(k),
+            "model": kind.modules[k].state_dict(),
+            "optimizer": kind.optimizer_state(k),
             "best": self._best[member],
         }
         return pack({f"{part}/{n}": t for part, own in parts.items() for n, t in own.items()})
@@ -105,10 +91,10 @@ class MemberGroup:
         for key, tensor in unpack(packed).items():
             part, _, name = key.partition("/")
             parts[part][name] = tensor
-        cohort, k = self._places[member]
+        kind, k = self._places[member]
         try:
-            cohort.modules[k].load_state_dict(parts["model"])
-            for name, view in cohort.optimizer_state(k).items():
+            kind.modules[k].load_state_dict(parts["model"])
+            for name, view in kind.optimizer_state(k).items():
                 view.copy_(parts["optimizer"][name])
         except (RuntimeError, KeyError) as error:
             raise InputError(

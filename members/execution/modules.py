@@ -1,92 +1,99 @@
 """Members of one kind on one device: run one after another, or as one batched computation."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from members.data.base import DataInfo, Inputs
+from members.data.batches import Batch
+from members.execution.dropout import DropoutMasks
 from members.execution.optimizer import Optimizer
 from members.execution.vmap import batched_forward
 from members.models.building import use_channels_last
 from members.models.calling import call_model, input_dtype, private_copy
-from members.randomness import DropoutMasks, seed_globals
+from members.randomness import seed_globals
 from members.specs import MemberConfig
+from members.task import Task
+
+_STEP_STRIDE = 0x9E3779B97F4A7C15
 
 
 class EnsembleModule(ABC):
-    """Whichever way it runs, `modules` always hold each member's current weights."""
+    """Whichever way it runs, `modules` always hold each member's current weights.
+
+    Attributes:
+        shared: The frozen tensors that are equal in all members, and so held once, by name.
+    """
 
     optimizer: Optimizer
 
-    def __init__(self, modules: Sequence[nn.Module]) -> None:
-        self.modules = modules
-        self._frozen = [part for own in modules for part in own.modules() if not part.training]
+    def __init__(
+        self, modules: Iterable[nn.Module], seeds: Sequence[int], config: MemberConfig
+    ) -> None:
+        self.modules: list[nn.Module] = []
+        self.shared: dict[str, Tensor] = {}
+        for module in modules:  # One at a time, so that M copies of a backbone never exist.
+            if config.channels_last:
+                use_channels_last(module)
+            own = _frozen_tensors(module)
+            candidates = self.shared if self.modules else own
+            self.shared = {n: t for n, t in candidates.items() if n in own and t.equal(own[n])}
+            for name, tensor in self.shared.items():
+                own[name].data = tensor.data
+            self.modules.append(module)
+        self._frozen = [part for own in self.modules for part in own.modules() if not part.training]
+        self._seeds, self._training = seeds, True
 
-    @abstractmethod
-    def forward(self, inputs: Inputs, seeds: Sequence[int]) -> Tensor:
-        """[m, n, outputs] raw outputs; member k draws its random numbers from seeds[k]."""
+    def forward(self, batch: Batch) -> Tensor:
+        """[m, n, width] raw outputs, in training mode if the batch has a step."""
+        if self._training != (batch.step is not None):
+            self._training = not self._training
+            for module in self.modules:
+                module.train(self._training)
+            for part in self._frozen:
+                part.training = False
+        offset = (batch.step or 0) * _STEP_STRIDE
+        return self._forward(batch, ((seed + offset) % 2**63 for seed in self._seeds))
 
-    @abstractmethod
-    def clip(self, limit: float) -> None:
-        """Scales each member's gradient to a norm of at most `limit`."""
+    def step(self, lr_factor: float) -> None:
+        if self.optimizer.spec.clip is not None:
+            self._clip(self.optimizer.spec.clip)
+        self.optimizer.step(lr_factor)
 
     @abstractmethod
     def optimizer_state(self, member: int) -> dict[str, Tensor]:
-        """Views of one member's share, named alike in every kind of cohort."""
+        """Views of one member's part of it, named alike however the members run."""
 
-    def step(self, rate_factor: float) -> None:
-        if self.optimizer.spec.clip is not None:
-            self.clip(self.optimizer.spec.clip)
-        self.optimizer.step(rate_factor)
+    @abstractmethod
+    def _forward(self, batch: Batch, seeds: Iterable[int]) -> Tensor:
+        """Each member draws its random numbers from its seed."""
 
-    def set_training(self, training: bool) -> None:
-        for module in self.modules:
-            module.train(training)
-        for part in self._frozen:
-            part.training = False
+    @abstractmethod
+    def _clip(self, limit: float) -> None:
+        """Scales each member's gradient to a norm of at most `limit`."""
 
 
 class LoopedMembers(EnsembleModule):
     def __init__(
-        self,
-        modules: Sequence[nn.Module],
-        recipe: MemberConfig,
-        info: DataInfo,
-        compiled: bool = False,
+        self, modules: Iterable[nn.Module], seeds: Sequence[int], config: MemberConfig, task: Task
     ) -> None:
-        super().__init__(modules)
-        self._info, self._dtype = info, input_dtype(modules[0])
-        self._channels_last = recipe.channels_last
-        if recipe.channels_last:
-            for module in modules:
-                use_channels_last(module)
-        self._trained = [_trainable(module) for module in modules]
-        self._device = next(modules[0].parameters()).device
-        self._calls = [_compiled(module) if compiled else module for module in modules]
+        super().__init__(modules, seeds, config)
+        self._task, self._channels_last = task, config.channels_last
+        self._dtype = input_dtype(self.modules[0])
+        self._trained = [_trainable(module) for module in self.modules]
+        self._device = next(self.modules[0].parameters()).device
+        self._calls = [_compiled(module) if config.compile else module for module in self.modules]
         self.optimizer = Optimizer(
-            recipe.optimizer, [p for own in self._trained for p in own.values()]
+            config.optimizer, [p for own in self._trained for p in own.values()]
         )
 
-    def forward(self, inputs: Inputs, seeds: Sequence[int]) -> Tensor:
-        outputs = []
-        for call, seed in zip(self._calls, seeds, strict=True):
-            seed_globals(seed, self._device)
-            own = private_copy(inputs, self._dtype, self._channels_last)
-            outputs.append(call_model(call, own, self._info))
-        return torch.stack(outputs)
-
-    def step(self, rate_factor: float) -> None:
+    def step(self, lr_factor: float) -> None:
         for parameter in self.optimizer.parameters:
             if parameter.grad is not None and parameter.grad.is_sparse:
                 parameter.grad = parameter.grad.to_dense()
-        super().step(rate_factor)
-
-    def clip(self, limit: float) -> None:
-        for own in self._trained:
-            nn.utils.clip_grad_norm_(own.values(), limit)
+        super().step(lr_factor)
 
     def optimizer_state(self, member: int) -> dict[str, Tensor]:
         first = sum(map(len, self._trained[:member]))
@@ -96,44 +103,40 @@ class LoopedMembers(EnsembleModule):
             for k, name in enumerate(self._trained[member])
         }
 
+    def _forward(self, batch: Batch, seeds: Iterable[int]) -> Tensor:
+        outputs = []
+        for call, seed in zip(self._calls, seeds, strict=True):
+            seed_globals(seed, self._device)
+            inputs = private_copy(batch.inputs, self._dtype, self._channels_last)
+            outputs.append(call_model(call, inputs, self._task))
+        return torch.stack(outputs)
+
+    def _clip(self, limit: float) -> None:
+        for own in self._trained:
+            nn.utils.clip_grad_norm_(own.values(), limit)
+
 
 class StackedMembers(EnsembleModule):
     """Each tensor is stacked over members, and the modules' own tensors become views of it."""
 
     def __init__(
-        self,
-        modules: Sequence[nn.Module],
-        recipe: MemberConfig,
-        info: DataInfo,
-        compiled: bool = False,
+        self, modules: Iterable[nn.Module], seeds: Sequence[int], config: MemberConfig, task: Task
     ) -> None:
-        super().__init__(modules)
-        own = [dict(m.named_parameters()) | dict(m.named_buffers()) for m in modules]
+        super().__init__(modules, seeds, config)
+        own = [dict(m.named_parameters()) | dict(m.named_buffers()) for m in self.modules]
         stacked = {}
         for name, first in own[0].items():
+            if name in self.shared:
+                continue
             stacked[name] = torch.stack([tensors[name].detach() for tensors in own])
             for tensors, view in zip(own, stacked[name], strict=True):
                 tensors[name].data = view
             stacked[name].requires_grad_(first.requires_grad)
-        self._names = list(_trainable(modules[0]))
-        self.optimizer = Optimizer(recipe.optimizer, [stacked[name] for name in self._names])
-        self._is_compiled = compiled
-        forward = batched_forward(modules[0], stacked, len(modules), info)
-        self._forward = _compiled(forward) if compiled else forward
-
-    def forward(self, inputs: Inputs, seeds: Sequence[int]) -> Tensor:
-        draw = DropoutMasks(seeds).draw
-        if self._is_compiled:
-            draw = torch.compiler.disable(draw)
-        outputs: Tensor = self._forward(inputs, draw)
-        return outputs
-
-    def clip(self, limit: float) -> None:
-        gradients = [p.grad for p in self.optimizer.parameters if p.grad is not None]
-        norms = torch.stack([g.reshape(len(g), -1).norm(dim=1) for g in gradients]).norm(dim=0)
-        factors = (limit / (norms + 1e-6)).clamp_(max=1)
-        for gradient in gradients:
-            gradient.mul_(factors.view(-1, *[1] * (gradient.ndim - 1)))
+        self._names = list(_trainable(self.modules[0]))
+        self.optimizer = Optimizer(config.optimizer, [stacked[name] for name in self._names])
+        self._is_compiled = config.compile
+        forward = batched_forward(self.modules[0], stacked, len(own), task)
+        self._call = _compiled(forward) if config.compile else forward
 
     def optimizer_state(self, member: int) -> dict[str, Tensor]:
         return {
@@ -141,6 +144,20 @@ class StackedMembers(EnsembleModule):
             for slot, tensors in self.optimizer.state.items()
             for name, tensor in zip(self._names, tensors, strict=True)
         }
+
+    def _forward(self, batch: Batch, seeds: Iterable[int]) -> Tensor:
+        draw = DropoutMasks(seeds).draw
+        if self._is_compiled:
+            draw = torch.compiler.disable(draw)
+        outputs: Tensor = self._call(batch.inputs, draw)
+        return outputs
+
+    def _clip(self, limit: float) -> None:
+        gradients = [p.grad for p in self.optimizer.parameters if p.grad is not None]
+        norms = torch.stack([g.reshape(len(g), -1).norm(dim=1) for g in gradients]).norm(dim=0)
+        factors = (limit / (norms + 1e-6)).clamp_(max=1)
+        for gradient in gradients:
+            gradient.mul_(factors.view(-1, *[1] * (gradient.ndim - 1)))
 
 
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -152,3 +169,12 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _trainable(module: nn.Module) -> dict[str, Tensor]:
     return {name: p for name, p in module.named_parameters() if p.requires_grad}
+
+
+def _frozen_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """Those of the parts that stay in evaluation mode, which no step changes."""
+    return {
+        name: tensor
+        for name, tensor in (*module.named_parameters(), *module.named_buffers())
+        if not (tensor.requires_grad or module.get_submodule(name.rpartition(".")[0]).training)
+    }

@@ -22,7 +22,7 @@ class Optimizer:
             self.state["step"] = [p.new_zeros((), dtype=torch.float32) for p in parameters]
 
     @torch.no_grad()
-    def step(self, rate_factor: float) -> None:
+    def step(self, lr_factor: float) -> None:
         """Adds the L2 gradient, steps, and clears the gradients."""
         spec, parameters, state = self.spec, self.parameters, self.state
         if any(p.grad is None for p in parameters):
@@ -32,7 +32,7 @@ class Optimizer:
         gradients = [p.grad for p in parameters if p.grad is not None]
         if not gradients:
             return
-        lr = spec.lr * rate_factor
+        lr = spec.lr * lr_factor
         if spec.name == "sgd":
             sgd(
                 parameters,

@@ -6,16 +6,15 @@ serves all members and narrow ones fill the vector units together. Dense activat
 copy. The first layer of either kind reads the one batch that all members share.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from members.execution.convolution import convolve
+from members.execution.dropout import DrawMasks
 
-DrawMasks = Callable[[Sequence[int], float, Tensor], Tensor]
 Layers = list[tuple[str, nn.Module]]
 
 _ELEMENTWISE = (nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.Identity)
@@ -68,10 +67,10 @@ class FusibleSequential:
             late_bias = None
             for position, (layer, own) in enumerate(spatial):
                 if type(layer) is nn.Conv2d:
-                    bias = own["bias"].view(-1) if "bias" in own else None
+                    bias = own["bias"].reshape(-1) if "bias" in own else None
                     if pools[position + 1]:
                         bias, late_bias = None, bias
-                    x = convolve(x, layer, own["weight"], bias, groups=count if position else 1)
+                    x = _convolve(x, layer, own["weight"], bias, groups=count if position else 1)
                 elif type(layer) is nn.BatchNorm2d:
                     x = _batch_norm(x, layer, own)
                 else:
@@ -126,11 +125,20 @@ def _has_usual_settings(layer: nn.Module) -> bool:
     return not isinstance(layer, nn.Flatten) or (layer.start_dim, layer.end_dim) == (1, -1)
 
 
+def _convolve(
+    x: Tensor, layer: nn.Conv2d, weights: Tensor, bias: Tensor | None, groups: int
+) -> Tensor:
+    """`weights` is stacked over members. With one group, all of them read the same input."""
+    x, weight = x.contiguous(memory_format=torch.channels_last), weights.flatten(0, 1)
+    y = F.conv2d(x, weight, bias, layer.stride, layer.padding, layer.dilation, groups)
+    return y.contiguous(memory_format=torch.channels_last)
+
+
 def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if x.ndim == 3:
         return weight @ x if bias is None else torch.baddbmm(bias[..., None], weight, x)
     flat = weight.flatten(0, 1)
-    product = flat @ x if bias is None else torch.addmm(bias.view(-1, 1), flat, x)
+    product = flat @ x if bias is None else torch.addmm(bias.reshape(-1, 1), flat, x)
     return product.view(len(weight), -1, x.shape[1])
 
 
@@ -140,7 +148,7 @@ def _batch_norm(
     if layer.training:
         own["num_batches_tracked"].add_(1)
     mean, variance, weight, bias = (
-        own[name].view(-1) if name in own else None
+        own[name].reshape(-1) if name in own else None
         for name in ("running_mean", "running_var", "weight", "bias")
     )
     assert layer.momentum is not None

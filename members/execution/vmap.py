@@ -8,33 +8,39 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from members.data.base import DataInfo, Inputs
-from members.execution.sequential import DrawMasks, FusibleSequential
+from members.data.base import Inputs
+from members.execution.dropout import DrawMasks
+from members.execution.sequential import FusibleSequential
 from members.models.calling import call_model, input_dtype, private_copy, with_both_logits
+from members.task import Task
 
 Forward = Callable[[Inputs, DrawMasks], Tensor]
 
 
 def batched_forward(
-    template: nn.Module, stacked: dict[str, Tensor], count: int, info: DataInfo
+    template: nn.Module, stacked: dict[str, Tensor], count: int, task: Task
 ) -> Forward:
-    """A function from one batch to [count, n, outputs], in the mode that `template` is in."""
-    mapped = _mapped_forward(template, stacked, count, info)
+    """A function from one batch to [count, n, width], in the mode that `template` is in.
+
+    Tensors that `stacked` lacks are the same for all members, and are taken from `template`.
+    """
+    mapped = _mapped_forward(template, stacked, count, task)
     stack = FusibleSequential.of(template)
     if stack is None:
         return mapped
-    direct, dtype = stack.over(stacked, count), input_dtype(template)
+    shared = {name: t.expand(count, *t.shape) for name, t in template.state_dict().items()}
+    direct, dtype = stack.over(shared | stacked, count), input_dtype(template)
 
     def forward(inputs: Inputs, draw: DrawMasks) -> Tensor:
         if isinstance(inputs, Tensor) and stack.takes(inputs):
-            return with_both_logits(direct(inputs.to(dtype), draw), info)
+            return with_both_logits(direct(inputs.to(dtype), draw), task)
         return mapped(inputs, draw)
 
     return forward
 
 
 def _mapped_forward(
-    template: nn.Module, stacked: dict[str, Tensor], count: int, info: DataInfo
+    template: nn.Module, stacked: dict[str, Tensor], count: int, task: Task
 ) -> Forward:
     positions = torch.arange(count, device=next(iter(stacked.values())).device)
     dtype = input_dtype(template)
@@ -45,7 +51,7 @@ def _mapped_forward(
                 return torch.func.functional_call(template, tensors, args, kwargs)
 
             with _OwnDropout(draw, position):
-                return call_model(model, private_copy(inputs, dtype), info)
+                return call_model(model, private_copy(inputs, dtype), task)
 
         # Only dropout is made each member's own; a model with other randomness stays unfused.
         outputs: Tensor = torch.vmap(member, randomness="same")(stacked, positions)

@@ -21,6 +21,7 @@ from members.models.calling import map_inputs, run_module
 from members.models.weights import start_from
 from members.randomness import CPU, preserved_globals, seed_globals
 from members.specs import MemberConfig
+from members.task import Task
 
 Factory = Callable[..., nn.Module]
 
@@ -55,12 +56,12 @@ def torchvision_names() -> list[str]:
 
 
 def build_model(
-    model: str, factory: Factory, model_args: Mapping[str, Any], info: DataInfo
+    model: str, factory: Factory, model_args: Mapping[str, Any], task: Task
 ) -> nn.Module:
-    """Calls the factory with `model_args`, and those facts about the data that it names."""
-    signature = inspect.signature(factory)
-    offered = {"input_shape": info.input_shape, "outputs": info.outputs}
-    offered |= dict.fromkeys(("num_classes", "num_outputs", "out_features"), info.outputs)
+    """Calls the factory with `model_args`, and those properties of the data that it names."""
+    signature, info = inspect.signature(factory), task.info
+    offered = {"input_shape": info.input_shape, "outputs": task.width}
+    offered |= dict.fromkeys(("num_classes", "num_outputs", "out_features"), task.width)
     if is_one_tensor(info.input_shape) and len(info.input_shape) == 1:
         offered["in_features"] = info.input_shape[0]
     arguments = {name: value for name, value in offered.items() if name in signature.parameters}
@@ -83,39 +84,39 @@ def build_model(
 class ModelBuilder:
     """All it takes to build any member, on a machine that has none of the user's files."""
 
-    info: DataInfo
+    task: Task
     factories: Mapping[str, Factory]
     starting_weights: Mapping[str, bytes] = field(default_factory=dict)
     _reuses_tensors: dict[str, bool] = field(default_factory=dict)
 
-    def build(self, recipe: MemberConfig, seed: int, example: Inputs | None = None) -> nn.Module:
+    def build(self, config: MemberConfig, seed: int, example: Inputs | None = None) -> nn.Module:
         """A member in training mode, on the CPU, so that its weights do not depend on the device.
 
         The seed also decides any random tensor that the model keeps outside its `state_dict`.
         """
-        with preserved_globals(CPU), _default_dtype(recipe.dtype), torch.inference_mode(False):
+        with preserved_globals(CPU), _default_dtype(config.dtype), torch.inference_mode(False):
             seed_globals(seed, CPU)
-            module = move(self._own_module(recipe), CPU)
+            module = move(self._own_module(config), CPU)
             frozen = _frozen_parts(module)
             if example is not None and any(map(nn.parameter.is_lazy, module.parameters())):
                 with torch.no_grad():
-                    run_module(module.eval(), map_inputs(Tensor.cpu, example), self.info)
-            if recipe.weights is not None:
-                start_from(module, self.starting_weights[recipe.weights], recipe.weights)
+                    run_module(module.eval(), map_inputs(Tensor.cpu, example), self.task)
+            if config.weights is not None:
+                start_from(module, self.starting_weights[config.weights], config.weights)
         module.train()
         for part in frozen:
             part.training = False
         return module
 
-    def _own_module(self, recipe: MemberConfig) -> nn.Module:
+    def _own_module(self, config: MemberConfig) -> nn.Module:
         """Copied if the factory wraps tensors that it did not make, such as a global backbone."""
-        factory, kind = self.factories[recipe.model], repr((recipe.model, recipe.model_args))
-        module = build_model(recipe.model, factory, recipe.model_args, self.info)
-        if not references.is_reference(recipe.model):
+        factory, kind = self.factories[config.model], repr((config.model, config.model_args))
+        module = build_model(config.model, factory, config.model_args, self.task)
+        if not references.is_reference(config.model):
             return module
         if kind not in self._reuses_tensors:
             with preserved_globals(CPU):
-                other = build_model(recipe.model, factory, recipe.model_args, self.info)
+                other = build_model(config.model, factory, config.model_args, self.task)
             self._reuses_tensors[kind] = bool(_memory_of(module) & _memory_of(other))
         if not self._reuses_tensors[kind]:
             return module
@@ -123,7 +124,7 @@ class ModelBuilder:
             return copy.deepcopy(module)
         except Exception as error:  # Each of the user's attributes may raise its own kind.
             raise InputError(
-                f"The members of {recipe.model} would share weights, and cannot be copied "
+                f"The members of {config.model} would share weights, and cannot be copied "
                 f"({error}). Build every part inside the factory."
             ) from None
 

@@ -7,26 +7,27 @@ import torch
 from torch import Tensor, nn
 
 from analysis.io.errors import InputError
-from members.data.base import DataInfo, Inputs
+from members.data.base import Inputs
+from members.task import Task
 
 
-def call_model(model: Callable[..., Any], inputs: Inputs, info: DataInfo) -> Tensor:
-    """[n, outputs] logits or predictions."""
+def call_model(model: Callable[..., Any], inputs: Inputs, task: Task) -> Tensor:
+    """[n, width] logits or predictions."""
     rows = len(_parts(inputs)[0])
     if rows == 1 and not torch.is_grad_enabled():
         # A model's `.squeeze()` would drop the batch axis.
-        return call_model(model, map_inputs(lambda x: torch.cat([x, x]), inputs), info)[:1]
+        return call_model(model, map_inputs(lambda x: torch.cat([x, x]), inputs), task)[:1]
     if isinstance(inputs, Tensor):
         returned = model(inputs)
     else:
         returned = model(**inputs) if isinstance(inputs, dict) else model(*inputs)
-    raw = _find_output(returned, rows, info).reshape(rows, -1)
-    return with_both_logits(raw, info)
+    raw = _find_output(returned, rows, task).reshape(rows, -1)
+    return with_both_logits(raw, task)
 
 
-def with_both_logits(raw: Tensor, info: DataInfo) -> Tensor:
-    """[..., outputs]: a binary classifier's one logit is that of the second class."""
-    if raw.shape[-1] == info.outputs:
+def with_both_logits(raw: Tensor, task: Task) -> Tensor:
+    """[..., width]: a binary classifier's one logit is that of the second class."""
+    if raw.shape[-1] == task.width:
         return raw
     return torch.cat([torch.zeros_like(raw), raw], dim=-1)
 
@@ -56,9 +57,9 @@ def input_dtype(module: nn.Module) -> torch.dtype:
     return next((p.dtype for p in module.parameters() if p.is_floating_point()), torch.float32)
 
 
-def run_module(module: nn.Module, inputs: Inputs, info: DataInfo) -> Tensor:
-    """[n, outputs] for one module outside training."""
-    return call_model(module, private_copy(inputs, input_dtype(module)), info)
+def run_module(module: nn.Module, inputs: Inputs, task: Task) -> Tensor:
+    """[n, width] for one module outside training."""
+    return call_model(module, private_copy(inputs, input_dtype(module)), task)
 
 
 def _parts(inputs: Inputs) -> tuple[Tensor, ...]:
@@ -67,7 +68,7 @@ def _parts(inputs: Inputs) -> tuple[Tensor, ...]:
     return tuple(inputs.values()) if isinstance(inputs, dict) else inputs
 
 
-def _find_output(returned: Any, rows: int, info: DataInfo) -> Tensor:
+def _find_output(returned: Any, rows: int, task: Task) -> Tensor:
     """What is called `logits`, or else the one tensor that has the right shape."""
     if isinstance(returned, Mapping):
         returned = returned["logits"] if "logits" in returned else list(returned.values())
@@ -76,8 +77,7 @@ def _find_output(returned: Any, rows: int, info: DataInfo) -> Tensor:
     tensors = [part for part in parts if isinstance(part, Tensor)]
     if not tensors:
         raise InputError(f"The model returned a {type(returned).__name__} that holds no tensor.")
-    is_binary = info.task == "classification" and info.outputs == 2
-    for width in (info.outputs, 1) if is_binary else (info.outputs,):
+    for width in (task.width, 1) if task.takes_one_logit else (task.width,):
         shapes = {(rows, width), tuple(n for n in (rows, width) if n != 1)}
         shapes |= {(rows,)} if width == 1 else set()
         fitting = [tensor for tensor in tensors if tensor.shape in shapes]
@@ -91,5 +91,5 @@ def _find_output(returned: Any, rows: int, info: DataInfo) -> Tensor:
     found = " and ".join(str(list(tensor.shape)) for tensor in tensors)
     raise InputError(
         f"The model returned shape {found} for {rows} examples, but the data needs "
-        f"[batch, {info.outputs}]: one logit per class, or one value per target."
+        f"[batch, {task.width}]: one logit per class, or one value per target."
     )

@@ -5,14 +5,14 @@ from contextlib import suppress
 
 import numpy as np
 
-from members.diversity import Term, diversity_gradient
+from members.diversity import DiversityTerm
 from orchestrator.cluster.connections import Address, Link, Listener, set_timeout
 
 
 class ParameterServer:
     """Runs as a Ray actor, but serves over plain sockets, and needs no torch."""
 
-    def __init__(self, term: Term, size: int, workers: int) -> None:
+    def __init__(self, term: DiversityTerm, size: int, workers: int) -> None:
         self._term, self._size, self._workers = term, size, workers
 
     def listen(self, host: str) -> tuple[Address, int]:
@@ -42,6 +42,6 @@ class ParameterServer:
         scores = np.empty((self._size, sum(map(len, shares)) // self._size))
         for rank, share in enumerate(shares):
             scores[rank :: self._workers] = share.reshape(-1, scores.shape[1])
-        gradient = diversity_gradient(scores, self._term)
+        gradient = self._term.gradient(scores)
         for rank, link in enumerate(links):
             link.send_bytes(gradient[rank :: self._workers].tobytes())

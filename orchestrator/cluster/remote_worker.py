@@ -15,6 +15,7 @@ from analysis.io.errors import InputError
 from orchestrator.cluster.connections import Address, Link
 from orchestrator.cluster.shipping import SharedRef
 from orchestrator.config.schema import ClusterSettings
+from orchestrator.machine import keep_freed_memory
 
 _HEARTBEAT_SECONDS = 0.5
 
@@ -30,6 +31,7 @@ class Assignment:
 
 def work(config: dict[str, Any]) -> None:
     assignment: Assignment = config["assignment"]
+    keep_freed_memory()
     rank = ray.train.get_context().get_world_rank()
     with assignment.driver.connect(rank, timeout=None) as link:
         link.send(
@@ -55,7 +57,7 @@ def _serve(assignment: Assignment, rank: int, link: Link) -> None:
             worker, device = _build(assignment, rank, link)
             link.send(("done", device))
             while (call := link.recv()) is not None:
-                link.send(("done", getattr(worker, call[0])(*call[1])))
+                link.send(("done", call(worker)))
             return
     except PeerLostError:
         failure = "stranded", ""
@@ -92,7 +94,7 @@ def _build(assignment: Assignment, rank: int, link: Link) -> tuple[Any, str]:
         except (OSError, EOFError) as error:
             raise exchanges.PeerLostError from error
     elif job.is_joint and workers > 1:
-        exchange = exchanges.CollectiveExchange(job.objective.term, len(job.specs))
+        exchange = exchanges.CollectiveExchange(job.objective.term, len(job.members))
     elif job.is_joint:
         exchange = exchanges.LocalExchange(job.objective.term)
     last_beat = time.monotonic()

@@ -5,7 +5,7 @@ import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from multiprocessing import connection
@@ -34,7 +34,7 @@ from orchestrator.config.schema import ClusterSettings
 from orchestrator.errors import RunError, WorkerLostError
 from orchestrator.progress import Reporter
 from orchestrator.training.spec import TrainingSpec
-from orchestrator.training.worker_group import WorkerGroup
+from orchestrator.training.worker_group import Call, R, WorkerGroup
 
 # Starting processes and importing torch may take this long, however short cluster.timeout is.
 _START_SECONDS = 180.0
@@ -77,8 +77,8 @@ class RayWorkerGroup(WorkerGroup):
         for place, device in zip(self.places, devices, strict=True):
             place["device"] = device
 
-    def call_some(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> list[Any]:
-        return self._ask({rank: (method, own) for rank, own in arguments.items()}, self._timeout)
+    def execute_each(self, calls: Sequence[Call[R]]) -> list[R]:
+        return self._ask(dict(enumerate(calls)), self._timeout)
 
     def shutdown(self) -> None:
         """Idle workers leave when told. Others may hang, and are killed."""
@@ -169,7 +169,7 @@ def _crew(
     via = f", through the {cluster.exchange.replace('_', ' ')}" if exchanging else ""
     each = f" with {describe(needs)}{' each' * (count > 1)}"
     reporter.note(f"Starting {count} Ray worker{'s' * (count > 1)}{each}{via}.")
-    host, crew = ray.util.get_node_ip_address(), RayWorkerGroup(len(job.specs), cluster.timeout)
+    host, crew = ray.util.get_node_ip_address(), RayWorkerGroup(len(job.members), cluster.timeout)
     with ExitStack() as stack:
         storage = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         fitting: Future[Any] = Future()
@@ -193,7 +193,7 @@ def _parameter_server(job: TrainingSpec, workers: int, host: str) -> Iterator[tu
     # Beside the driver: a node that it shares with nobody else is one more that could fail.
     here: Any = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     actor_class: Any = ray.remote(num_cpus=0, scheduling_strategy=here)(ParameterServer)
-    actor = actor_class.remote(job.objective.term, len(job.specs), workers)
+    actor = actor_class.remote(job.objective.term, len(job.members), workers)
     try:
         try:
             listening = ray.get(actor.listen.remote(host), timeout=_START_SECONDS)

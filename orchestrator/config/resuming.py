@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from analysis.io.redaction import redact
 from members.data.settings import DataSettings
 from orchestrator.config.files import flatten
 from orchestrator.config.schema import Config
@@ -31,8 +32,8 @@ def check_continues(config: Config, stored: Config, same_data: bool) -> None:
         moved = key in _PLACES and same_data
         if not moved and key.removeprefix("data.") not in DataSettings.INCIDENTAL:
             raise ConfigError(
-                f"Cannot resume: {key} is {value!r}, but the run began with {old!r}. "
-                "Set it back, or start a new run with another --out."
+                f"Cannot resume: {key} is {redact(repr(value))}, but the run began with "
+                f"{redact(repr(old))}. Set it back, or start a new run with another --out."
             )
     if not same_data:
         raise ConfigError("Cannot resume: the examples in data.source changed since the run began.")

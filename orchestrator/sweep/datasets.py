@@ -9,7 +9,6 @@ from analysis.sweep.labels import describe
 from analysis.sweep.stored import DIVERSITY, L2, MEASURE, SIZE
 from members.data.base import Data
 from members.data.loading import load_data
-from members.models.building import default_model
 from orchestrator.config.schema import Config
 from orchestrator.errors import ConfigError
 from orchestrator.sweep.space import Space
@@ -51,11 +50,3 @@ class DatasetCache:
                     raise InputError(f"The {name} examples change, but all trials share one split.")
             self._loaded[key] = data
         return self._loaded[key]
-
-    def resolved(self, config: Config) -> Config:
-        """With its models named as a run's own config.yaml names them."""
-        config = config.absolute()
-        for kind in config.model_sections():
-            if kind.model == "auto":
-                kind.model = default_model(self.data(config).info)
-        return config

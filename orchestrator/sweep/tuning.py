@@ -28,6 +28,7 @@ from orchestrator.sweep.progress import SweepProgress
 from orchestrator.sweep.queue import TrialQueue
 from orchestrator.sweep.state import ENDED, SweepState, Trial
 from orchestrator.sweep.trainable import TrialActor, TrialSpec
+from orchestrator.training.spec import resolve
 
 _TUNE_SETTINGS = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
@@ -177,7 +178,8 @@ class Dispatcher(tune.Callback):
         """None if the trial fails here already."""
         config = self._shape.applied(self._space.config_at(trial.settings, trial.seed))
         try:
-            data, config = self._supplies.data(config), self._supplies.resolved(config)
+            data = self._supplies.data(config)
+            config = resolve(config, data)
             # Shipped without the user's folders, which are searched only once it is unpacked.
             if self._luggage.pack(config):
                 self._parcels["luggage"] = SharedRef(ship(self._luggage).reference, [])

@@ -1,6 +1,5 @@
 """Checkpoints: a file per member, made valid by a manifest of their hashes, written last."""
 
-import dataclasses
 import hashlib
 import json
 import os
@@ -21,7 +20,7 @@ class _ChangedError(ValueError):
     pass
 
 
-def save_checkpoint(root: Path, standing: TrainState, members: Iterable[bytes], keep: int) -> None:
+def save_checkpoint(root: Path, state: TrainState, members: Iterable[bytes], keep: int) -> None:
     partial = root / ".partial"
     shutil.rmtree(partial, ignore_errors=True)
     try:
@@ -29,10 +28,10 @@ def save_checkpoint(root: Path, standing: TrainState, members: Iterable[bytes], 
         for index, packed in enumerate(members):
             atomic_write(_member_file(partial, index), packed)
             hashes.append(hashlib.sha256(packed).hexdigest())
-        content = {"members": hashes, "standing": dataclasses.asdict(standing)}
+        content = {"members": hashes, "standing": state.to_json()}
         manifest = {"format": FORMAT, "sha256": _digest(content), **content}
         atomic_write(partial / MANIFEST, json.dumps(manifest).encode())
-        final = root / f"step-{standing.step:09d}"
+        final = root / f"step-{state.step:09d}"
         shutil.rmtree(final, ignore_errors=True)
         _sync(partial)
         partial.rename(final)
@@ -54,7 +53,7 @@ def load_checkpoint(
     folders = _newest_first(root)
     for position, folder in enumerate(folders, start=1):
         try:
-            standing, files = _verify(folder)
+            state, files = _verify(folder)
         except ConfigError:
             raise
         except PermissionError as error:
@@ -67,7 +66,7 @@ def load_checkpoint(
             with suppress(OSError):
                 (folder / MANIFEST).rename(folder / f"{MANIFEST}.damaged")
         else:
-            return standing, map(Path.read_bytes, files)
+            return state, map(Path.read_bytes, files)
     return None
 
 

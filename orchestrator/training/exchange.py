@@ -1,4 +1,4 @@
-"""Ways to turn one worker's scores into its share of the diversity gradient."""
+"""Ways to turn one worker's scores into its part of the diversity gradient."""
 
 from multiprocessing.connection import Connection
 from typing import Protocol
@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from members.diversity import Term, diversity_gradient
+from members.diversity import DiversityTerm
 
 
 class PeerLostError(Exception):
@@ -26,7 +26,7 @@ class Exchange(Protocol):
 class LocalExchange:
     """For a worker that holds every member."""
 
-    def __init__(self, term: Term) -> None:
+    def __init__(self, term: DiversityTerm) -> None:
         self._term = term
 
     def send(self, scores: Tensor) -> None:
@@ -61,7 +61,7 @@ class ServerExchange:
 class CollectiveExchange:
     """All-gathers the scores on the process group; every worker then computes the gradient."""
 
-    def __init__(self, term: Term, size: int) -> None:
+    def __init__(self, term: DiversityTerm, size: int) -> None:
         self._term, self._size = term, size
         self._rank, self._workers = dist.get_rank(), dist.get_world_size()
         self._on_host = dist.get_backend() == "gloo"
@@ -88,9 +88,9 @@ class CollectiveExchange:
         return _gradient(scores, self._term)[self._rank :: self._workers].to(self._device)
 
 
-def _gradient(scores: Tensor, term: Term) -> Tensor:
+def _gradient(scores: Tensor, term: DiversityTerm) -> Tensor:
     if scores.is_cpu:  # NumPy's calls cost a fraction of torch's on arrays this small.
         with np.errstate(all="ignore"):
-            return torch.from_numpy(diversity_gradient(scores.numpy(), term))
-    gradient: Tensor = diversity_gradient(scores, term, torch)
+            return torch.from_numpy(term.gradient(scores.numpy()))
+    gradient: Tensor = term.gradient(scores, torch)
     return gradient

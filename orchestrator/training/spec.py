@@ -1,4 +1,4 @@
-"""Turns a config and its data into the job that every worker receives."""
+"""Turns a config and its data into the spec that every worker receives."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +10,8 @@ import torch
 from analysis.io.errors import InputError
 from members import references
 from members.data.base import Data, Split
+from members.data.batches import BatchLoader, BatchSampler
+from members.diversity import DiversityTerm
 from members.execution.checks import MemoryBudget, check_module, check_restores
 from members.execution.choosing import choose_execution
 from members.models.building import ModelBuilder, default_model, find_factory
@@ -18,9 +20,9 @@ from members.objective import Objective
 from members.randomness import CPU, preserved_globals
 from members.seeds import derive_seed
 from members.specs import MemberConfig, MemberSpec, OptimizerSpec
-from orchestrator.config.schema import Config, MemberSettings
+from members.task import Task, make_task
+from orchestrator.config.schema import Config, MemberSettings, TrainSettings
 from orchestrator.errors import ConfigError
-from orchestrator.training.schedule import Schedule
 
 _PROBE_EXAMPLES = 8
 T = TypeVar("T")
@@ -28,16 +30,25 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class TrainingSpec:
-    specs: list[MemberSpec]
+    members: list[MemberSpec]
     builder: ModelBuilder
     objective: Objective
-    schedule: Schedule
+    settings: TrainSettings
+    sampler: BatchSampler
     splits: dict[str, Split]
     class_weights: np.ndarray | None
 
     @property
+    def task(self) -> Task:
+        return self.objective.task
+
+    @property
     def is_joint(self) -> bool:
-        return self.objective.diversity != 0 and len(self.specs) > 1
+        return self.objective.diversity != 0 and len(self.members) > 1
+
+    @property
+    def total_steps(self) -> int:
+        return self.settings.epochs * self.sampler.steps_per_epoch
 
 
 @torch.inference_mode(False)
@@ -45,68 +56,74 @@ class TrainingSpec:
 def make_spec(
     config: Config, data: Data, train_a_step: bool = True, embedded_ray: bool = False
 ) -> tuple[TrainingSpec, Config]:
-    """The job, and the config with every `auto` and relative path resolved.
+    """The spec, and the config with every `auto` and relative path resolved.
 
     Builds and tries each model here, so that bad input shows before any worker starts.
     """
-    config = config.absolute()
+    config = resolve(config, data)
     _check_against_data(config, data)
-    kinds = config.ensemble.kinds()
-    for kind in kinds:
-        kind.model = default_model(data.info) if kind.model == "auto" else kind.model
+    wanted, train, kinds = config.objective, data.splits["train"], config.ensemble.kinds()
+    task = make_task(data.info, wanted.label_smoothing)
     builder = ModelBuilder(
-        data.info,
+        task,
         {kind.model: find_factory(kind.model) for kind in kinds},
         {k.weights: read_starting_weights(Path(k.weights)) for k in kinds if k.weights},
     )
-    train = data.splits["train"]
-    example = train.inputs(np.arange(min(len(train), _PROBE_EXAMPLES)))
-    specs: list[MemberSpec] = []
-    dtype = str(torch.get_default_dtype()).removeprefix("torch.")
-    memory, cluster = MemoryBudget(), config.cluster
-    on_gpu = cluster.device != "cpu" and torch.cuda.is_available()
-    trains_here = not on_gpu and (not cluster.workers or embedded_ray)
-    for kind in kinds:
-        optimizer = _optimizer(kind, config)
-        recipe = MemberConfig(
-            kind.model, kind.model_args, optimizer, kind.weights or None, dtype=dtype
-        )
-        module = memory.build(builder, recipe, example, kind.count if trains_here else 1)
-        check_module(module, recipe.model, data.info, example, config.train.batch_size)
-        if train_a_step and references.is_reference(recipe.model):
-            check_restores(recipe, builder, example)
+    loader = BatchLoader(train, task.targets(train.targets), CPU)
+    batch = next(loader.evaluation(np.arange(len(train)), _PROBE_EXAMPLES))
+    on_gpu = config.cluster.device != "cpu" and torch.cuda.is_available()
+    trains_here = not on_gpu and (not config.cluster.workers or embedded_ray)
+    members: list[MemberSpec] = []
+    memory = MemoryBudget()
+    for kind, section in zip(kinds, config.model_sections(), strict=True):
+        member = _member_config(kind, config)
+        module = memory.build(builder, member, batch.inputs, kind.count if trains_here else 1)
+        check_module(module, member.model, task, batch.inputs, config.train.batch_size)
+        if train_a_step and references.is_reference(member.model):
+            check_restores(member, builder, batch)
         fuse = _either(kind.fuse, config.ensemble.fuse)
-        wanted_fuse = None if fuse == "auto" else bool(fuse)
-        recipe = choose_execution(recipe, builder, module, example, kind.count, wanted_fuse)
-        kind.fuse = recipe.fuse
-        for index in range(len(specs), len(specs) + kind.count):
+        asked = None if fuse == "auto" else bool(fuse)
+        member = choose_execution(member, builder, module, batch, kind.count, asked)
+        section.fuse = member.fuse
+        for index in range(len(members), len(members) + kind.count):
             source = 0 if config.ensemble.init == "identical" else index
             seeds = derive_seed(config.seed, "init", source), derive_seed(config.seed, "run", index)
-            specs.append(MemberSpec(index, recipe, *seeds))
-    if not config.ensemble.members:
-        resolved = kinds[0].model_dump(include={"model", "weights", "fuse"})
-        config.ensemble = config.ensemble.model_copy(update=resolved)
-    wanted = config.objective
-    objective = Objective(data.info.task, wanted.diversity, wanted.measure, wanted.label_smoothing)
-    schedule = Schedule(config.train, len(train), config.seed)
-    job = TrainingSpec(
-        specs, builder, objective, schedule, data.splits, _class_weights(config, data)
-    )
-    return job, config
+            members.append(MemberSpec(index, member, *seeds))
+    objective = Objective(task, DiversityTerm(task.term(wanted.measure)), wanted.diversity)
+    sampler = BatchSampler(len(train), config.train.batch_size, config.seed)
+    weights = _class_weights(config, data)
+    spec = TrainingSpec(members, builder, objective, config.train, sampler, data.splits, weights)
+    return spec, config
+
+
+def resolve(config: Config, data: Data) -> Config:
+    """A copy with absolute paths, and with what `auto` stands for on this data."""
+    config = config.absolute()
+    for kind in config.model_sections():
+        kind.model = default_model(data.info) if kind.model == "auto" else kind.model
+    return config
 
 
 def _either(own: T | None, general: T) -> T:
     return general if own is None else own
 
 
-def _optimizer(kind: MemberSettings, config: Config) -> OptimizerSpec:
-    return OptimizerSpec(
+def _member_config(kind: MemberSettings, config: Config) -> MemberConfig:
+    optimizer = OptimizerSpec(
         name=_either(kind.optimizer, config.train.optimizer),
         lr=_either(kind.lr, config.train.lr),
         momentum=_either(kind.momentum, config.train.momentum),
         l2=_either(kind.l2, config.objective.l2),
         weight_decay=_either(kind.weight_decay, config.train.weight_decay),
         clip=config.train.clip,
+    )
+    return MemberConfig(
+        kind.model,
+        kind.model_args,
+        optimizer,
+        kind.weights or None,
+        compile=config.train.compile,
+        dtype=str(torch.get_default_dtype()).removeprefix("torch."),
     )
 
 

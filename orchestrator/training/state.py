@@ -1,6 +1,6 @@
-"""Where training stands, and the losses of each epoch."""
+"""How far training has come, and the losses of each epoch."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -17,18 +17,18 @@ class LossMeter:
     diversity: float = 0.0
     members: list[float] = field(default_factory=list)
 
-    def add(self, scores: np.ndarray, targets: np.ndarray, term: Term) -> None:
-        """Scores are [M, n] log p(y|x), or [M, n, D] predictions in the targets' own units."""
+    def add(self, scores: np.ndarray, term: Term) -> None:
+        """Scores are [M, n] log p(y|x), or [M, n, D] errors in the targets' own units."""
         scores = scores.astype(np.float64, copy=False)
         spread = diversity(scores, term)
         if term == "squared":
-            members = np.square(scores - targets).sum(axis=(1, 2)) / targets.shape[1]
+            members = np.square(scores).sum(axis=(1, 2)) / scores.shape[2]
             spread = spread.mean(axis=1)
             gap = spread.sum()
         else:
             members = -scores.sum(axis=1)
             gap = diversity(scores, "gap").sum()
-        self.examples += len(targets)
+        self.examples += scores.shape[1]
         self.ensemble += float(members.mean() - gap)
         self.diversity += float(spread.sum())
         self.members = (members + (self.members or 0.0)).tolist()
@@ -48,7 +48,7 @@ class TrainState:
     """All that a checkpoint holds besides the members."""
 
     step: int = 0
-    tally: LossMeter = field(default_factory=LossMeter)
+    meter: LossMeter = field(default_factory=LossMeter)
     history: list[dict[str, Any]] = field(default_factory=list)
     best_epoch: int | None = None
     seconds: dict[str, float] = field(
@@ -57,14 +57,16 @@ class TrainState:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "TrainState":
-        standing = cls(**stored)
-        standing.tally = LossMeter(**stored["tally"])
-        return standing
+        fields = {key: value for key, value in stored.items() if key != "tally"}
+        return cls(meter=LossMeter(**stored["tally"]), **fields)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"tally" if key == "meter" else key: value for key, value in asdict(self).items()}
 
     def timing(self, examples_per_epoch: int) -> dict[str, float]:
         """Speed over the whole of the epochs, and how the steps' own time divides."""
         seconds = self.seconds
-        examples = len(self.history) * examples_per_epoch + self.tally.examples
+        examples = len(self.history) * examples_per_epoch + self.meter.examples
         data, exchange = (seconds[part] / (seconds["steps"] or 1) for part in ("data", "exchange"))
         return {
             "seconds": seconds["all"],

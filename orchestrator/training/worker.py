@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from members.data.base import Inputs
+from members.data.batches import Batch, BatchLoader
 from members.execution.group import MemberGroup
 from members.models.weights import pack
 from members.randomness import preserved_globals
 from orchestrator.training.exchange import Exchange
+from orchestrator.training.schedule import lr_schedule
 from orchestrator.training.spec import TrainingSpec
 
 # Evaluation keeps no activations, so it affords larger batches than training. Large networks on a
@@ -22,12 +23,20 @@ _EVALUATION_BATCHES = 4
 
 @dataclass
 class StepResults:
-    """What some steps of training left behind."""
-
     scores: np.ndarray
+    """[m, n, ...] over the examples of all the steps."""
+    batch_sizes: list[int]
     data_seconds: float
     exchange_seconds: float
     seconds: float
+
+
+@dataclass
+class ValidationResults:
+    scores: np.ndarray
+    """[m, n, ...]"""
+    probabilities: np.ndarray | None
+    """[n, C] summed over the worker's members, where there are classes."""
 
 
 class Worker:
@@ -35,28 +44,33 @@ class Worker:
 
     def __init__(
         self,
-        job: TrainingSpec,
+        spec: TrainingSpec,
         rank: int,
         workers: int,
         device: torch.device,
         exchange: Exchange | None,
         heartbeat: Callable[[], None] = lambda: None,
     ) -> None:
-        self._job, self._device, self._exchange, self._heartbeat = job, device, exchange, heartbeat
-        self._splits = {name: split.to(device) for name, split in job.splits.items()}
-        info, settings = job.builder.info, job.schedule.settings
-        targets = job.splits["train"].targets
-        if info.task == "regression":
-            targets = ((targets - info.target_mean) / info.target_scale).astype(np.float32)
-        self._targets = targets
-        self._class_weights = job.class_weights
+        self._spec, self._device, self._exchange, self._heartbeat = (
+            spec,
+            device,
+            exchange,
+            heartbeat,
+        )
+        self._task, settings, train = spec.task, spec.settings, spec.splits["train"]
+        weights = {}
+        if spec.class_weights is not None:
+            weights["train"] = spec.class_weights[train.targets][None].astype(np.float32)
+        self._loaders = {
+            name: BatchLoader(split, self._task.targets(split.targets), device, weights.get(name))
+            for name, split in spec.splits.items()
+        }
         self._group = MemberGroup(
-            job.specs[rank::workers],
-            job.builder,
-            self._splits["train"].inputs(np.arange(2)),
+            spec.members[rank::workers],
+            spec.builder,
+            train.inputs(np.arange(2)),
             device,
             mixed_precision=settings.precision == "bfloat16",
-            compiled=settings.compile,
         )
         is_light = self._group.is_light(settings.batch_size)
         if is_light:
@@ -66,39 +80,48 @@ class Worker:
 
     def train(self, start: int, stop: int) -> StepResults:
         """Runs steps start to stop - 1. Nothing in here reads a value back from the device."""
-        group, objective, exchange = self._group, self._job.objective, self._exchange
+        spec, task, group, exchange = self._spec, self._task, self._group, self._exchange
         kept, exchange_seconds = [], 0.0
         began = perf_counter()
         with preserved_globals(self._device), torch.enable_grad():
-            following = self._batch(start)
+            batches = self._loaders["train"].training(spec.sampler, start, stop)
+            batch = next(batches)
             data_seconds = perf_counter() - began
             for step in range(start, stop):
-                inputs, targets, weights = following
-                outputs = objective.outputs(group.forward(inputs, step))
-                scores = objective.scores(outputs, targets)
+                outputs = task.outputs(group.forward(batch))
+                scores = task.scores(outputs, batch.targets)
                 kept.append(scores.detach())
 
                 sending = perf_counter()
                 if exchange is not None:
                     exchange.send(kept[-1])
                 sent = perf_counter()
-                if step + 1 < stop:
-                    following = self._batch(step + 1)
+                following = next(batches, batch)
                 prepared = perf_counter()
                 gradient = None if exchange is None else exchange.receive()
                 exchange_seconds += (sent - sending) + (perf_counter() - prepared)
                 data_seconds += prepared - sent
 
-                objective.backward(outputs, scores, targets, gradient, weights)
-                group.step(self._job.schedule.rate_factor(step))
+                spec.objective.backward(outputs, scores, gradient, batch.weights)
+                group.step(lr_schedule(spec.settings, spec.sampler.steps_per_epoch, step))
+                batch = following
                 self._heartbeat()
-        all_scores = torch.cat(kept, dim=1).cpu().numpy()
-        return StepResults(all_scores, data_seconds, exchange_seconds, perf_counter() - began)
+        joined, sizes = torch.cat(kept, dim=1).cpu().numpy(), [part.shape[1] for part in kept]
+        return StepResults(joined, sizes, data_seconds, exchange_seconds, perf_counter() - began)
+
+    def validate(self, start: int, stop: int) -> ValidationResults:
+        scores, sums = [], []
+        for batch, outputs in self._evaluate("validation", start, stop):
+            scores.append(self._task.scores(outputs, batch.targets))
+            if (probabilities := self._task.probabilities(outputs)) is not None:
+                sums.append(probabilities.sum(0))
+        summed = torch.cat(sums).cpu().numpy() if sums else None
+        return ValidationResults(torch.cat(scores, dim=1).cpu().numpy(), summed)
 
     def predict(self, split: str, start: int, stop: int) -> np.ndarray:
-        """[m, stop - start, C] log-probabilities, or predictions in standardised units."""
-        with preserved_globals(self._device), torch.no_grad():
-            return torch.cat(list(self._evaluate(split, start, stop)), dim=1).cpu().numpy()
+        """[m, stop - start, width] outputs, in standardised units."""
+        parts = [outputs for _, outputs in self._evaluate(split, start, stop)]
+        return torch.cat(parts, dim=1).cpu().numpy()
 
     def keep_as_best(self) -> None:
         self._group.keep_as_best()
@@ -116,25 +139,9 @@ class Worker:
         """A member's weights and their squared norm."""
         return pack(self._group.modules[k].state_dict()), self._group.squared_norm(k)
 
-    def _batch(self, step: int) -> tuple[Inputs, Tensor, Tensor | None]:
-        schedule = self._job.schedule
-        indices = schedule.batch(step)
-        inputs = self._splits["train"].inputs(indices, schedule.augmentation_seed(step))
-        targets = self._targets[indices]
-        if self._class_weights is None:
-            return inputs, self._on_device(targets), None
-        weights = self._class_weights[targets].astype(np.float32)
-        return inputs, self._on_device(targets), self._on_device(weights)
-
-    def _on_device(self, array: np.ndarray) -> Tensor:
-        tensor = torch.from_numpy(array)
-        if self._device.type == "cpu":
-            return tensor
-        return tensor.pin_memory().to(self._device, non_blocking=True)
-
-    def _evaluate(self, split: str, start: int, stop: int) -> Iterator[Tensor]:
-        size = self._evaluation_size
-        for first in range(start, stop, size):
-            inputs = self._splits[split].inputs(np.arange(first, min(first + size, stop)))
-            yield self._job.objective.outputs(self._group.forward(inputs, None))
-            self._heartbeat()
+    def _evaluate(self, split: str, start: int, stop: int) -> Iterator[tuple[Batch, Tensor]]:
+        with preserved_globals(self._device), torch.no_grad():
+            rows = np.arange(start, stop)
+            for batch in self._loaders[split].evaluation(rows, self._evaluation_size):
+                yield batch, self._task.outputs(self._group.forward(batch))
+                self._heartbeat()

@@ -1,10 +1,10 @@
-"""The workers of one run, as the loop sees them."""
+"""The workers of one run, as the trainer sees them."""
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import numpy as np
 import torch
@@ -16,9 +16,24 @@ from orchestrator.training.exchange import LocalExchange
 from orchestrator.training.spec import TrainingSpec
 from orchestrator.training.worker import Worker
 
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Call(Generic[R]):
+    """A method of Worker with its arguments, which mypy checks and pickle can send."""
+
+    def __init__(
+        self, method: Callable[Concatenate[Worker, P], R], *args: P.args, **kwargs: P.kwargs
+    ) -> None:
+        self._method, self._args, self._kwargs = method, args, kwargs
+
+    def __call__(self, worker: Worker) -> R:
+        return self._method(worker, *self._args, **self._kwargs)
+
 
 class WorkerGroup(ABC):
-    """Members are dealt out in turn: worker r of W holds members r, r + W, and so on."""
+    """Worker r of W holds members r, r + W, and so on."""
 
     size: int
     places: list[dict[str, Any]]
@@ -26,42 +41,46 @@ class WorkerGroup(ABC):
     server: dict[str, Any] | None = None
 
     @abstractmethod
-    def call_some(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> list[Any]:
-        """Runs a Worker method on the given ranks at once; the answers come in rank order."""
+    def execute_each(self, calls: Sequence[Call[R]]) -> list[R]:
+        """Runs calls[r] on worker r, all at once. There may be fewer calls than workers."""
 
-    def call(self, method: str, *arguments: Any) -> list[Any]:
-        return self.call_some(method, dict.fromkeys(range(len(self.places)), arguments))
+    def execute(self, call: Call[R]) -> list[R]:
+        """Runs the call on every worker."""
+        return self.execute_each([call] * len(self.places))
 
-    def each_member(self, method: str, values: Iterable[Any] | None = None) -> Iterator[Any]:
-        """One answer per member, in order, with at most one member per worker in memory."""
-        workers, given = len(self.places), None if values is None else iter(values)
+    def each_member(self, make_call: Callable[[int], Call[R]]) -> Iterator[R]:
+        """One result per member, in order, with at most one member per worker in memory.
+
+        `make_call` is given each member's position on its worker.
+        """
+        workers = len(self.places)
         for k, first in enumerate(range(0, self.size, workers)):
-            ranks = range(min(workers, self.size - first))
-            yield from self.call_some(
-                method, {rank: (k,) if given is None else (k, next(given)) for rank in ranks}
+            yield from self.execute_each(
+                [make_call(k) for _ in range(min(workers, self.size - first))]
             )
 
-    def in_member_order(self, shares: Sequence[np.ndarray]) -> np.ndarray:
-        if len(shares) == 1:
-            return shares[0]
-        whole = np.empty((self.size, *shares[0].shape[1:]), shares[0].dtype)
-        for rank, share in enumerate(shares):
-            whole[rank :: len(shares)] = share
+    def in_member_order(self, parts: Sequence[np.ndarray]) -> np.ndarray:
+        """[M, ...] from each worker's [m, ...]."""
+        if len(parts) == 1:
+            return parts[0]
+        whole = np.empty((self.size, *parts[0].shape[1:]), parts[0].dtype)
+        for rank, part in enumerate(parts):
+            whole[rank :: len(parts)] = part
         return whole
 
 
 class LocalWorkerGroup(WorkerGroup):
-    def __init__(self, job: TrainingSpec, device: torch.device) -> None:
-        exchange = LocalExchange(job.objective.term) if job.is_joint else None
-        self._worker = Worker(job, 0, 1, device, exchange)
-        self.size = len(job.specs)
+    def __init__(self, spec: TrainingSpec, device: torch.device) -> None:
+        exchange = LocalExchange(spec.objective.term) if spec.is_joint else None
+        self._worker = Worker(spec, 0, 1, device, exchange)
+        self.size = len(spec.members)
         members = list(range(self.size))
         self.places = [
             {"node": "local", "pid": os.getpid(), "device": str(device), "members": members}
         ]
 
-    def call_some(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> list[Any]:
-        return [getattr(self._worker, method)(*arguments[0])]
+    def execute_each(self, calls: Sequence[Call[R]]) -> list[R]:
+        return [call(self._worker) for call in calls]
 
 
 def local_device(cluster: ClusterSettings) -> torch.device:
@@ -73,11 +92,11 @@ def local_device(cluster: ClusterSettings) -> torch.device:
 
 
 @contextmanager
-def local_workers(job: TrainingSpec, cluster: ClusterSettings) -> Iterator[WorkerGroup]:
+def local_workers(spec: TrainingSpec, cluster: ClusterSettings) -> Iterator[WorkerGroup]:
     before = torch.get_num_threads()
     wanted = cluster.cpus_per_worker or min(before, available_cpus())
     with torch_settings(int(wanted)):
-        yield LocalWorkerGroup(job, local_device(cluster))
+        yield LocalWorkerGroup(spec, local_device(cluster))
 
 
 @contextmanager

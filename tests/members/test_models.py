@@ -8,18 +8,21 @@ from members.models.building import build_model, find_factory
 from members.models.builtin import BUILT_IN
 from members.models.calling import run_module
 from members.models.weights import pack, read_starting_weights, start_from
+from members.task import make_task
 
 
 def build(name, shape=(3, 32, 32), classes=10, **arguments):
     info = DataInfo("classification", list(shape), list(range(classes)))
-    return build_model(name, find_factory(name), arguments, info)
+    return build_model(name, find_factory(name), arguments, make_task(info))
 
 
 @pytest.mark.parametrize("shape", [(3, 32, 32), (1, 28, 28), (3, 21, 38)])
 @pytest.mark.parametrize("name", [*BUILT_IN, "shufflenet_v2_x0_5"])
 def test_every_model_gives_one_logit_per_class(name, shape):
     info = DataInfo("classification", list(shape), list(range(7)))
-    assert run_module(build(name, shape, classes=7), torch.randn(2, *shape), info).shape == (2, 7)
+    assert run_module(
+        build(name, shape, classes=7), torch.randn(2, *shape), make_task(info)
+    ).shape == (2, 7)
 
 
 @pytest.mark.parametrize(("name", "weights"), [("lenet5", 62_006), ("resnet20", 272_474)])

@@ -49,16 +49,16 @@ def whole_objective(modules, inputs, targets, settings, example_weights):
 
 
 def starting_point(folder):
-    """The run's job, and its members, inputs and targets in float64 before any step."""
+    """The run's spec, and its members, inputs and targets in float64 before any step."""
     config = load_config(folder.path / "config.yaml")
     data = load_data(config.data)
-    job, _ = make_spec(config, data)
+    spec, _ = make_spec(config, data)
     train = data.splits["train"]
     inputs, targets = train.inputs(np.arange(len(train))), train.targets
     if data.info.task == "regression":
         targets = (targets - data.info.target_mean) / data.info.target_scale
-    modules = [job.builder.build(s.recipe, s.init_seed, inputs).double() for s in job.specs]
-    return config, job, modules, inputs.double(), torch.from_numpy(targets)
+    modules = [spec.builder.build(s.config, s.init_seed, inputs).double() for s in spec.members]
+    return config, spec, modules, inputs.double(), torch.from_numpy(targets)
 
 
 def trained_weights(folder, index):
@@ -67,8 +67,8 @@ def trained_weights(folder, index):
 
 def assert_stepped_by_autograd(folder, weights_after=trained_weights):
     """One SGD step at rate 1 moves each weight by minus its gradient."""
-    config, job, modules, inputs, targets = starting_point(folder)
-    weights = np.ones(len(targets)) if job.class_weights is None else job.class_weights[targets]
+    config, spec, modules, inputs, targets = starting_point(folder)
+    weights = np.ones(len(targets)) if spec.class_weights is None else spec.class_weights[targets]
     objective = whole_objective(modules, inputs, targets, config.objective, torch.tensor(weights))
     objective.backward()
     for index, module in enumerate(modules):
@@ -91,11 +91,11 @@ def two_actors(ray_cluster):
 
     @ray.remote(num_cpus=0)
     class Holder:
-        def step(self, job, rank, server):
+        def step(self, spec, rank, server):
             with server.connect(rank, timeout=120) as link:
-                worker = Worker(job, rank, 2, torch.device("cpu"), ServerExchange(link))
+                worker = Worker(spec, rank, 2, torch.device("cpu"), ServerExchange(link))
                 worker.train(0, 1)
-            return {s.index: worker.export(k)[0] for k, s in enumerate(job.specs[rank::2])}
+            return {s.index: worker.export(k)[0] for k, s in enumerate(spec.members[rank::2])}
 
     actors = [Holder.remote() for _ in range(2)]
     yield actors
@@ -112,9 +112,9 @@ def test_gradients_through_the_parameter_server_equal_autograd(
     from orchestrator.cluster.worker_group import _parameter_server
 
     folder = fit(ONE_PLAIN_STEP | {"data.source": source, "objective.measure": measure})
-    job = starting_point(folder)[1]
-    with _parameter_server(job, 2, "127.0.0.1") as (server, _):
-        first, second = ray.get([a.step.remote(job, r, server) for r, a in enumerate(two_actors)])
+    spec = starting_point(folder)[1]
+    with _parameter_server(spec, 2, "127.0.0.1") as (server, _):
+        first, second = ray.get([a.step.remote(spec, r, server) for r, a in enumerate(two_actors)])
     assert (list(first), list(second)) == ([0, 2], [1])
     assert_stepped_by_autograd(folder, lambda _, k: safetensors.torch.load((first | second)[k]))
 
@@ -164,13 +164,13 @@ def test_no_diversity_is_each_member_trained_alone(fit, name, make):
             "train": {"optimizer": name, "lr": 0.01, "weight_decay": 0.1 * (name == "adamw")},
         }
     )
-    _, job, modules, inputs, targets = starting_point(folder)
-    steps = job.schedule.total_steps
+    _, spec, modules, inputs, targets = starting_point(folder)
+    steps = spec.total_steps
     for index, module in enumerate(modules):
         optimizer = make(module.parameters())
         decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
         for step in range(steps):
-            batch = job.schedule.batch(step)
+            batch = spec.sampler.rows(step)
             penalty = 0.01 / 2 * sum(p.square().sum() for p in module.parameters())
             optimizer.zero_grad()
             (F.cross_entropy(module(inputs[batch]), targets[batch]) + penalty).backward()

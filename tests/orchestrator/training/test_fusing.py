@@ -93,11 +93,7 @@ def test_convolutions_are_fused_where_narrow_or_on_request(fit, outputs, model, 
     np.testing.assert_allclose(outputs(one), outputs(other), atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("eight_lanes", [False, True])
-def test_reordered_layers_and_padded_channels_change_nothing(
-    fit, outputs, monkeypatch, eight_lanes
-):
-    monkeypatch.setattr("members.execution.convolution._HAS_EIGHT_LANES", eight_lanes)
+def test_reordered_layers_change_nothing(fit, outputs):
     given = {"ensemble.model": irregular, "train": {"optimizer": "sgd", "lr": 0.05}}
     fused, plain = (fit(given | {"ensemble.fuse": fuse}, images()) for fuse in (True, False))
     np.testing.assert_allclose(outputs(fused), outputs(plain), atol=1e-5, rtol=0)

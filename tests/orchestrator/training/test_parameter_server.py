@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from members.diversity import diversity_gradient
-from members.objective import Objective
+from members.data.base import DataInfo
+from members.diversity import DiversityTerm, diversity_gradient
+from members.task import make_task
 from orchestrator.cluster.connections import Address
 from orchestrator.cluster.parameter_server import ParameterServer
 from orchestrator.training.exchange import ServerExchange
@@ -30,7 +31,7 @@ class Metered:
 
 
 def start(size, workers):
-    server = ParameterServer("tight", size, workers)
+    server = ParameterServer(DiversityTerm("tight"), size, workers)
     address, _ = server.listen("127.0.0.1")
     threading.Thread(target=server.serve, daemon=True).start()
     return address
@@ -38,9 +39,10 @@ def start(size, workers):
 
 @pytest.mark.parametrize(("size", "workers", "classes"), [(2, 2, 2), (5, 3, 1000), (16, 16, 10)])
 def test_a_worker_moves_eight_bytes_per_own_member_and_example(size, workers, classes):
-    objective, address = Objective("classification"), start(size, workers)
+    task = make_task(DataInfo("classification", [1], list(range(classes))))
+    address = start(size, workers)
     logits = torch.randn(size, BATCH, classes, generator=torch.Generator().manual_seed(0))
-    scores = objective.scores(objective.outputs(logits), torch.arange(BATCH) % classes)
+    scores = task.scores(task.outputs(logits), torch.arange(BATCH) % classes)
     expected = diversity_gradient(scores.numpy(), "tight")
     with ExitStack() as stack:
         links = [Metered(stack.enter_context(address.connect(r, 30))) for r in range(workers)]

@@ -5,9 +5,10 @@ import torch
 from torch import nn
 
 from analysis.io.errors import InputError
+from members.data.batches import BatchSampler
 from orchestrator.config.schema import TrainSettings
 from orchestrator.errors import ConfigError, DivergedError
-from orchestrator.training.schedule import Schedule
+from orchestrator.training.schedule import lr_schedule
 
 
 def line(rows=60):
@@ -135,14 +136,13 @@ def test_training_leaves_the_callers_random_state_alone(fit):
 
 @pytest.mark.parametrize("examples", [2, 31, 32, 33, 34, 65])
 def test_an_epoch_visits_every_example_once(examples):
-    schedule = Schedule(TrainSettings(batch_size=32), examples, seed=0)
-    batches = [schedule.batch(step) for step in range(schedule.steps_per_epoch)]
+    sampler = BatchSampler(examples, 32, seed=0)
+    batches = [sampler.rows(step) for step in range(sampler.steps_per_epoch)]
     assert sorted(np.concatenate(batches)) == list(range(examples))
     assert min(map(len, batches)) > 1
 
 
 def test_the_rate_warms_up_and_then_drops():
     settings = TrainSettings(epochs=10, batch_size=1, schedule="step", warmup_epochs=1)
-    factor = Schedule(settings, examples=10, seed=0).rate_factor
-    found = [factor(step) for step in (0, 9, 29, 30, 60, 99)]
+    found = [lr_schedule(settings, 10, step) for step in (0, 9, 29, 30, 60, 99)]
     assert found == pytest.approx([0.1, 1, 1, 0.2, 0.04, 0.008])

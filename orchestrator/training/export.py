@@ -1,0 +1,88 @@
+"""Writes a trained model and its predictions, and checks that they belong together."""
+
+from pathlib import Path
+
+import numpy as np
+
+from analysis.io.atomic import atomic_write
+from analysis.storage import PredictionWriter, read_predictions
+from members.data.base import SPLITS, Data
+from members.ensemble import (
+    describe_model,
+    load_member,
+    member_outputs,
+    read_description,
+    weights_file,
+)
+from members.models.building import ModelBuilder
+from members.randomness import CPU, preserved_globals
+from orchestrator.config.schema import Config
+from orchestrator.errors import RunError
+from orchestrator.progress import Reporter
+from orchestrator.training.spec import TrainingSpec
+from orchestrator.training.trainer import Trainer
+
+_CHECKED_EXAMPLES = 8
+# Of a probability, or a standardised target. Above what a GPU's TF32 products differ from a CPU's.
+_TOLERANCE = 0.01
+
+
+def export(spec: TrainingSpec, config: Config, data: Data, trainer: Trainer, folder: Path) -> None:
+    """Writes the model, and its predictions on every split."""
+    norms = []
+    for index, (packed, norm) in enumerate(trainer.final_weights()):
+        atomic_write(weights_file(folder / "model", index), packed)
+        norms.append(norm)
+    describe_model(folder / "model", spec.members, data.info, data.preprocessor)
+    for name in SPLITS:
+        if not len(split := spec.splits[name]):
+            continue
+        with PredictionWriter(
+            folder / "predictions" / f"{name}.parquet",
+            kind=spec.task.kind,
+            members=[member.name for member in spec.members],
+            names=data.info.names,
+            split=name,
+            weight_norms=norms,
+            l2=config.objective.l2,
+            grouped=data.grouped,
+            input_ids=data.test_input_ids if name == "test" else None,
+        ) as writer:
+            for part, outputs in trainer.predict(name):
+                writer.write(split.rows[part], split.targets[part], outputs)
+
+
+@preserved_globals(CPU)
+def check_saved_model(folder: Path, spec: TrainingSpec, reporter: Reporter) -> None:
+    """Loads each member as `predict` does, and compares it with some stored predictions."""
+    task, name = spec.task, [name for name in SPLITS if len(spec.splits[name])][-1]
+    _, stored = next(iter(read_predictions(folder / "predictions" / f"{name}.parquet").chunks()))
+    split, rows = spec.splits[name], np.arange(min(_CHECKED_EXAMPLES, stored.shape[1]))
+    inputs, entries = split.inputs(rows), read_description(folder / "model")["members"]
+    pairs = zip(entries, spec.members, strict=True)
+    builder = ModelBuilder(
+        task, {e["model"]: spec.builder.factories[m.config.model] for e, m in pairs}
+    )
+
+    def agree(first: np.ndarray, second: np.ndarray, tolerance: float) -> bool:
+        return np.allclose(task.comparable(first), task.comparable(second), tolerance, tolerance)
+
+    unsteady = []
+    for index, entry in enumerate(entries):
+        module = load_member(folder / "model", index, entry, builder)
+        found = member_outputs([module], inputs, task)[0]
+        if agree(found, stored[index, rows], _TOLERANCE):
+            continue
+        alone = [member_outputs([module], split.inputs(row), task)[0] for row in rows[:, None]]
+        if agree(np.concatenate(alone), found, 1e-4):
+            raise RunError(
+                f"Once saved and loaded, {entry['name']} does not give the predictions that it "
+                "gave in training, so no analysis would hold for it. Keep all of its state in its "
+                "state_dict, with register_buffer."
+            )
+        unsteady.append(entry["name"])
+    if unsteady:
+        reporter.warn(
+            f"In evaluation mode, {unsteady[0]} is random or depends on the rest of its batch, so "
+            "predictions will differ from those that are analysed."
+        )
