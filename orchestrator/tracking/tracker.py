@@ -166,7 +166,7 @@ def _lasting_packages(scratch: Path) -> Path:
 _START = (
     "import signal, sys; signal.signal(signal.SIGTERM, signal.SIG_IGN); "
     "sys.argv[1] in sys.path or sys.path.insert(0, sys.argv[1]); "
-    "from orchestrator.tracking.follower import main; main()"
+    "from orchestrator.tracking.uploader import main; main()"
 )
 
 

@@ -18,8 +18,8 @@ ROOT = Path(__file__).parents[2]
 REMOVES_ITS_OWN_FOLDER = """
 import shutil, sys
 from pathlib import Path
-from orchestrator.run_folder import RunFolder
-from orchestrator.tracking.destination import TrackingTarget
+from orchestrator.storage.run_folder import RunFolder
+from orchestrator.tracking.target import TrackingTarget
 from orchestrator.tracking.tracker import MlflowUploader
 
 copy, run, uri = sys.argv[1:]
