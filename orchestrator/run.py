@@ -3,23 +3,21 @@
 import errno
 import os
 import socket
-import uuid
 from collections.abc import Callable, Generator, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
-from analysis.io.atomic import atomic_write
 from analysis.io.errors import InputError
+from analysis.io.run_folder import CONFIG_FILE
 from members.data.base import Data
 from orchestrator.cluster.resources import check_this_machine
 from orchestrator.cluster.session import is_embedded, ray_session
-from orchestrator.config.files import dump_config, load_config
+from orchestrator.config.files import load_config
 from orchestrator.config.resuming import check_continues, with_stored_fusing
 from orchestrator.config.schema import Config
 from orchestrator.errors import RunError, WorkerLostError
 from orchestrator.interrupts import Interrupts
-from orchestrator.machine import version_of
 from orchestrator.progress import Reporter
 from orchestrator.storage.run_folder import RunFolder
 from orchestrator.training.export import check_saved_model, export
@@ -49,8 +47,8 @@ class Run:
     ) -> None:
         self._data, self._folder, self._reporter, self._verbose = data, folder, reporter, verbose
         self._pruned, self._conclude = False, conclude
-        file, record = folder.path / "config.yaml", folder.record()
-        stored = load_config(file) if record else None
+        record = folder.record()
+        stored = load_config(folder.path / CONFIG_FILE) if record else None
         self._spec, self.config = make_spec(
             with_stored_fusing(config, stored) if stored else config,
             data,
@@ -66,20 +64,8 @@ class Run:
         else:
             local_device(self.config.cluster)
         with self._explaining_full_disk():
-            atomic_write(file, dump_config(self.config).encode())
-            folder.update(
-                id=record.get("id", uuid.uuid4().hex),
-                name=record.get(
-                    "name", folder.location.partition("?")[0].rstrip("/").rpartition("/")[2]
-                ),
-                status="running",
-                error=None,
-                fingerprint=data.fingerprint,
-                warnings=data.warnings,
-                driver={"node": socket.gethostname(), "pid": os.getpid()},
-                versions={name: version_of(name) for name in ("ensemblage", "torch")},
-            )
-        folder.publish()
+            driver = {"node": socket.gethostname(), "pid": os.getpid()}
+            folder.start(self.config, data.fingerprint, warnings=data.warnings, driver=driver)
 
     def prune(self) -> None:
         """Makes `epochs` write its outputs and end as "stopped", instead of training on."""
@@ -90,23 +76,12 @@ class Run:
         if self.is_trained:
             return
         interrupts = interrupts or Interrupts()
-        try:
-            with self._explaining_full_disk():
-                with self._worker_groups() as start:
-                    yield from self._attempts(start, interrupts)
-                self._conclude(self._folder.path)
-                self._folder.update(status="stopped" if self._pruned else "finished")
-        except BaseException as error:
-            failed = isinstance(error, Exception)
-            with suppress(OSError, RunError):
-                self._folder.update(
-                    status="failed" if failed else "interrupted",
-                    error=f"{type(error).__name__}: {error}" if failed else None,
-                )
-                self._folder.publish()
-            raise
-        self.is_trained = True
-        self._folder.publish()
+        with self._folder.recording_end(), self._explaining_full_disk():
+            with self._worker_groups() as start:
+                yield from self._attempts(start, interrupts)
+            self._conclude(self._folder.path)
+            self._folder.update(status="stopped" if self._pruned else "finished")
+            self.is_trained = True
 
     @contextmanager
     def _worker_groups(self) -> Iterator[StartWorkers]:

@@ -4,6 +4,7 @@ import json
 import shutil
 import tempfile
 import time
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -13,14 +14,24 @@ from filelock import FileLock, Timeout
 
 from analysis.io.atomic import atomic_write
 from analysis.io.redaction import redact
+from analysis.io.run_folder import (
+    CONFIG_FILE,
+    FORMAT,
+    HISTORY_FILE,
+    MANIFEST_FILE,
+    MODEL_FILE,
+    RUN_FILE,
+    read_history,
+    read_record,
+)
 from analysis.io.uris import is_uri
-from orchestrator.errors import ConfigError
-from orchestrator.machine import in_temporary_copy, lasting
+from orchestrator.config.files import dump_config
+from orchestrator.config.schema import Config
+from orchestrator.errors import ConfigError, RunError
+from orchestrator.machine import in_temporary_copy, lasting, version_of
 
 if TYPE_CHECKING:
     from orchestrator.storage.remote_sync import RemoteSync
-
-FORMAT = 1
 
 
 def _fresh_name(stem: str) -> str:
@@ -40,7 +51,7 @@ def _fresh_name(stem: str) -> str:
 
 def in_copying_order(names: Iterable[str]) -> list[str]:
     """Files that vouch for others arrive after them."""
-    late = {"manifest.json": 1, "model.json": 2, "run.json": 3}
+    late = {MANIFEST_FILE: 1, MODEL_FILE: 2, RUN_FILE: 3}
     return sorted(names, key=lambda name: late.get(name.rpartition("/")[2], 0))
 
 
@@ -50,36 +61,59 @@ class RunFolder:
         self.location = str(path) if mirror is None else mirror.uri
 
     def record(self) -> dict[str, Any]:
-        """run.json, or nothing if no run has started here."""
-        file = self.path / "run.json"
-        try:
-            record: dict[str, Any] = json.loads(file.read_bytes())
-            newer = record["format"] > FORMAT
-        except (FileNotFoundError, NotADirectoryError):
-            return {}
-        except (ValueError, KeyError, TypeError):
-            raise ConfigError(f"{file} is damaged.") from None
-        if newer:
-            raise ConfigError(f"{file} was written by a newer Ensemblage. Upgrade to open it.")
+        """Reads run.json, or gives {} if no run has started here."""
+        record = read_record(self.path)
+        if record and not isinstance(record.get("format"), int):
+            raise ConfigError(f"{self.path / RUN_FILE} is damaged.")
         return record
 
     def update(self, **fields: Any) -> None:
+        """Sets keys of run.json."""
         if fields.get("error"):
             fields["error"] = redact(fields["error"])
         record = {"format": FORMAT} | self.record() | fields
-        atomic_write(self.path / "run.json", json.dumps(record, indent=1).encode())
+        atomic_write(self.path / RUN_FILE, json.dumps(record, indent=1).encode())
+
+    def start(self, config: Config, fingerprint: str, **fields: Any) -> None:
+        """Stores the config and marks the run as running. A resumed run keeps its id and name."""
+        record = self.record()
+        name = self.location.partition("?")[0].rstrip("/").rpartition("/")[2]
+        atomic_write(self.path / CONFIG_FILE, dump_config(config).encode())
+        self.update(
+            id=record.get("id", uuid.uuid4().hex),
+            name=record.get("name", name),
+            status="running",
+            error=None,
+            fingerprint=fingerprint,
+            versions={package: version_of(package) for package in ("ensemblage", "torch")},
+            **fields,
+        )
+        self.publish()
+
+    @contextmanager
+    def recording_end(self) -> Iterator[None]:
+        """Marks the run as failed or interrupted if the block raises, and publishes either way."""
+        try:
+            yield
+        except BaseException as error:
+            failed = isinstance(error, Exception)
+            with suppress(OSError, RunError):
+                self.update(
+                    status="failed" if failed else "interrupted",
+                    error=f"{type(error).__name__}: {error}" if failed else None,
+                )
+                self.publish()
+            raise
+        self.publish()
 
     def history(self, skip: int = 0) -> list[dict[str, Any]]:
-        file = self.path / "history.jsonl"
-        # What follows the last line end is a line still being written.
-        lines = file.read_bytes().split(b"\n")[skip:-1] if file.exists() else []
-        return [json.loads(line) for line in lines]
+        return read_history(self.path, skip=skip)
 
     def set_history(self, epochs: list[dict[str, Any]]) -> None:
-        atomic_write(self.path / "history.jsonl", "".join(map(_line, epochs)).encode())
+        atomic_write(self.path / HISTORY_FILE, "".join(map(_line, epochs)).encode())
 
     def add_to_history(self, epoch: dict[str, Any]) -> None:
-        with (self.path / "history.jsonl").open("a") as stream:
+        with (self.path / HISTORY_FILE).open("a") as stream:
             stream.write(_line(epoch))
 
     def publish(self) -> None:
@@ -94,7 +128,7 @@ def check_destination(out: str | Path, resume: bool) -> None:
     path = lasting(out)
     if in_temporary_copy(path):
         raise ConfigError(f"--out {out} would be deleted with the job. Name a shared path or URI.")
-    if resume and (path / "config.yaml").exists():
+    if resume and (path / CONFIG_FILE).exists():
         return
     if path.is_file():
         raise ConfigError(f"--out {out} is a file. Name a folder.")
@@ -111,7 +145,7 @@ def open_folder(
     """
     out = _fresh_name(name) if out is None else out
     if not is_uri(out):
-        if existing and not (lasting(out) / "run.json").is_file():
+        if existing and not (lasting(out) / RUN_FILE).is_file():
             raise ConfigError(f"{out} holds no run.")
         with _claim(out, resume) as path:
             yield RunFolder(path)
@@ -119,9 +153,9 @@ def open_folder(
     from orchestrator.storage.remote_sync import RemoteSync
 
     mirror = RemoteSync(str(out))
-    if existing and "run.json" not in mirror.names():
+    if existing and RUN_FILE not in mirror.names():
         raise ConfigError(f"{mirror.uri} holds no run.")
-    if not (resume and "config.yaml" in mirror.names()):
+    if not (resume and CONFIG_FILE in mirror.names()):
         _refuse_names(mirror.uri, mirror.names())
     staging = Path(tempfile.mkdtemp(prefix="ensemblage-"))
     try:
@@ -156,7 +190,7 @@ def _claim(out: str | Path, resume: bool) -> Iterator[Path]:
 
 
 def _refuse_names(out: str | Path, names: list[str]) -> None:
-    if "config.yaml" in names:
+    if CONFIG_FILE in names:
         raise ConfigError(f"{out} already holds a run. Pass --resume, or choose another --out.")
     if any(not name.startswith(".") for name in names):
         raise ConfigError(f"{out} is not empty. Choose another --out.")
