@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from analysis.io.errors import InputError
+from analysis.io.run_folder import ANALYSIS_FILE, REPORT_FILE
 from analysis.io.uris import is_uri
 from analysis.options import Options
 from analysis.pipeline import analyze_source
 from analysis.result import Analysis
 from analysis.sources.object_store import download_run
-from analysis.sources.source import open_source
+from analysis.sources.source import open_source, stored_splits
 from analysis.sources.tracking import SCHEME, TrackedRun
 from analysis.sweep.stored import is_sweep
 
@@ -80,4 +81,20 @@ def analyze(
         run.log(result)
     except InputError as error:  # A read-only store should not cost the analysis.
         result.warnings.append({"code": "not_logged", "message": str(error)})
+    return result
+
+
+def analyze_run(folder: str | os.PathLike[str], report: bool = True, **options: Any) -> Analysis:
+    """Writes analysis.json and report.html, on test, or else on validation, or else on train.
+
+    `options` are those of `analysis.analyze`.
+    """
+    folder = Path(folder)
+    splits = stored_splits(folder)
+    if not splits:
+        raise InputError(f"{folder} is not the folder of a finished run: it has no predictions.")
+    result = analyze(folder, splits[-1], **options)
+    result.write_json(folder / ANALYSIS_FILE)
+    if report:
+        result.write_report(folder / REPORT_FILE)
     return result

@@ -1,10 +1,29 @@
 """95% intervals: over seeds, and over seeds and examples together."""
 
 from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 from scipy.special import stdtrit
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The `mean` of a loss minus a reference loss, whose own mean is `reference`."""
+
+    mean: float
+    reference: float
+    interval: list[float] | None
+
+    @property
+    def sign(self) -> int:
+        """-1 if the loss is lower beyond noise, 1 if it is higher, and else 0."""
+        low, high = self.interval or (0, 0)
+        return (low > 0) - (high < 0)
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
 
 
 def over_seeds(values: Sequence[float]) -> dict[str, Any]:
@@ -16,7 +35,7 @@ def over_seeds(values: Sequence[float]) -> dict[str, Any]:
     return {"mean": mean, "interval": [mean - margin, mean + margin]}
 
 
-def paired(losses: np.ndarray, reference: np.ndarray) -> dict[str, Any]:
+def paired(losses: np.ndarray, reference: np.ndarray) -> Difference:
     """Mean of losses - reference, with an interval for new seeds and new examples alike.
 
     Seeds and examples are crossed random effects, so the mean's variance is the variance of the
@@ -33,9 +52,8 @@ def paired(losses: np.ndarray, reference: np.ndarray) -> dict[str, Any]:
     gaps = losses.astype(np.float64) - reference
     gaps[np.abs(gaps) <= 1e-9 * np.abs(reference) + 1e-300] = 0  # Rounding is no difference.
     (seeds, examples), mean = gaps.shape, float(gaps.mean())
-    result: dict[str, Any] = {"mean": mean, "reference": float(reference.mean()), "interval": None}
     if examples < 2:
-        return result
+        return Difference(mean, float(reference.mean()), None)
     by_seed, by_example = gaps.mean(axis=1), gaps.mean(axis=0)
     squared_margin = _student(examples) ** 2 * by_example.var(ddof=1) / examples
     if seeds > 1:
@@ -45,7 +63,7 @@ def paired(losses: np.ndarray, reference: np.ndarray) -> dict[str, Any]:
         of_seeds = _student(seeds) ** 2 * by_seed.var(ddof=1)
         squared_margin += max(0, of_seeds - _student(examples) ** 2 * shared) / seeds
     margin = float(np.sqrt(squared_margin))
-    return result | {"interval": [mean - margin, mean + margin]}
+    return Difference(mean, float(reference.mean()), [mean - margin, mean + margin])
 
 
 def _student(count: int) -> float:

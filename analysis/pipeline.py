@@ -1,36 +1,71 @@
 """The steps of an analysis, in order."""
 
+import os
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from analysis import certificates, decisions
+from analysis.bounds import certificates
 from analysis.decomposition import pairwise_diversity
-from analysis.findings import find_warnings
+from analysis.diagnostics import find_warnings
 from analysis.intervals import paired
+from analysis.io.atomic import write_text
+from analysis.io.text import counted
 from analysis.metrics import measure, pairwise_disagreement
 from analysis.options import Options
 from analysis.outcomes import evaluate
+from analysis.posthoc import fitting
+from analysis.posthoc.subsets import leave_one_out, size_curve, subset_losses
 from analysis.predictions import Predictions
 from analysis.predictor import ANALYSIS_FORMAT, Predictor
+from analysis.report.verdict import headline, verdict
 from analysis.result import Analysis
 from analysis.scores import Scores, scan
 from analysis.sources.source import Source
-from analysis.subsets import leave_one_out, size_curve, subset_losses
-from analysis.verdict import verdict
 
 
-def analyze_source(source: Source, options: Options) -> Analysis:
+class EnsembleAnalysis(Analysis):
+    def __init__(
+        self, facts: dict[str, Any], history: list[dict[str, Any]], run: dict[str, Any]
+    ) -> None:
+        super().__init__(facts)
+        self._history, self._run = history, run
+
+    def write_report(self, path: str | os.PathLike[str]) -> Path:
+        """Writes one self-contained HTML page."""
+        from analysis.report.ensemble import report_page  # Matplotlib is slow to import.
+
+        return write_text(path, report_page(self._json, self._history, self._run))
+
+    def __repr__(self) -> str:
+        facts = self._json
+        lines = [f"Analysis of {counted(facts['size'], 'member')}. {headline(facts)}."]
+        lines += facts["verdict"].values()
+        lines += [f"Warning: {warning['message']}" for warning in facts["warnings"]]
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        from analysis.report.page import render
+        from analysis.report.tables import decomposition
+
+        facts = self._json
+        return render(
+            "notebook.html", facts=facts, headline=headline(facts), table=decomposition(facts)
+        )
+
+
+def analyze_source(source: Source, options: Options) -> EnsembleAnalysis:
     predictions = source.predictions
     options.check(predictions)
-    seen, fit = decisions.scan_and_set_aside(predictions, source.validation)
+    seen, fit = fitting.scan_and_set_aside(predictions, source.validation)
     scores, loss = seen.scores, seen.scores.loss
 
     predictors = _fixed_predictors(predictions)
     decided = None
     if fit is not None:
-        learned, decided = decisions.learn(
+        learned, decided = fitting.learn(
             fit, predictors["uniform"], options.tolerance, options.delta
         )
         predictors |= learned
@@ -49,12 +84,12 @@ def analyze_source(source: Source, options: Options) -> Analysis:
 
     losses_at = {}
     if fit is not None and decided is not None:
-        decided["judged"] = decisions.judge(outcomes, fit.judged, loss)
-        losses_at["weighted"] = scores.take(fit.judged).decompose(np.array(decided["weights"]))
+        decided["judged"] = fitting.judge(outcomes, fit.judged, loss)
+        losses_at["weighted"] = _decompose(scores.take(fit.judged), np.array(decided["weights"]))
     if (given := options.given_weights()) is not None:
-        losses_at["given"] = scores.decompose(given)
+        losses_at["given"] = _decompose(scores, given)
 
-    losses = scores.decompose(scores.uniform)
+    losses = _decompose(scores, scores.uniform)
     diversity = pairwise_diversity(scores.features())
     regression = loss == "squared"
     disagreement = np.sqrt(2 * diversity) if regression else pairwise_disagreement(scores.answers)
@@ -73,7 +108,7 @@ def analyze_source(source: Source, options: Options) -> Analysis:
         "loss": loss,
         "losses": losses,
         "losses_at": losses_at,
-        "against_best_member": paired(outcomes["uniform"][loss], best),
+        "against_best_member": paired(outcomes["uniform"][loss], best).to_dict(),
         "delta": options.delta,
         **certificates.summarise(issued, withheld, repeats),
         "predictors": {name: predictor.to_dict() for name, predictor in predictors.items()},
@@ -87,7 +122,11 @@ def analyze_source(source: Source, options: Options) -> Analysis:
     }
     facts["warnings"] = find_warnings(facts, seen, source.notes, source.run.get("warnings"))
     facts["verdict"] = verdict(facts)
-    return Analysis(facts, source.history, source.run)
+    return EnsembleAnalysis(facts, source.history, source.run)
+
+
+def _decompose(scores: Scores, rho: np.ndarray) -> dict[str, Any]:
+    return {loss: each.to_dict() for loss, each in scores.decompose(rho).items()}
 
 
 def _fixed_predictors(predictions: Predictions) -> dict[str, Predictor]:
@@ -106,7 +145,7 @@ def _on_train(source: Source, analysed: Scores) -> dict[str, Any] | None:
         train, scores = source.train, scan(source.train).scores
     else:
         return None
-    losses = scores.decompose(scores.uniform)
+    losses = _decompose(scores, scores.uniform)
     expression = None
     if train.weight_norms is not None and train.l2 is not None:
         # A Gaussian prior of variance 2 / (n * l2) makes 2 KL / n equal the L2 penalty.

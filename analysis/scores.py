@@ -79,14 +79,14 @@ class Scores:
         shares = np.bincount(self.labels) / self.examples
         return float(entr(shares).sum() if loss == "cross_entropy" else 1 - shares.max())
 
-    def decompose(self, rho: np.ndarray) -> dict[str, dict]:
+    def decompose(self, rho: np.ndarray) -> dict[str, decomposition.Decomposition]:
         """Every loss that applies, the main one first."""
         if self.loss == "squared":
-            return {"squared": decomposition.squared(self.errors, rho).to_dict()}
+            return {"squared": decomposition.squared(self.errors, rho)}
         losses = {}
         if self.loss == "cross_entropy":
-            losses["cross_entropy"] = decomposition.cross_entropy(self.true_logs, rho).to_dict()
-        losses["zero_one"] = decomposition.zero_one(self.answers, self.labels, rho).to_dict()
+            losses["cross_entropy"] = decomposition.cross_entropy(self.true_logs, rho)
+        losses["zero_one"] = decomposition.zero_one(self.answers, self.labels, rho)
         return losses
 
 

@@ -47,7 +47,9 @@ def methods(folder: Path) -> list[dict[str, Any]]:
 def claims(folder: Path) -> dict[str, Any]:
     trials = pd.read_parquet(folder / "trials.parquet")
     runs = [member_scores(folder / "trials" / name, "test") for name in trials["trial"]]
-    losses = [scores.decompose(scores.uniform) for scores in runs]
+    losses = [
+        {k: v.to_dict() for k, v in scores.decompose(scores.uniform).items()} for scores in runs
+    ]
     every = [parts for run in losses for parts in run.values()]
     holds = sum(p["ensemble"] <= p.get("bound_tight", p["bound"]) + 1e-9 for p in every)
     best = [parts["best_member"] for parts in every]

@@ -78,7 +78,7 @@ def train(
             if "sweep" in folder.record():
                 raise ConfigError(f"{folder.location} holds a sweep. Use ensemblage sweep.")
             from analysis import analyze
-            from analysis.runs import analyze_run
+            from analysis.api import analyze_run
             from analysis.sources.source import stored_splits
             from orchestrator.run import Run
 

@@ -1,1 +1,1 @@
-"""Upper bounds on the loss on new data, as pure functions (see docs/bounds.md)."""
+"""Upper bounds on the loss on new data, and which of them may be claimed (see docs/bounds.md)."""

@@ -1,1 +1,1 @@
-"""Self-contained HTML reports: `page` lays them out and `charts` draws for them."""
+"""An analysis in words, tables and charts, and the self-contained HTML page that holds them."""

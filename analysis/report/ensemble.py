@@ -3,11 +3,11 @@
 import math
 from typing import Any
 
+from analysis.bounds.repeats import many_repeats
 from analysis.io.text import counted, printable
-from analysis.repeats import many_repeats
 from analysis.report import plots, uncertainty_plots
 from analysis.report.page import Section, render_page
-from analysis.tables import Table, every_table, repeats_caveat
+from analysis.report.tables import Table, every_table, repeats_caveat
 from analysis.wording import LOSS_NAMES, confidence, number, percent
 
 QUESTIONS = {

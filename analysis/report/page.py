@@ -7,7 +7,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from analysis.io.redaction import redact
-from analysis.tables import Table
+from analysis.report.tables import Table
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, NullLocator
 
-from analysis.certificates import UNSEEN
+from analysis.bounds.certificates import UNSEEN
 from analysis.io.text import printable
 from analysis.report.charts import (
     BLUE,
@@ -20,7 +20,7 @@ from analysis.report.charts import (
     tick_format,
 )
 from analysis.report.page import Chart
-from analysis.tables import BOUND_NAMES
+from analysis.report.tables import BOUND_NAMES
 from analysis.wording import LOSS_NAMES, confidence, loss_value
 
 Facts = dict[str, Any]

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from analysis.bounds.repeats import SEEN, Repeats
 from analysis.predictions import Predictions
-from analysis.repeats import SEEN, Repeats
 
 # Relative to the outputs' scale. One input's float32 outputs differ a little between batches.
 _TOLERANCE = 1e-5

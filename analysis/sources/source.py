@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from analysis.bounds.repeats import Repeats
 from analysis.io.errors import InputError
 from analysis.predictions import SPLITS, Predictions
-from analysis.repeats import Repeats
 from analysis.sources.arrays import INPUT_KINDS, from_arrays, from_mapping, read_npz
 from analysis.sources.equal_outputs import find_repeats
 from analysis.sources.member_files import files_in, read_labels, read_member_files

@@ -132,7 +132,9 @@ def _summarise(
 
 def _compare(ours: list[dict[str, np.ndarray]], theirs: list[dict[str, np.ndarray]]) -> Facts:
     return {
-        name: paired(*(np.stack([each[name] for each in side]) for side in (ours, theirs)))
+        name: paired(
+            *(np.stack([each[name] for each in side]) for side in (ours, theirs))
+        ).to_dict()
         for name in ours[0]
     }
 
@@ -149,8 +151,8 @@ def _against_best_member(
         bests = []
         for trial in trials:
             scores = member_scores(trial.folder, "validation")
-            best = scores.decompose(scores.uniform)[scores.loss]["best_member"]
-            bests.append((best["loss"], best["index"], trial))
+            losses = scores.decompose(scores.uniform)[scores.loss].members
+            bests.append((float(losses.min()), int(losses.argmin()), trial))
         _, index, trial = min(bests, key=lambda best: best[0])
         scores = member_scores(trial.folder, split)
         rivals.append({"loss": scores.example_losses(np.array([index]))})

@@ -44,18 +44,18 @@ def measure_split(run: Path, split: str) -> Measured:
     parts = scores.decompose(scores.uniform)
     main, losses = parts[scores.loss], {"loss": outcome[scores.loss]}
     figures = {
-        "loss": main["ensemble"],
-        "member_loss": main["member_mean"],
-        "diversity": main["diversity"],
+        "loss": main.ensemble,
+        "member_loss": main.member_mean,
+        "diversity": main.diversity,
     }
     if predictions.task == "classification":
         losses["error"] = outcome["zero_one"]
         figures |= {
-            "diversity_tight": main["diversity_tight"],
+            "diversity_tight": main.diversity_tight or 0.0,
             "accuracy": 1 - float(outcome["zero_one"].mean()),
-            "member_accuracy": 1 - parts["zero_one"]["member_mean"],
-            "vote_error": parts["zero_one"]["ensemble"],
-            "vote_diversity": parts["zero_one"]["diversity"],
+            "member_accuracy": 1 - parts["zero_one"].member_mean,
+            "vote_error": parts["zero_one"].ensemble,
+            "vote_diversity": parts["zero_one"].diversity,
         }
     return Measured(figures, losses, predictions.grouped)
 

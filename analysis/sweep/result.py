@@ -25,35 +25,36 @@ class SweepAnalysis(Analysis):
     """The results. Each key of `to_dict()` is also an attribute, such as `result.verdict`."""
 
     def __init__(self, facts: Facts, config: str) -> None:
-        super().__init__(facts, [], {"config": config})
+        super().__init__(facts)
+        self._config = config
 
     def trials_table(self) -> "pd.DataFrame":
         """A row per trial, as in trials.parquet."""
-        return tables.as_columns(self._facts["trials"]).to_pandas()
+        return tables.as_columns(self._json["trials"]).to_pandas()
 
     def points_table(self) -> "pd.DataFrame":
         """A row per point, with means and intervals over seeds, as in points.parquet."""
-        return tables.as_columns(list(tables.point_rows(self._facts))).to_pandas()
+        return tables.as_columns(list(tables.point_rows(self._json))).to_pandas()
 
     def write_report(self, path: str | os.PathLike[str]) -> Path:
         from analysis.sweep.report import report_page  # Matplotlib is slow to import.
 
-        return write_text(path, report_page(self._facts, self._run["config"]))
+        return write_text(path, report_page(self._json, self._config))
 
     def save(self, folder: Path) -> None:
         self.write_json(folder / SWEEP_FILE)
-        write_table(folder / "trials.parquet", self._facts["trials"])
-        write_table(folder / "points.parquet", list(tables.point_rows(self._facts)))
+        write_table(folder / "trials.parquet", self._json["trials"])
+        write_table(folder / "points.parquet", list(tables.point_rows(self._json)))
         self.write_report(folder / "report.html")
 
     def __repr__(self) -> str:
-        warnings = [f"Warning: {warning['message']}" for warning in self._facts["warnings"]]
-        return "\n".join([*self._facts["verdict"].values(), *warnings])
+        warnings = [f"Warning: {warning['message']}" for warning in self._json["warnings"]]
+        return "\n".join([*self._json["verdict"].values(), *warnings])
 
     def _repr_html_(self) -> str:
         from analysis.report.page import render
 
-        facts = self._facts
+        facts = self._json
         winner = describe(point_of(facts, facts["winner"])["settings"], facts["keys"])
         table = tables.ranking(facts, most=10)
         return render("notebook.html", facts=facts, headline=f"Winner: {winner}", table=table)

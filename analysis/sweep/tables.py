@@ -7,6 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from analysis.io.text import counted
+from analysis.report.tables import Table
 from analysis.sweep.facts import Facts, point_of
 from analysis.sweep.labels import (
     cells,
@@ -19,7 +20,6 @@ from analysis.sweep.labels import (
     with_margin,
 )
 from analysis.sweep.stored import ALWAYS_STORED
-from analysis.tables import Table
 from analysis.wording import LOSS_NAMES, loss_value
 
 

@@ -86,7 +86,7 @@ def _analyze_ensemble(
     report: Path | None,
     save: bool,
 ) -> None:
-    from analysis import api, runs
+    from analysis import api
     from analysis.sweep.result import SweepAnalysis
     from analysis.sweep.stored import is_sweep
     from orchestrator.cli.summary import print_analysis, print_warnings
@@ -102,7 +102,7 @@ def _analyze_ensemble(
     elif not save:
         result = api.analyze(source[0] if len(source) == 1 else source, split, **options)
     elif len(source) == 1 and split == "test":
-        result = runs.analyze_run(source[0], **options)
+        result = api.analyze_run(source[0], **options)
     else:
         raise InputError("--save takes one run folder, and no --split.")
     if as_json:

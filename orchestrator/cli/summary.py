@@ -7,8 +7,8 @@ from rich.console import Console, JustifyMethod
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from analysis import tables
-from analysis.verdict import headline
+from analysis.report import tables
+from analysis.report.verdict import headline
 
 if TYPE_CHECKING:
     from analysis.result import Analysis

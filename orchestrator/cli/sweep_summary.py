@@ -6,9 +6,9 @@ from rich.console import Console
 from rich.text import Text
 
 from analysis.io.text import counted
+from analysis.report.tables import Table
 from analysis.sweep.labels import cells, short_names, shown_keys
 from analysis.sweep.stored import DIVERSITY, trial_name
-from analysis.tables import Table
 from orchestrator.cli.summary import print_table, print_warnings
 
 if TYPE_CHECKING:

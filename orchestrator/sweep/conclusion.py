@@ -2,9 +2,9 @@
 
 import shutil
 
+from analysis.api import analyze_run
 from analysis.io.atomic import atomic_write
 from analysis.options import Options
-from analysis.runs import analyze_run
 from analysis.sweep.facts import point_of, trial_row
 from analysis.sweep.labels import last_line
 from analysis.sweep.result import SweepAnalysis, analyze_sweep, write_table

@@ -15,13 +15,13 @@ def test_the_interval_over_seeds_is_students():
 def test_with_one_seed_it_is_the_paired_t_interval():
     ours, theirs = np.random.default_rng(0).random((2, 1, 40))
     expected = stats.ttest_rel(ours[0], theirs[0]).confidence_interval()
-    assert paired(ours, theirs)["interval"] == pytest.approx(list(expected))
+    assert paired(ours, theirs).interval == pytest.approx(list(expected))
 
 
 def test_repeating_a_seed_adds_no_certainty():
     ours, theirs = np.random.default_rng(0).random((2, 1, 40))
     repeated = paired(ours.repeat(5, axis=0), theirs.repeat(5, axis=0))
-    assert repeated["interval"] == pytest.approx(paired(ours, theirs)["interval"])
+    assert repeated.interval == pytest.approx(paired(ours, theirs).interval)
 
 
 @pytest.mark.parametrize("seeds", [2, 3, 5])
@@ -32,7 +32,7 @@ def test_the_interval_covers_the_true_difference(seeds, luck_of_training, luck_o
     for _ in range(repeats):
         gaps = luck_of_training * rng.normal(size=(seeds, 1)) + rng.normal(size=(seeds, 100))
         gaps += luck_of_examples * rng.normal(size=100)
-        low, high = paired(gaps, np.zeros_like(gaps))["interval"]
+        low, high = paired(gaps, np.zeros_like(gaps)).interval
         covered += low <= 0 <= high
     # Three standard errors of the simulation below 95%.
     assert covered / repeats >= 0.95 - 3 * np.sqrt(0.95 * 0.05 / repeats)

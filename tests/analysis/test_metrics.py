@@ -43,7 +43,7 @@ def test_calibration_error_by_hand():
 def test_the_paired_interval_is_students():
     first, second = np.random.default_rng(0).random((2, 20))
     expected = ttest_rel(first, second).confidence_interval()
-    assert paired(first, second)["interval"] == pytest.approx(list(expected))
+    assert paired(first, second).interval == pytest.approx(list(expected))
 
 
 def test_results_do_not_depend_on_the_chunk_size(monkeypatch):

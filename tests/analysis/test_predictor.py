@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from analysis.api import analyze_run
 from analysis.io.errors import InputError
 from analysis.predictor import Predictor, load_predictor
-from analysis.runs import analyze_run
 from tests.analysis.synthetic import run_folder
 
 LOGS = np.log([[[0.6, 0.4]], [[0.6, 0.4]], [[0.1, 0.9]]])

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from analysis import analyze
+from analysis.posthoc.subsets import size_curve, subset_losses
 from analysis.scores import scan
 from analysis.sources.arrays import from_arrays
-from analysis.subsets import size_curve, subset_losses
 
 
 @pytest.fixture(scope="module")

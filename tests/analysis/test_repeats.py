@@ -8,8 +8,8 @@ import pytest
 from analysis import analyze
 from analysis.bounds.direct import betting_bound, clopper_pearson
 from analysis.io.errors import InputError
+from analysis.report.tables import every_table
 from analysis.storage import read_predictions
-from analysis.tables import every_table
 from tests.analysis.synthetic import classifiers, regressors, store
 
 PROBS, LABELS = classifiers(examples=600, skill=1.5)

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 import pytest
 
 from analysis import analyze
-from analysis.runs import analyze_run
+from analysis.api import analyze_run
 from tests.analysis.synthetic import classifiers, run_folder
 
 MARKUP = ["<script>x</script>", '"><b>&amp;', r"$\x$ {{7*7}}", "a\x1b[2J\x00b"]

@@ -14,8 +14,8 @@ import requests
 import torch
 
 import ensemblage
+from analysis.api import analyze_run
 from analysis.io.errors import InputError
-from analysis.runs import analyze_run
 from analysis.storage import read_predictions
 
 RNG = np.random.default_rng(0)

@@ -8,7 +8,7 @@ import pytest
 from mlflow import MlflowClient
 
 import ensemblage
-from analysis.runs import analyze_run
+from analysis.api import analyze_run
 from orchestrator.config.schema import TrackingSettings
 from orchestrator.errors import RunError
 from orchestrator.tracking.target import TrackingTarget, find_target

@@ -10,9 +10,9 @@ from PIL import Image
 from typer.testing import CliRunner
 
 import ensemblage
+from analysis.api import analyze_run
 from analysis.io.errors import InputError
 from analysis.predictor import Predictor
-from analysis.runs import analyze_run
 from analysis.storage import read_predictions
 from orchestrator.cli.app import app
 

@@ -5,10 +5,10 @@ import pytest
 from scipy.special import log_softmax, softmax
 
 from analysis import analyze
-from analysis.decisions import fit_temperature
+from analysis.posthoc.fitting import fit_temperature
+from analysis.posthoc.subsets import smallest_subset, subset_losses
 from analysis.scores import scan
 from analysis.sources.arrays import from_arrays
-from analysis.subsets import smallest_subset, subset_losses
 from tests.analysis.synthetic import classifiers, regressors
 
 
@@ -23,7 +23,7 @@ def test_the_fast_subset_losses_match_the_decomposition(kind):
     scores = scores_of(kind)
     for members in (list(each) for count in (1, 2, 3, 4) for each in combinations(range(4), count)):
         mask = np.isin(range(4), members)
-        expected = scores.decompose(mask / mask.sum())[scores.loss]["ensemble"]
+        expected = scores.decompose(mask / mask.sum())[scores.loss].ensemble
         assert subset_losses(scores)(mask[None])[0] == pytest.approx(expected)
         assert scores.example_losses(np.array(members)).mean() == pytest.approx(expected)
 

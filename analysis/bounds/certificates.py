@@ -13,11 +13,11 @@ from analysis.bounds.direct import betting_bound, clopper_pearson
 from analysis.bounds.kl import MIN_EXAMPLES
 from analysis.bounds.majority_vote import VOTE_BOUNDS, JointErrors, optimal_weights, vote_bound
 from analysis.bounds.paper import PairLosses
+from analysis.bounds.repeats import Repeats, unseen_rows
 from analysis.options import Options
 from analysis.outcomes import Outcome
 from analysis.predictions import Predictions
 from analysis.predictor import Predictor, floored
-from analysis.repeats import Repeats, unseen_rows
 from analysis.scores import ZERO_PROBABILITY, Scores
 
 UNSEEN = "test_set_unseen"

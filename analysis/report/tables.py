@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from analysis.bounds.repeats import many_repeats
 from analysis.io.text import counted, printable
-from analysis.repeats import many_repeats
 from analysis.wording import LOSS_NAMES, confidence, loss_change, loss_value, number, percent
 
 BOUND_NAMES = {

@@ -11,11 +11,11 @@ from analysis.bounds.majority_vote import JointErrors, minimise_moment_bound, se
 from analysis.intervals import paired
 from analysis.metrics import summarise
 from analysis.outcomes import Outcome
+from analysis.posthoc.subsets import leave_one_out, smallest_subset, subset_losses
 from analysis.predictions import MIN_FIT_EXAMPLES, Predictions
 from analysis.predictor import Predictor
 from analysis.scores import Scan, Scores, pick, scan
 from analysis.simplex import minimise_over_weights
-from analysis.subsets import leave_one_out, smallest_subset, subset_losses
 
 # The temperature needs whole probability rows, so it sees at most this many numbers.
 TEMPERATURE_VALUES = 1 << 24
@@ -101,7 +101,7 @@ def judge(outcomes: dict[str, Outcome], judged: np.ndarray, loss: str) -> dict[s
             verdicts[name] = {
                 "loss": float(outcome[loss].mean()),
                 **summarise(outcome),
-                "change": paired(outcome[loss], reference),
+                "change": paired(outcome[loss], reference).to_dict(),
             }
     return verdicts
 

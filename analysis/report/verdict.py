@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
+from analysis.bounds.repeats import many_repeats
 from analysis.io.text import counted
 from analysis.predictions import MIN_FIT_EXAMPLES
-from analysis.repeats import many_repeats
 from analysis.wording import LOSS_NAMES, confidence, listing, loss_value, number, percent
 
 

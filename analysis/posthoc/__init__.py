@@ -1,0 +1,1 @@
+"""What is fitted after training: member weights, a temperature and a subset."""
