@@ -10,7 +10,7 @@ from typing import Any
 
 from analysis.io.errors import InputError
 from analysis.io.run_folder import CONFIG_FILE
-from members.data.base import Data
+from members.data.loading import Data
 from orchestrator.cluster.resources import check_this_machine
 from orchestrator.cluster.session import is_embedded, ray_session
 from orchestrator.config.files import load_config

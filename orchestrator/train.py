@@ -23,7 +23,7 @@ from orchestrator.tracking.tracker import tracking
 
 if TYPE_CHECKING:
     from analysis import Analysis
-    from members.data.base import Data
+    from members.data.loading import Data
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from analysis.io.errors import InputError
+from members.data.diagnostics import Diagnostics
 from members.data.encoder import EncodedSplit, Encoder, digest_each
-from members.data.findings import Findings
 from members.data.limits import require_memory
 from members.data.settings import DataSettings
 
@@ -68,7 +68,7 @@ class ArrayEncoder(Encoder):
         return self.shape
 
     def encode(
-        self, inputs: np.ndarray, rows: np.ndarray, settings: DataSettings, findings: Findings
+        self, inputs: np.ndarray, rows: np.ndarray, settings: DataSettings, diagnostics: Diagnostics
     ) -> ArraySplit:
         if not isinstance(inputs, np.ndarray) or list(inputs.shape[1:]) != self.shape:
             given = list(inputs.shape[1:]) if isinstance(inputs, np.ndarray) else "something else"
@@ -82,9 +82,9 @@ class ArrayEncoder(Encoder):
         values = inputs[rows].astype(np.float64)
         values -= np.reshape(self.mean, along_second_axis)
         values /= np.reshape(self.scale, along_second_axis)
-        if (blank := np.isnan(values)).any():
-            findings.warn(f"NaN inputs were replaced by {'the mean' if any(self.mean) else 0}.")
-            values[blank] = 0
+        if (missing := np.isnan(values)).any():
+            diagnostics.warn(f"NaN inputs were replaced by {'the mean' if any(self.mean) else 0}.")
+            values[missing] = 0
         with np.errstate(over="ignore"):
             features = values.astype(np.float32)
         if len(infinite := np.argwhere(np.isinf(features))):

@@ -1,16 +1,11 @@
 """What training sees of any data source."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Final, Literal
+from typing import Any, Final, Literal
 
 import numpy as np
 import torch
-
-if TYPE_CHECKING:
-    from members.data.preprocessing import Preprocessor
 
 TaskName = Literal["classification", "regression"]
 Inputs = torch.Tensor | tuple[torch.Tensor, ...] | dict[str, torch.Tensor]
@@ -61,23 +56,5 @@ class Split(ABC):
         """
 
     @abstractmethod
-    def to(self, device: torch.device) -> Split:
+    def to(self, device: torch.device) -> "Split":
         """A split whose batches arrive on the device, and which is kept there if it fits."""
-
-
-@dataclass
-class Data:
-    splits: dict[str, Split]
-    """Keyed by SPLITS."""
-    info: DataInfo
-    preprocessor: Preprocessor
-    fingerprint: str
-    """Changes when the examples or their split do, so that a resumed run can notice."""
-    grouped: bool = False
-    """Split by a group column: held-out rows are then not independent draws."""
-    test_input_ids: np.ndarray | None = None
-    """[N] equal for equal inputs, and -1 for those of a training or validation example.
-    None where reading all inputs would be too slow."""
-    notes: list[str] = field(default_factory=list)
-    """What was inferred and dropped."""
-    warnings: list[str] = field(default_factory=list)

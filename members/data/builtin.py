@@ -13,13 +13,14 @@ from typing import Any
 
 import numpy as np
 
+from analysis.io.atomic import atomic_write
 from analysis.io.errors import InputError
-from members.data.delimited import read_delimited
-from members.data.findings import Findings
-from members.data.images import ImagePixels
-from members.data.part import Part
+from members.data.diagnostics import Diagnostics
+from members.data.images.sources import ImagePixels
+from members.data.raw_split import RawSplit
 from members.data.settings import DataSettings
-from members.data.table import Table, from_columns
+from members.data.tabular.delimited import read_delimited
+from members.data.tabular.table import Table, from_columns
 
 WINE_URL = "https://archive.ics.uci.edu/static/public/186/wine+quality.zip"
 _WINE_FILE = "winequality-white.csv"
@@ -48,18 +49,20 @@ def with_defaults(settings: DataSettings) -> DataSettings:
     return settings.model_copy(update=unset)
 
 
-def read_built_in(name: str, settings: DataSettings, findings: Findings) -> Table | dict[str, Part]:
+def read_built_in(
+    name: str, settings: DataSettings, diagnostics: Diagnostics
+) -> Table | dict[str, RawSplit]:
     if name in _TORCHVISION:
         return _read_torchvision(name, settings.cache_folder())
     if name == "wine_quality":
-        return read_delimited(_fetch_wine(settings.cache_folder()), settings, [], findings)
+        return read_delimited(_fetch_wine(settings.cache_folder()), settings, [], diagnostics)
     from sklearn import datasets
 
     bunch = datasets.load_digits() if name == "digits" else datasets.load_diabetes(scaled=False)
     return from_columns(name, [*bunch.feature_names, "target"], [*bunch.data.T, bunch.target])
 
 
-def _read_torchvision(name: str, cache: Path) -> dict[str, Part]:
+def _read_torchvision(name: str, cache: Path) -> dict[str, RawSplit]:
     import torchvision
 
     kind = getattr(torchvision.datasets, _TORCHVISION[name])
@@ -81,7 +84,7 @@ def _read_torchvision(name: str, cache: Path) -> dict[str, Part]:
         with _downloading(name, cache, remedy):
             found = read(download=True)
     return {
-        split: Part(
+        split: RawSplit(
             ImagePixels(np.asarray(dataset.data)),
             from_columns(name, ["label"], [np.asarray(dataset.targets)]),
             classes=list(range(10)) if name == "mnist" else list(dataset.classes),
@@ -99,9 +102,7 @@ def _fetch_wine(cache: Path) -> Path:
             if not file.exists():  # Another process may have held the lock and fetched it.
                 with urllib.request.urlopen(WINE_URL, timeout=_TIMEOUT) as response:
                     archive = zipfile.ZipFile(io.BytesIO(response.read()))
-                partial = file.with_suffix(".partial")
-                partial.write_bytes(archive.read(_WINE_FILE))
-                partial.replace(file)
+                atomic_write(file, archive.read(_WINE_FILE))
     return file
 
 

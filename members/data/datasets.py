@@ -9,11 +9,11 @@ import torch
 from analysis.io.errors import InputError
 from analysis.io.text import listed
 from members.data.base import Inputs
+from members.data.diagnostics import Diagnostics
 from members.data.encoder import EncodedSplit, Encoder
-from members.data.findings import Findings
-from members.data.part import Part
+from members.data.raw_split import RawSplit
 from members.data.settings import DataSettings
-from members.data.table import from_columns
+from members.data.tabular.table import from_columns
 from members.randomness import CPU, preserved_globals, seed_globals
 
 _TARGET_KEYS = ("label", "labels", "target", "targets", "y")
@@ -51,20 +51,20 @@ class DatasetEncoder(Encoder):
     dtypes: dict[str, str]
 
     @classmethod
-    def fit(cls, part: Part, rows: np.ndarray, findings: Findings) -> Self:
+    def fit(cls, raw: RawSplit, rows: np.ndarray, diagnostics: Diagnostics) -> Self:
         def inputs_of(item: Any) -> Any:
             if isinstance(item, Mapping):
-                return {key: value for key, value in item.items() if key not in part.reserved}
+                return {key: value for key, value in item.items() if key not in raw.reserved}
             return item[0] if len(item) == 2 else tuple(item[:-1])
 
-        (first,) = read_items(part.inputs, rows[:1], None, inputs_of)
+        (first,) = read_items(raw.inputs, rows[:1], None, inputs_of)
         structure: Literal["tensor", "tuple", "dict"] = "tensor"
         fields = {"0": first}
         if isinstance(first, Mapping):
             structure = "dict"
             fields = {key: value for key, value in first.items() if not isinstance(value, str)}
             if dropped := [key for key in first if key not in fields]:
-                findings.note(f"Dropped: {listed(dropped)} (text).")
+                diagnostics.note(f"Dropped: {listed(dropped)} (text).")
         elif _is_tuple(first):
             structure, fields = "tuple", {str(place): value for place, value in enumerate(first)}
         tensors = {key: _tensor(value) for key, value in fields.items()}
@@ -105,7 +105,7 @@ class DatasetEncoder(Encoder):
         return fields
 
     def encode(
-        self, inputs: Any, rows: np.ndarray, settings: DataSettings, findings: Findings
+        self, inputs: Any, rows: np.ndarray, settings: DataSettings, diagnostics: Diagnostics
     ) -> "DatasetSplit":
         split = DatasetSplit(self, inputs, rows)
         probes = np.arange(min(len(rows), _PROBES))
@@ -141,7 +141,7 @@ class DatasetSplit(EncodedSplit):
         return None
 
 
-def read_dataset(dataset: Any, settings: DataSettings) -> Part:
+def read_dataset(dataset: Any, settings: DataSettings) -> RawSplit:
     """Reads every target, since the split is stratified and the classes must be known."""
     if len(dataset) == 0:
         raise InputError("The Dataset is empty.")
@@ -149,7 +149,7 @@ def read_dataset(dataset: Any, settings: DataSettings) -> Part:
     keys = _target_keys(first, settings)
     group = settings.group
     if group is not None and not (isinstance(first, Mapping) and group in first):
-        raise InputError(f"data.group: the Dataset's items are no dicts with the key {group!r}.")
+        raise InputError(f"data.group: the Dataset's items are not dicts with the key {group!r}.")
 
     def target_of(item: Any) -> list[Any]:
         return [value for key in keys for value in _flat(item[key])]
@@ -168,18 +168,18 @@ def read_dataset(dataset: Any, settings: DataSettings) -> Part:
     if len(widths := {len(row) for row in rows}) > 1:
         raise InputError(f"The Dataset's targets differ in length: {sorted(widths)[:5]}.")
     names = keys if keys != [-1] and widths == {len(keys)} else target_names(len(rows[0]))
-    part = Part(dataset, from_columns("the Dataset", names, map(list, zip(*rows, strict=True))))
+    raw = RawSplit(dataset, from_columns("the Dataset", names, map(list, zip(*rows, strict=True))))
     if isinstance(first, Mapping):
-        part.reserved = [*keys, *[str(group)] * (group is not None)]
+        raw.reserved = [*keys, *[str(group)] * (group is not None)]
     if group is not None:
         values = read_items(dataset, range(len(dataset)), 0, lambda item: _flat(item[group]))
-        part.groups = np.array([str(value) for value in values])
+        raw.groups = np.array([str(value) for value in values])
     classes = getattr(dataset, "classes", None)
     unchanged = getattr(dataset, "target_transform", None) is None
     if isinstance(classes, list | tuple) and unchanged and type(rows[0][0]) is int:
         names = [str(name) for name in classes]
-        part.classes = names if len(set(names)) == len(names) else None
-    return part
+        raw.classes = names if len(set(names)) == len(names) else None
+    return raw
 
 
 def target_names(count: int) -> list[str]:

@@ -11,7 +11,7 @@ import torch
 from pydantic import BaseModel, ConfigDict
 
 from members.data.base import Split
-from members.data.findings import Findings
+from members.data.diagnostics import Diagnostics
 from members.data.settings import DataSettings
 
 
@@ -67,7 +67,7 @@ class Encoder(Stored):
 
     @abstractmethod
     def encode(
-        self, inputs: Any, rows: np.ndarray, settings: DataSettings, findings: Findings
+        self, inputs: Any, rows: np.ndarray, settings: DataSettings, diagnostics: Diagnostics
     ) -> EncodedSplit: ...
 
 

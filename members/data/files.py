@@ -16,12 +16,12 @@ import pyarrow as pa
 
 from analysis.io.errors import InputError
 from analysis.io.text import counted, listed
-from members.data.delimited import read_delimited
-from members.data.findings import Findings
-from members.data.images import SUFFIXES, ImageBytes, ImageFiles, Images
+from members.data.diagnostics import Diagnostics
+from members.data.images.sources import SUFFIXES, ImageBytes, ImageFiles, Images
 from members.data.limits import require_memory
 from members.data.settings import DataSettings
-from members.data.table import Table, from_columns, from_frame
+from members.data.tabular.delimited import read_delimited
+from members.data.tabular.table import Table, from_columns, from_frame
 
 _SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -49,17 +49,17 @@ def split_name(word: str) -> str | None:
 
 
 def open_path(
-    path: Path, settings: DataSettings, expected: Collection[str], findings: Findings
+    path: Path, settings: DataSettings, expected: Collection[str], diagnostics: Diagnostics
 ) -> Any:
     """A Table, LabelledImages, an array, NamedArrays, or a dict of those by split."""
     try:
         if path.is_dir():
-            return _open_folder(path, settings, expected, findings)
+            return _open_folder(path, settings, expected, diagnostics)
         if path.suffix.lower() in SUFFIXES:
             return _labelled([path], path.parent)
         if not path.is_file():
             raise InputError(
-                f"{path} {'is no ordinary file' if path.exists() else 'does not exist'}."
+                f"{path} {'is not an ordinary file' if path.exists() else 'does not exist'}."
             )
         with path.open("rb") as file:
             magic = file.read(6)
@@ -67,13 +67,13 @@ def open_path(
             return _read_parquet([path], path.name)
         if magic == b"\x93NUMPY" or path.suffix.lower() in (".npz", ".npy"):
             return _read_numpy(path)
-        return read_delimited(path, settings, expected, findings)
+        return read_delimited(path, settings, expected, diagnostics)
     except OSError as error:
         raise InputError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
 
 
 def _open_folder(
-    folder: Path, settings: DataSettings, expected: Collection[str], findings: Findings
+    folder: Path, settings: DataSettings, expected: Collection[str], diagnostics: Diagnostics
 ) -> Any:
     files = _visible_files(folder)
     pictures = [file for file in files if file.suffix.lower() in SUFFIXES]
@@ -82,11 +82,11 @@ def _open_folder(
     if shards and (len(pictures) <= len(shards) or _holds_any_images(shards[0])):
         return {
             split: _read_parquet(chosen, f"{folder.name} ({split})")
-            for split, chosen in _by_split(shards, folder, findings).items()
+            for split, chosen in _by_split(shards, folder, diagnostics).items()
         }
     if pictures:
         if others := [file.name for file in files if file.suffix.lower() not in SUFFIXES]:
-            findings.note(
+            diagnostics.note(
                 f"Skipped {counted(len(others), 'file')}, no images: {listed(others, 3)}."
             )
         tops = sorted({file.relative_to(folder).parts[0] for file in pictures})
@@ -94,19 +94,19 @@ def _open_folder(
         if "train" not in splits:
             return _labelled(pictures, folder)
         if ignored := [top for top in tops if folder / top not in splits.values()]:
-            findings.warn(f"Skipped {listed(ignored, 3)} beside the split folders.")
+            diagnostics.warn(f"Skipped {listed(ignored, 3)} beside the split folders.")
         return {
             split: _labelled([file for file in pictures if file.is_relative_to(root)], root)
             for split, root in splits.items()
         }
     tables = [file for file in files if file.name.lower().endswith(_TABLE_SUFFIXES)]
-    by_split = _by_split(tables, folder, findings)
+    by_split = _by_split(tables, folder, diagnostics)
     if not tables or any(len(chosen) > 1 for chosen in by_split.values()):
         raise InputError(
             f"{folder} holds no images, Parquet files, or one table per split such as train.csv."
         )
     return {
-        s: read_delimited(file, settings, expected, findings) for s, (file,) in by_split.items()
+        s: read_delimited(file, settings, expected, diagnostics) for s, (file,) in by_split.items()
     }
 
 
@@ -124,7 +124,7 @@ def _visible_files(folder: Path) -> list[Path]:
     return sorted(files)
 
 
-def _by_split(files: list[Path], folder: Path, findings: Findings) -> dict[str, list[Path]]:
+def _by_split(files: list[Path], folder: Path, diagnostics: Diagnostics) -> dict[str, list[Path]]:
     """Sorts files by the split that their path names; if none does, all are for training."""
     found = defaultdict(list)
     for file in files:
@@ -132,7 +132,7 @@ def _by_split(files: list[Path], folder: Path, findings: Findings) -> dict[str, 
         found[next(filter(None, map(split_name, words)), "")].append(file)
     unnamed = found.pop("", [])
     if found and unnamed:
-        findings.warn(f"Skipped {listed((f.name for f in unnamed), 3)}, which name no split.")
+        diagnostics.warn(f"Skipped {listed((f.name for f in unnamed), 3)}, which name no split.")
     return dict(found) or {"train": unnamed}
 
 

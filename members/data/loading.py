@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,26 +11,44 @@ from analysis.io.errors import InputError
 from analysis.io.text import counted, listed
 from members.data import builtin
 from members.data.arrays import ArrayEncoder
-from members.data.base import SPLITS, Data, DataInfo
+from members.data.base import SPLITS, DataInfo, Split
 from members.data.datasets import DatasetEncoder, DatasetSplit
+from members.data.diagnostics import Diagnostics
 from members.data.encoder import EncodedSplit
-from members.data.findings import Findings
-from members.data.image_encoder import ImageEncoder
-from members.data.images import Images
-from members.data.part import Part
+from members.data.images.encoder import ImageEncoder
+from members.data.images.sources import Images
 from members.data.preprocessing import AnyEncoder, Preprocessor
+from members.data.raw_split import RawSplit
 from members.data.settings import DataSettings
-from members.data.sources import read_parts
-from members.data.splitting import split_rows, thin_out
-from members.data.table import Table
-from members.data.table_encoder import TableEncoder
+from members.data.sources import read_splits
+from members.data.splitting import split_rows, subsample
+from members.data.tabular.encoder import TableEncoder
+from members.data.tabular.table import Table
 from members.data.targets import Targets, read_targets
 from members.seeds import derive_seed
 
 Choice = dict[str, tuple[str, np.ndarray]]
-"""For each split, the part that it comes from and its rows there."""
-# Up to this share of a split may be repeats without a word, as in the analysis.
+"""For each split, the raw split that it comes from and its rows there."""
+# Up to this fraction of a split may be repeats without a word, as in the analysis.
 _FEW_REPEATS = 0.05
+
+
+@dataclass
+class Data:
+    splits: dict[str, Split]
+    """Keyed by SPLITS."""
+    info: DataInfo
+    preprocessor: Preprocessor
+    fingerprint: str
+    """Changes when the examples or their split do, so that a resumed run can notice."""
+    grouped: bool = False
+    """Split by a group column: held-out rows are then not independent draws."""
+    test_input_ids: np.ndarray | None = None
+    """[N] equal for equal inputs, and -1 for those of a training or validation example.
+    None where reading all inputs would be too slow."""
+    notes: list[str] = field(default_factory=list)
+    """What was inferred and dropped."""
+    warnings: list[str] = field(default_factory=list)
 
 
 def load_data(settings: DataSettings, source: Any = None) -> Data:
@@ -42,24 +61,24 @@ def load_data(settings: DataSettings, source: Any = None) -> Data:
     """
     settings.check()
     settings = builtin.with_defaults(settings)
-    findings = Findings()
-    parts = read_parts(settings, source, findings)
-    targets = read_targets(parts, settings.task, findings)
-    chosen = _choose_rows(parts, targets, settings, findings)
-    encoder = _fit(parts["train"], chosen["train"][1], settings, findings)
+    diagnostics = Diagnostics()
+    raw = read_splits(settings, source, diagnostics)
+    targets = read_targets(raw, settings.task, diagnostics)
+    chosen = _choose_rows(raw, targets, settings, diagnostics)
+    encoder = _fit(raw["train"], chosen["train"][1], settings, diagnostics)
     splits: dict[str, EncodedSplit] = {}
-    for name, (part, rows) in chosen.items():
-        # A rare category that the split left out of train is no fault of the user's.
-        told = findings if part == name else Findings()
-        splits[name] = encoder.encode(parts[part].inputs, rows, settings, told)
-        splits[name].targets, splits[name].rows = targets.values[part][rows], rows
+    for name, (origin, rows) in chosen.items():
+        # A rare category that the split left out of train is not the user's fault.
+        told = diagnostics if origin == name else Diagnostics()
+        splits[name] = encoder.encode(raw[origin].inputs, rows, settings, told)
+        splits[name].targets, splits[name].rows = targets.values[origin][rows], rows
     sizes = ", ".join(f"{len(split):,} {name}" for name, split in splits.items())
-    findings.note(f"Examples: {sizes}.")
+    diagnostics.note(f"Examples: {sizes}.")
 
     digests = {name: split.digests() for name, split in splits.items()}
     input_ids = _input_ids(digests)
-    _warn_of_weak_splits(splits, targets, findings)
-    _warn_of_repeats(input_ids, findings)
+    _warn_of_weak_splits(splits, targets, diagnostics)
+    _warn_of_repeats(input_ids, diagnostics)
     return Data(
         splits=dict(splits),
         info=_describe(targets, splits["train"].targets, encoder),
@@ -67,50 +86,52 @@ def load_data(settings: DataSettings, source: Any = None) -> Data:
         fingerprint=_fingerprint(splits, digests, targets),
         grouped=settings.group is not None,
         test_input_ids=input_ids.get("test"),
-        notes=findings.notes,
-        warnings=findings.warnings,
+        notes=diagnostics.notes,
+        warnings=diagnostics.warnings,
     )
 
 
 def _choose_rows(
-    parts: dict[str, Part], targets: Targets, settings: DataSettings, findings: Findings
+    raw: dict[str, RawSplit], targets: Targets, settings: DataSettings, diagnostics: Diagnostics
 ) -> Choice:
-    labelled = {name: np.flatnonzero(targets.known(name)) for name in parts}
+    labelled = {name: np.flatnonzero(targets.known(name)) for name in raw}
     for name, rows in labelled.items():
-        source = parts[name].targets.source
+        source = raw[name].targets.source
         if len(rows) == 0:
             remedy = " Set data.test to 0 to do without it." * (name == "test")
-            raise InputError(f"Every target in {source} is blank.{remedy}")
-        if blank := len(parts[name].targets) - len(rows):
-            findings.warn(f"{source}: left out {counted(blank, 'row')} without a target.")
-    groups = parts["train"].groups
+            raise InputError(f"Every target in {source} is missing.{remedy}")
+        if missing := len(raw[name].targets) - len(rows):
+            diagnostics.warn(f"{source}: left out {counted(missing, 'row')} without a target.")
+    groups = raw["train"].groups
     if settings.group is not None and groups is None:
         raise InputError("data.group needs a source with columns or named arrays.")
-    for name in set(parts) - {"train"}:
-        own = parts[name].groups
+    for name in set(raw) - {"train"}:
+        own = raw[name].groups
         if groups is not None and own is not None and (both := sorted(set(groups) & set(own))):
-            findings.warn(f"The groups {listed(both, 3)} are in both train and {name}.")
+            diagnostics.warn(f"The groups {listed(both, 3)} are in both train and {name}.")
 
     wanted = {"validation": settings.validation, "test": settings.test}
-    shares = {name: float(share) for name, share in wanted.items() if name not in parts}
+    fractions = {name: float(fraction) for name, fraction in wanted.items() if name not in raw}
     pool = labelled["train"]
     drawn = split_rows(
         targets.strata("train")[pool],
         None if groups is None else groups[pool],
-        shares,
+        fractions,
         derive_seed("split", settings.split_seed),
     )
     chosen = {}
     for name in SPLITS:
-        part = name if name in parts else "train"
-        rows = pool[drawn.get(name, pool[:0])] if part == "train" else labelled[name]
+        origin = name if name in raw else "train"
+        rows = pool[drawn.get(name, pool[:0])] if origin == "train" else labelled[name]
         seed = derive_seed("limit", settings.split_seed, name)
-        chosen[name] = part, thin_out(rows, targets.strata(part), settings.limit, seed)
+        chosen[name] = origin, subsample(rows, targets.strata(origin), settings.limit, seed)
     return chosen
 
 
-def _fit(part: Part, rows: np.ndarray, settings: DataSettings, findings: Findings) -> AnyEncoder:
-    inputs = part.inputs
+def _fit(
+    raw: RawSplit, rows: np.ndarray, settings: DataSettings, diagnostics: Diagnostics
+) -> AnyEncoder:
+    inputs = raw.inputs
     only_for = {
         "a table": (Table, ("drop", "numeric", "categorical")),
         "images": (Images, ("augment", "image_size")),
@@ -120,19 +141,20 @@ def _fit(part: Part, rows: np.ndarray, settings: DataSettings, findings: Finding
             if getattr(settings, key) and not isinstance(inputs, kind):
                 raise InputError(f"data.{key} applies only to {what}, and this source is not.")
     if isinstance(inputs, Table):
-        return TableEncoder.fit(part, rows, settings, findings)
+        targets = list(raw.targets.columns)
+        return TableEncoder.fit(inputs, rows, raw.reserved, targets, settings, diagnostics)
     if isinstance(inputs, Images):
         if settings.augment:
-            findings.note(f"Augmentation: {' and '.join(settings.augment)} (data.augment).")
-        return ImageEncoder.fit(inputs, rows, settings, findings)
+            diagnostics.note(f"Augmentation: {' and '.join(settings.augment)} (data.augment).")
+        return ImageEncoder.fit(inputs, rows, settings, diagnostics)
     if isinstance(inputs, np.ndarray):
         if inputs.ndim == 4 and inputs.shape[3] in (1, 3) and inputs.shape[1] > 4:
-            findings.warn(
+            diagnostics.warn(
                 f"Examples of shape {list(inputs.shape[1:])} look like images with their channels "
                 "last. For a convolutional model, put channels first or give uint8 pixels."
             )
         return ArrayEncoder.fit(inputs, rows, settings)
-    return DatasetEncoder.fit(part, rows, findings)
+    return DatasetEncoder.fit(raw, rows, diagnostics)
 
 
 def _describe(targets: Targets, train: np.ndarray, encoder: AnyEncoder) -> DataInfo:
@@ -149,19 +171,19 @@ def _describe(targets: Targets, train: np.ndarray, encoder: AnyEncoder) -> DataI
 
 
 def _warn_of_weak_splits(
-    splits: dict[str, EncodedSplit], targets: Targets, findings: Findings
+    splits: dict[str, EncodedSplit], targets: Targets, diagnostics: Diagnostics
 ) -> None:
     train = splits["train"]
     if targets.task == "classification":
         absent = np.setdiff1d(np.arange(len(targets.names)), train.targets)
         if len(absent):
-            findings.warn(
+            diagnostics.warn(
                 f"No training example is of class {listed(targets.names[c] for c in absent)}."
             )
     for name in SPLITS[1:]:
         split = splits[name]
         if isinstance(split, DatasetSplit) and split.random:
-            findings.warn(
+            diagnostics.warn(
                 "The Dataset transforms held-out examples at random too, under a fixed seed. "
                 "To evaluate without that, give a dict of Datasets by split."
             )
@@ -180,7 +202,7 @@ def _input_ids(digests: dict[str, np.ndarray | None]) -> dict[str, np.ndarray]:
     return ids
 
 
-def _warn_of_repeats(input_ids: dict[str, np.ndarray], findings: Findings) -> None:
+def _warn_of_repeats(input_ids: dict[str, np.ndarray], diagnostics: Diagnostics) -> None:
     earlier = {"validation": "training", "test": "training or validation"}
     repeats = [
         f"{count:,} of {len(ids):,} {name} examples have the same inputs as a {earlier[name]} "
@@ -189,7 +211,7 @@ def _warn_of_repeats(input_ids: dict[str, np.ndarray], findings: Findings) -> No
         if (count := (ids < 0).sum()) > _FEW_REPEATS * len(ids)
     ]
     if repeats:
-        findings.warn(
+        diagnostics.warn(
             f"{', and '.join(repeats)}. If they are copies, held-out results look too good: "
             "remove them, or set data.group."
         )

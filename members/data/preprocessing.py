@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import numpy as np
 from pydantic import ValidationError
@@ -13,26 +13,22 @@ from pydantic import ValidationError
 from analysis.io.errors import InputError
 from analysis.io.text import counted, listed, quoted
 from members import references
-from members.data import datasets, layout
+from members.data import datasets
 from members.data.arrays import ArrayEncoder, as_array
 from members.data.base import Split
+from members.data.diagnostics import Diagnostics
 from members.data.files import LabelledImages, NamedArrays, open_path
-from members.data.findings import Findings
-from members.data.image_encoder import ImageEncoder
-from members.data.images import ImageFiles, ImagePixels
+from members.data.images.encoder import ImageEncoder
+from members.data.images.sources import ImageFiles, ImagePixels
 from members.data.settings import MEMORY, DataSettings
 from members.data.sources import as_inputs, input_array, open_place
-from members.data.table import Table, from_array, from_columns, is_frame
-from members.data.table_encoder import TableEncoder
+from members.data.tabular import layout
+from members.data.tabular.encoder import TableEncoder
+from members.data.tabular.table import Table, from_array, from_columns, is_frame
 
 FORMAT = 2
 AnyEncoder = TableEncoder | ArrayEncoder | ImageEncoder | datasets.DatasetEncoder
-_ENCODERS: dict[str, type[AnyEncoder]] = {
-    "table": TableEncoder,
-    "array": ArrayEncoder,
-    "images": ImageEncoder,
-    "dataset": datasets.DatasetEncoder,
-}
+_ENCODERS = {kind.model_fields["kind"].default: kind for kind in get_args(AnyEncoder)}
 
 
 @dataclass
@@ -79,11 +75,14 @@ class Preprocessor:
 
     def prepare(self, raw: Any) -> Prepared:
         """Encodes a path, DataFrame, array, Dataset or `file.py:function` as training did."""
-        findings = Findings()
+        diagnostics = Diagnostics()
         # Images are decoded batch by batch, so that any number of them can be predicted.
         settings = DataSettings(source=MEMORY, memory_gb=0)
         if isinstance(raw, str | os.PathLike):
-            raw = self._open(os.fspath(raw), settings, findings)
+            raw = self._open(os.fspath(raw), settings, diagnostics)
+        by_name = getattr(self.encoder, "structure", "tensor") != "tensor"
+        if isinstance(raw, NamedArrays) and not by_name:
+            raw = raw[input_array(raw)]
         files = columns = None
         if isinstance(raw, LabelledImages):
             if isinstance(self.encoder, datasets.DatasetEncoder):
@@ -106,20 +105,20 @@ class Preprocessor:
             inputs = _as_dataset(raw, self.encoder)
         if len(inputs) == 0:
             raise InputError("The input has no rows.")
-        split = self.encoder.encode(inputs, np.arange(len(inputs)), settings, findings)
-        return Prepared(split, findings.warnings, columns, files)
+        split = self.encoder.encode(inputs, np.arange(len(inputs)), settings, diagnostics)
+        return Prepared(split, diagnostics.warnings, columns, files)
 
-    def _open(self, place: str, settings: DataSettings, findings: Findings) -> Any:
+    def _open(self, place: str, settings: DataSettings, diagnostics: Diagnostics) -> Any:
         if references.is_reference(place):
-            found = open_place(place, settings, [], findings)
+            found = open_place(place, settings, [], diagnostics)
         else:
             path = Path(place).expanduser()
             if isinstance(self.encoder, TableEncoder):
-                found = _open_like(self.encoder, path, settings, findings)
+                found = _open_like(self.encoder, path, settings, diagnostics)
             else:
-                found = open_path(path, settings, [], findings)
+                found = open_path(path, settings, [], diagnostics)
         if isinstance(found, Table) and found.empty_rows:
-            findings.warn(
+            diagnostics.warn(
                 f"{found.source}: skipped {counted(found.empty_rows, 'empty row')}. To match "
                 "predictions to rows, keep a column that tells them apart."
             )
@@ -131,7 +130,7 @@ class Preprocessor:
 
 
 def _open_like(
-    encoder: TableEncoder, path: Path, settings: DataSettings, findings: Findings
+    encoder: TableEncoder, path: Path, settings: DataSettings, diagnostics: Diagnostics
 ) -> Any:
     """Reads a table with the help of what had to be declared for the training file."""
     expected, separator = encoder.layout * encoder.named, encoder.reading["separator"]
@@ -141,11 +140,11 @@ def _open_like(
     if separator is not None and separator not in layout.SEPARATORS:
         with contextlib.suppress(InputError):
             declared = settings.model_copy(update={"separator": separator})
-            if len(getattr(open_path(path, declared, expected, Findings()), "columns", ())) > 1:
+            if len(getattr(open_path(path, declared, expected, Diagnostics()), "columns", ())) > 1:
                 settings = declared
-    found = open_path(path, settings, expected, findings)
+    found = open_path(path, settings, expected, diagnostics)
     if isinstance(found, Table) and found.lines is not None and found.named > encoder.named:
-        findings.warn(
+        diagnostics.warn(
             f"{found.source}: took {listed(found.columns, 3)} for a header. Training had none, "
             "so the columns match by position."
         )
@@ -166,8 +165,6 @@ def _encoding_for(place: str, declared: str | None) -> str | None:
 
 
 def _as_table(raw: Any) -> Table:
-    if isinstance(raw, NamedArrays):
-        raw = raw[input_array(raw)]
     if isinstance(raw, Table):
         return raw
     if is_frame(raw):
@@ -189,8 +186,6 @@ def _as_table(raw: Any) -> Table:
 
 
 def _as_images(raw: Any, encoder: ImageEncoder) -> Any:
-    if isinstance(raw, NamedArrays):
-        raw = raw[input_array(raw)]
     if isinstance(raw, list) and raw and all(isinstance(f, str | os.PathLike) for f in raw):
         return ImageFiles([Path(file) for file in raw])
     if isinstance(raw, Table) or is_frame(raw):
@@ -206,8 +201,6 @@ def _as_images(raw: Any, encoder: ImageEncoder) -> Any:
 
 def _as_examples(raw: Any, shape: list[int]) -> np.ndarray:
     """An array with the examples along its first axis."""
-    if isinstance(raw, NamedArrays):
-        raw = raw[input_array(raw)]
     if isinstance(raw, Table) or is_frame(raw):
         table = _as_table(raw)
         raw = np.stack([table.finite_numbers(name) for name in table.columns], axis=1)

@@ -10,6 +10,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, StrictInt, StrictStr, field_validator, model_validator
 
 from analysis.io.errors import InputError
+from analysis.io.redaction import redact
+from analysis.io.uris import is_uri
 from members import references
 from members.settings import Section
 
@@ -26,8 +28,7 @@ class DataSettings(Section):
     """Keys that cannot change the examples."""
 
     source: str = Field(
-        min_length=1,
-        description="A built-in name, a file or folder, or package.module:function.",
+        min_length=1, description="A built-in name, a file or folder, or package.module:function."
     )
     source_args: dict[str, Any] = Field(
         default={}, description="Keyword arguments for a source that is a function."
@@ -42,12 +43,12 @@ class DataSettings(Section):
     )
     validation: float | str = Field(
         default=0.15,
-        description="The share of examples held out to choose things, or a file that holds them.",
+        description="The fraction of examples held out to choose things, or a file of them.",
     )
     test: float | str = Field(
         default=0.15,
-        description="The share of examples held out to certify, or a file that holds them; "
-        "a source's own test split replaces any share above 0.",
+        description="The fraction of examples held out to certify, or a file of them; "
+        "a source's own test split replaces any fraction above 0.",
     )
     split_seed: int = Field(default=0, ge=0, description="The seed of the split, and of `limit`.")
     group: ColumnKey | None = Field(
@@ -80,7 +81,7 @@ class DataSettings(Section):
     )
     missing: list[str] | None = Field(
         default=None,
-        description="The spellings of a blank cell, in place of NA, ?, null and the like.",
+        description="The spellings of a missing value, in place of NA, ?, null and the like.",
     )
     drop: list[ColumnKey] = Field(default=[], description="Columns to leave out.")
     numeric: list[ColumnKey] = Field(
@@ -117,14 +118,14 @@ class DataSettings(Section):
 
     @field_validator("validation", "test", mode="before")
     @classmethod
-    def _share_or_path(cls, value: Any) -> Any:
+    def _fraction_or_path(cls, value: Any) -> Any:
         if isinstance(value, str):
             with contextlib.suppress(ValueError):
                 value = float(value)
         if isinstance(value, os.PathLike) or (isinstance(value, str) and value):
             return str(value)
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 1:
-            raise ValueError("must be a share from 0 to below 1, or a file")
+            raise ValueError("must be a fraction from 0 to below 1, or a file")
         return float(value)
 
     @field_validator("source", "cache", mode="before")
@@ -165,13 +166,15 @@ class DataSettings(Section):
             try:
                 "a".encode(codecs.lookup(value).name)
             except (LookupError, ValueError):
-                raise ValueError("is no known encoding; try utf-8 or cp1252") from None
+                raise ValueError("is not a known encoding; try utf-8 or cp1252") from None
         return value
 
     @model_validator(mode="after")
     def _leave_rows_to_train_on(self) -> Self:
-        shares = [share for share in (self.validation, self.test) if isinstance(share, float)]
-        if sum(shares) >= 1:
+        fractions = [
+            fraction for fraction in (self.validation, self.test) if isinstance(fraction, float)
+        ]
+        if sum(fractions) >= 1:
             raise ValueError("validation and test must add up to less than 1")
         return self
 
@@ -189,8 +192,8 @@ class DataSettings(Section):
     def check(self) -> None:
         """Raises InputError if one of those paths is absent."""
         for key, place in self._places().items():
-            if "://" in place:
-                raise InputError(f"data.{key}: {place} is not a local path. Download it first.")
+            if is_uri(place):
+                raise InputError(f"data.{key}: {redact(place)} is not local. Download it first.")
             path = local_path(place)
             if path is None or os.path.exists(path):
                 continue
@@ -226,4 +229,4 @@ def _absolute(place: str) -> str:
         return references.absolute(place)
     path = local_path(place)
     # Links are kept: a cached file's link has the telling name, and its target a hash.
-    return place if path is None or "://" in place else os.path.abspath(path)
+    return place if path is None or is_uri(place) else os.path.abspath(path)

@@ -1,4 +1,4 @@
-"""Reads any source into parts: its inputs and targets, under the splits that it comes with."""
+"""Reads any source: its inputs and targets, under the splits that it comes with."""
 
 import inspect
 import re
@@ -13,52 +13,54 @@ from analysis.io.text import listed, quoted
 from members import references
 from members.data import builtin, datasets
 from members.data.arrays import as_array
-from members.data.columns import category_codes
+from members.data.diagnostics import Diagnostics
 from members.data.files import LabelledImages, NamedArrays, open_path, split_name
-from members.data.findings import Findings
-from members.data.images import ImagePixels
-from members.data.part import Part
+from members.data.images.sources import ImagePixels
+from members.data.raw_split import RawSplit
 from members.data.settings import BUILT_IN, MEMORY, DataSettings
-from members.data.table import Table, from_array, from_columns, from_frame, is_frame
+from members.data.tabular.columns import category_codes
+from members.data.tabular.table import Table, from_array, from_columns, from_frame, is_frame
 from members.randomness import CPU, preserved_globals, seed_globals
 
 _INPUT_NAMES = ("x", "inputs", "images", "features", "data", "arr_0")
 _TARGET_NAMES = ("target", "targets", "label", "labels", "class", "y", "fine_label", "arr_1")
 
 
-def read_parts(settings: DataSettings, source: Any, findings: Findings) -> dict[str, Part]:
+def read_splits(
+    settings: DataSettings, source: Any, diagnostics: Diagnostics
+) -> dict[str, RawSplit]:
     """Keyed by split; there is always "train"."""
     expected = [key for key in _target_keys(settings) if not str(key).lstrip("-").isdecimal()]
     if source is None:
         if settings.source == MEMORY:
             raise InputError("This run's data was passed in from Python. Pass it again.")
-        source = open_place(settings.source, settings, expected, findings)
+        source = open_place(settings.source, settings, expected, diagnostics)
     sources = _by_split(source)
     if "train" not in sources:
         raise InputError(f"The source has {listed(sources)} and no training split.")
     for split, place in (("validation", settings.validation), ("test", settings.test)):
         if isinstance(place, str):
-            found = _by_split(open_place(place, settings, expected, findings))
+            found = _by_split(open_place(place, settings, expected, diagnostics))
             if split not in found and len(found) > 1:
                 raise InputError(f"data.{split}: {place} holds several splits, and no {split}.")
             sources[split] = found[split] if split in found else next(iter(found.values()))
         elif place == 0:
             sources.pop(split, None)
-    train = _as_part(sources.pop("train"), settings)
+    train = _as_raw_split(sources.pop("train"), settings)
     return {"train": train} | {
-        split: _as_part(value, _with_names(settings, train, value))
+        split: _as_raw_split(value, _with_names(settings, train, value))
         for split, value in sources.items()
     }
 
 
 def open_place(
-    place: str, settings: DataSettings, expected: Collection[Any], findings: Findings
+    place: str, settings: DataSettings, expected: Collection[Any], diagnostics: Diagnostics
 ) -> Any:
     """Whatever a built-in name, a path or a function gives."""
     if place in BUILT_IN:
-        return builtin.read_built_in(place, settings, findings)
+        return builtin.read_built_in(place, settings, diagnostics)
     if not references.is_reference(place):
-        return open_path(Path(place).expanduser(), settings, list(map(str, expected)), findings)
+        return open_path(Path(place).expanduser(), settings, list(map(str, expected)), diagnostics)
     function = references.resolve(place)
     try:
         inspect.signature(function).bind(**settings.source_args)
@@ -107,7 +109,7 @@ def _by_split(source: Any) -> dict[str, Any]:
     return dict(zip(map(str, splits), source.values(), strict=True))
 
 
-def _with_names(settings: DataSettings, train: Part, other: Any) -> DataSettings:
+def _with_names(settings: DataSettings, train: RawSplit, other: Any) -> DataSettings:
     """Turns positions into the training table's names, as another may order its columns anew."""
     table = from_frame(other) if is_frame(other) else other
     if not all(isinstance(t, Table) and t.named for t in (train.inputs, table)):
@@ -118,18 +120,18 @@ def _with_names(settings: DataSettings, train: Part, other: Any) -> DataSettings
     return settings.model_copy(update={"target": targets, "group": train.reserved[-1]})
 
 
-def _as_part(source: Any, settings: DataSettings) -> Part:
-    if isinstance(source, Part):
+def _as_raw_split(source: Any, settings: DataSettings) -> RawSplit:
+    if isinstance(source, RawSplit):
         return source
     if isinstance(source, Table) or is_frame(source):
         table = source if isinstance(source, Table) else from_frame(source)
         return _from_table(table, table, settings)
     if isinstance(source, LabelledImages):
-        part = _from_table(source.images, source.columns, settings)
-        part.classes, part.reserved = source.classes.get(part.reserved[0]), []
-        if part.targets.columns[next(iter(part.targets.columns))].null_count == len(source.images):
+        raw = _from_table(source.images, source.columns, settings)
+        raw.classes, raw.reserved = source.classes.get(raw.reserved[0]), []
+        if raw.targets.columns[next(iter(raw.targets.columns))].null_count == len(source.images):
             raise InputError(f"{source.columns.source} has no labels: use one folder per class.")
-        return part
+        return raw
     if isinstance(source, NamedArrays):
         return _from_named_arrays(source, settings)
     if isinstance(source, tuple | list) and len(source) == 2 and not _is_example(source[0]):
@@ -153,7 +155,7 @@ def _target_keys(settings: DataSettings) -> list[str | int]:
     return [] if target is None else target if isinstance(target, list) else [target]
 
 
-def _from_table(inputs: Any, table: Table, settings: DataSettings) -> Part:
+def _from_table(inputs: Any, table: Table, settings: DataSettings) -> RawSplit:
     if len(table) == 0:
         raise InputError(f"There is nothing in {table.source}.")
     _declare(table, settings)
@@ -168,9 +170,9 @@ def _from_table(inputs: Any, table: Table, settings: DataSettings) -> Part:
             raise InputError(
                 f"Set data.target to the column of {table.source} to predict: {choices}."
             )
-    part = Part(inputs, table.select(names), reserved=names)
-    _set_groups(part, table, settings)
-    return part
+    raw = RawSplit(inputs, table.select(names), reserved=names)
+    _set_groups(raw, table, settings)
+    return raw
 
 
 def _declare(table: Table, settings: DataSettings) -> None:
@@ -178,7 +180,7 @@ def _declare(table: Table, settings: DataSettings) -> None:
     table.missing = table.missing if settings.missing is None else settings.missing
 
 
-def _set_groups(part: Part, table: Table, settings: DataSettings) -> None:
+def _set_groups(raw: RawSplit, table: Table, settings: DataSettings) -> None:
     if settings.group is None:
         return
     name = table.find(settings.group, "data.group")
@@ -186,11 +188,11 @@ def _set_groups(part: Part, table: Table, settings: DataSettings) -> None:
     if None in words:
         row = int(np.argmax(codes == words.index(None)))
         raise InputError(f"{table.cell(name, row)}, but data.group needs a value in every row.")
-    part.groups = np.array(words, dtype=object)[codes]
-    part.reserved = [*part.reserved, name]
+    raw.groups = np.array(words, dtype=object)[codes]
+    raw.reserved = [*raw.reserved, name]
 
 
-def _from_pair(x: Any, y: Any, settings: DataSettings) -> Part:
+def _from_pair(x: Any, y: Any, settings: DataSettings) -> RawSplit:
     inputs = as_inputs(x, "X", images=bool(settings.image_size or settings.augment))
     if is_frame(y):
         targets = from_frame(y, "y")
@@ -203,14 +205,14 @@ def _from_pair(x: Any, y: Any, settings: DataSettings) -> Part:
     if len(inputs) != len(targets):
         raise InputError(f"X has {len(inputs):,} examples, but y has {len(targets):,}.")
     _declare(targets, settings)
-    part = Part(inputs, targets)
+    raw = RawSplit(inputs, targets)
     if isinstance(inputs, Table):
         _declare(inputs, settings)
         leaked = [name for name in targets.columns if name in inputs.columns]
         if same := [n for n in leaked if inputs.columns[n].equals(targets.columns[n])]:
             raise InputError(f"X holds the target {quoted(same[0])} too. Drop it from X.")
-        _set_groups(part, inputs, settings)
-    return part
+        _set_groups(raw, inputs, settings)
+    return raw
 
 
 def _arrays_by_split(arrays: NamedArrays) -> dict[str, NamedArrays]:
@@ -225,18 +227,18 @@ def _arrays_by_split(arrays: NamedArrays) -> dict[str, NamedArrays]:
     return found or {"train": unnamed}
 
 
-def _from_named_arrays(arrays: NamedArrays, settings: DataSettings) -> Part:
+def _from_named_arrays(arrays: NamedArrays, settings: DataSettings) -> RawSplit:
     names = [str(key) for key in _target_keys(settings)]
     names = names or [name for name in arrays if name.lower() in _TARGET_NAMES]
     if len(names) != 1 or names[0] not in arrays:
         raise InputError(f"Set data.target to the array of targets, one of {listed(arrays)}.")
     rest = {name: array for name, array in arrays.items() if name not in (*names, settings.group)}
     ungrouped = settings.model_copy(update={"group": None})
-    part = _from_pair(rest[input_array(rest)], arrays[names[0]], ungrouped)
+    raw = _from_pair(rest[input_array(rest)], arrays[names[0]], ungrouped)
     if settings.group is not None:
-        part.groups = arrays.get(str(settings.group))
-        if part.groups is None or part.groups.shape != (len(part.targets),):
+        raw.groups = arrays.get(str(settings.group))
+        if raw.groups is None or raw.groups.shape != (len(raw.targets),):
             raise InputError(
                 f"data.group must name an array with a value per example: {listed(arrays)}."
             )
-    return part
+    return raw

@@ -26,11 +26,11 @@ def mixed_order(strata: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 
 def split_rows(
-    strata: np.ndarray, groups: np.ndarray | None, shares: dict[str, float], seed: int
+    strata: np.ndarray, groups: np.ndarray | None, fractions: dict[str, float], seed: int
 ) -> dict[str, np.ndarray]:
-    """Sorted row numbers for "train" and for each split in `shares`.
+    """Sorted row numbers for "train" and for each split in `fractions`.
 
-    The test rows are drawn first, so they do not depend on the validation share.
+    The test rows are drawn first, so they do not depend on the validation fraction.
     """
     rng = np.random.default_rng(seed)
     if groups is None:
@@ -41,7 +41,7 @@ def split_rows(
         turn = rng.permutation(len(first))[np.argsort(np.argsort(first))][codes]
         order = np.argsort(turn, kind="stable")
         ends = np.cumsum(np.bincount(turn))
-    held_out = [name for name in ("test", "validation") if shares.get(name)]
+    held_out = [name for name in ("test", "validation") if fractions.get(name)]
     unit = "examples" if groups is None else "groups"
     chosen, start = {}, 0
     for done, name in enumerate(held_out):
@@ -51,12 +51,12 @@ def split_rows(
             raise InputError(
                 f"Too few {unit} to split: {len(ends)}. Add data, or set data.{name} to 0."
             )
-        end = possible[np.argmin(np.abs(possible - start - shares[name] * len(order)))]
+        end = possible[np.argmin(np.abs(possible - start - fractions[name] * len(order)))]
         chosen[name], start = np.sort(order[start:end]), end
     return {"train": np.sort(order[start:]), **chosen}
 
 
-def thin_out(rows: np.ndarray, strata: np.ndarray, limit: int | None, seed: int) -> np.ndarray:
+def subsample(rows: np.ndarray, strata: np.ndarray, limit: int | None, seed: int) -> np.ndarray:
     """At most `limit` of the rows, with the classes in proportion."""
     if limit is None or len(rows) <= limit:
         return rows

@@ -12,12 +12,12 @@ import pyarrow.compute as pc
 from analysis.io.errors import InputError
 from analysis.io.text import listed, quoted
 from members.data.base import TaskName
-from members.data.findings import Findings
+from members.data.diagnostics import Diagnostics
 from members.data.limits import MAX_CLASSES
-from members.data.numbers import spelled
-from members.data.part import Part
-from members.data.spelling import lookalikes, respellings
-from members.data.table import BLANK_LABELS, Table
+from members.data.raw_split import RawSplit
+from members.data.tabular.numbers import spelled
+from members.data.tabular.spelling import lookalikes, respellings
+from members.data.tabular.table import MISSING_LABELS, Table
 
 _CLASS_COLUMN = re.compile(r"(?i)(^|[_ ])(labels?|class|category|digit)([_ ]?id)?$")
 _MANY_VALUES = 30
@@ -29,59 +29,61 @@ class Targets:
     task: TaskName
     names: list[Any]
     values: dict[str, np.ndarray]
-    """Per part: [N] class indices with -1 for a blank, or [N, D] numbers with NaN."""
+    """Per raw split: [N] class indices with -1 for a missing value, or [N, D] numbers with NaN."""
 
-    def known(self, part: str) -> np.ndarray:
-        values = self.values[part]
+    def known(self, raw: str) -> np.ndarray:
+        values = self.values[raw]
         return values >= 0 if self.task == "classification" else ~np.isnan(values).any(axis=1)
 
-    def strata(self, part: str) -> np.ndarray:
-        values = self.values[part]
+    def strata(self, raw: str) -> np.ndarray:
+        values = self.values[raw]
         return values if self.task == "classification" else np.zeros(len(values), np.int64)
 
 
-def read_targets(parts: dict[str, Part], task: TaskName | None, findings: Findings) -> Targets:
-    first = parts["train"]
+def read_targets(
+    raw_splits: dict[str, RawSplit], task: TaskName | None, diagnostics: Diagnostics
+) -> Targets:
+    first = raw_splits["train"]
     names = list(first.targets.columns)
     task = task or _infer_task(first)
-    if any(len(part.targets.columns) != len(names) for part in parts.values()):
+    if any(len(raw.targets.columns) != len(names) for raw in raw_splits.values()):
         raise InputError("The splits differ in their number of targets.")
     if task == "regression":
-        findings.note(f"Regression of {listed(names)} (data.task).")
+        diagnostics.note(f"Regression of {listed(names)} (data.task).")
         remedy = "Correct it, list it in data.missing, or set data.task to classification"
         values = {
             key: np.stack([p.targets.finite_numbers(n, remedy) for n in p.targets.columns], axis=1)
-            for key, p in parts.items()
+            for key, p in raw_splits.items()
         }
         train = values["train"]
         if len(names) > 1 and np.isin(train, (0, 1)).all() and np.all(train.sum(axis=1) == 1):
-            findings.warn("The targets look one-hot. To classify, give one column of labels.")
+            diagnostics.warn("The targets look one-hot. To classify, give one column of labels.")
         return Targets(task, names, values)
     if len(names) > 1:
         raise InputError(
             f"Classification takes one column of labels, not {len(names)}. Turn one-hot labels "
             "into class numbers, or set data.task to regression."
         )
-    targets = _classes(parts, findings)
-    findings.note(
+    targets = _classes(raw_splits, diagnostics)
+    diagnostics.note(
         f"Classification of {quoted(names[0])} into {len(targets.names):,} classes: "
         f"{listed(targets.names, 10)} (data.task)."
     )
     return targets
 
 
-def _infer_task(part: Part) -> TaskName:
-    table = part.targets
+def _infer_task(raw: RawSplit) -> TaskName:
+    table = raw.targets
     if len(table.columns) > 1:
         return "regression"
     (name,) = table.columns
-    if part.classes is not None:
+    if raw.classes is not None:
         return "classification"
     values = table.numbers(name)
     distinct = np.unique(values[np.isfinite(values)])
-    if len(strays := table.strays(name)):
+    if len(invalid := table.invalid_rows(name)):
         # A few words among many numbers are slips, which reading them as numbers will name.
-        slips = len(distinct) > _MANY_VALUES and len(strays) < len(table) / 2
+        slips = len(distinct) > _MANY_VALUES and len(invalid) < len(table) / 2
         return "regression" if slips or np.any(distinct % 1) else "classification"
     if np.any(distinct % 1):
         return "regression"
@@ -89,7 +91,7 @@ def _infer_task(part: Part) -> TaskName:
     repeated = len(distinct) <= len(table) / 2
     if len(distinct) <= 2 or (repeated and _CLASS_COLUMN.search(name)):
         return "classification"
-    if from_zero and repeated and (len(distinct) <= _MANY_VALUES or part.integer_labels()):
+    if from_zero and repeated and (len(distinct) <= _MANY_VALUES or raw.integer_labels()):
         return "classification"
     if len(distinct) > _MANY_VALUES or not repeated:
         return "regression"
@@ -100,24 +102,26 @@ def _infer_task(part: Part) -> TaskName:
     )
 
 
-def _classes(parts: dict[str, Part], findings: Findings) -> Targets:
-    coded = {key: _labels(part) for key, part in parts.items()}
+def _classes(raw_splits: dict[str, RawSplit], diagnostics: Diagnostics) -> Targets:
+    coded = {key: _labels(raw) for key, raw in raw_splits.items()}
     if len({isinstance(label, str) for labels, _ in coded.values() for label in labels}) > 1:
         coded = {key: (list(map(str, labels)), codes) for key, (labels, codes) in coded.items()}
-    coded = _spelled_as_in_train(coded, findings)
+    coded = _spelled_as_in_train(coded, diagnostics)
     found = {label for labels, _ in coded.values() for label in labels}
-    declared = parts["train"].classes or []
+    declared = raw_splits["train"].classes or []
     names = list(declared) if found <= set(declared) else sorted(found)
     if len(names) < 2:
         raise InputError(f"Classification needs two classes or more; found {listed(names) or 0}.")
     for key, (labels, _) in coded.items():
         if labels and not set(labels) & set(coded["train"][0]):
             raise InputError(
-                f"The {key} labels ({listed(labels, 3)}) share none with the training labels "
+                f"The {key} labels ({listed(labels, 3)}) are unlike all training labels "
                 f"({listed(coded['train'][0], 3)}). Spell them alike."
             )
     if pair := lookalikes(map(str, names)):
-        findings.warn(f"The labels {quoted(pair[0])} and {quoted(pair[1])} count as two classes.")
+        diagnostics.warn(
+            f"The labels {quoted(pair[0])} and {quoted(pair[1])} count as two classes."
+        )
     index = {name: place for place, name in enumerate(names)}
     values = {
         key: np.array([*(index[label] for label in labels), -1], dtype=np.int64)[codes]
@@ -126,20 +130,20 @@ def _classes(parts: dict[str, Part], findings: Findings) -> Targets:
     return Targets("classification", names, values)
 
 
-def _spelled_as_in_train(coded: dict[str, _Coded], findings: Findings) -> dict[str, _Coded]:
+def _spelled_as_in_train(coded: dict[str, _Coded], diagnostics: Diagnostics) -> dict[str, _Coded]:
     known = [label for label in coded["train"][0] if isinstance(label, str)]
     result = {}
     for key, (labels, codes) in coded.items():
         matches = respellings((label for label in labels if isinstance(label, str)), known)
         if matches:
-            findings.note(f"The {key} labels {listed(matches)} mean {listed(matches.values())}.")
+            diagnostics.note(f"The {key} labels {listed(matches)} mean {listed(matches.values())}.")
         result[key] = [matches.get(label, label) for label in labels], codes
     return result
 
 
-def _labels(part: Part) -> _Coded:
+def _labels(raw: RawSplit) -> _Coded:
     """The distinct labels as the user knows them, and each row's place among them or -1."""
-    table = part.targets
+    table = raw.targets
     (name,) = table.columns
     column = _typed_labels(table, name)
     coded = column.dictionary_encode()
@@ -151,13 +155,13 @@ def _labels(part: Part) -> _Coded:
     labels = coded.dictionary.to_pylist()
     if pa.types.is_floating(column.type) and all(label.is_integer() for label in labels):
         labels = [int(label) for label in labels]
-    if part.classes is not None and all(type(label) is int for label in labels):
-        if any(label >= len(part.classes) for label in labels):
+    if raw.classes is not None and all(type(label) is int for label in labels):
+        if any(label >= len(raw.classes) for label in labels):
             raise InputError(f"{table.source} has label {max(labels)}, and fewer class names.")
         # Hugging Face data sets mark an unlabelled example with -1.
         known = [label for label in labels if label >= 0]
         codes = pc.index_in(column, pa.array(known, column.type))
-        return [part.classes[label] for label in known], codes.fill_null(-1).to_numpy()
+        return [raw.classes[label] for label in known], codes.fill_null(-1).to_numpy()
     labels = [unicodedata.normalize("NFC", x) if isinstance(x, str) else x for x in labels]
     return labels, coded.indices.fill_null(-1).to_numpy()
 
@@ -166,7 +170,7 @@ def _typed_labels(table: Table, name: str) -> pa.Array:
     column = table.columns[name]
     if pa.types.is_boolean(column.type) or (pa.types.is_integer(column.type) and not table.missing):
         return column
-    text = table.text(name, BLANK_LABELS)
+    text = table.text(name, MISSING_LABELS)
     if table.is_text(name) and table.lines is None:
         return text
     values = table.numbers(name)

@@ -32,7 +32,7 @@ from orchestrator.train import Result, default_name, load_and_tell, prepare, tel
 
 if TYPE_CHECKING:
     from analysis.sweep.result import SweepAnalysis
-    from members.data.base import Data
+    from members.data.loading import Data
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,7 @@ import numpy as np
 from analysis.io.errors import InputError
 from analysis.sweep.labels import describe
 from analysis.sweep.stored import DIVERSITY, L2, MEASURE, SIZE
-from members.data.base import Data
-from members.data.loading import load_data
+from members.data.loading import Data, load_data
 from orchestrator.config.schema import Config
 from orchestrator.errors import ConfigError
 from orchestrator.sweep.space import Space

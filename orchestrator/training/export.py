@@ -6,7 +6,8 @@ import numpy as np
 
 from analysis.io.atomic import atomic_write
 from analysis.storage import PredictionWriter, read_predictions
-from members.data.base import SPLITS, Data
+from members.data.base import SPLITS
+from members.data.loading import Data
 from members.ensemble import (
     describe_model,
     load_member,

@@ -9,8 +9,9 @@ import torch
 
 from analysis.io.errors import InputError
 from members import references
-from members.data.base import Data, Split
+from members.data.base import Split
 from members.data.batches import BatchLoader, BatchSampler
+from members.data.loading import Data
 from members.diversity import DiversityTerm
 from members.execution.checks import MemoryBudget, check_module, check_restores
 from members.execution.choosing import choose_execution

@@ -125,7 +125,7 @@ def test_declared_layout_overrides_the_inferred(load, people):
 
 
 @pytest.mark.parametrize("first", [",,Oslo,,yes", "-,-,Oslo,-,yes", "NA,NA,Lima,NA,yes"])
-def test_first_row_of_blanks_is_data_and_no_units(load, people, first):
+def test_first_row_of_missing_values_is_data_and_no_units(load, people, first):
     data = load(with_line(saved(people), 1, first), target="bought")
     assert sum(map(len, data.splits.values())) == 61
 
@@ -170,7 +170,7 @@ BROKEN = {
     "no header": lambda f: saved(f, header=False),
     "line 60 holds a NUL byte": lambda f: with_line(saved(f), 59, "1,2,Oslo\0,3,yes"),
     "UTF-8 but for 1 of its bytes": lambda f: saved(f).encode() + b"1,2,K\xf6ln,3,yes",
-    "which is no finite number": lambda f: saved(f, sep=";").replace(".", ",", 50),
+    "which is not a finite number": lambda f: saved(f, sep=";").replace(".", ",", 50),
     "workbook": lambda f: b"PK\x03\x04 a spreadsheet",
     "not a CSV": lambda f: f.to_json(orient="records", lines=True),
     "not readable Parquet": lambda f: b"PAR1 cut short",

@@ -10,7 +10,8 @@ import torch
 from PIL import Image
 
 from analysis.io.errors import InputError
-from members.data import augmentation, image_encoder
+from members.data.images import augmentation
+from members.data.images import encoder as image_encoder
 
 WHOLE = {"validation": 0, "test": 0}
 

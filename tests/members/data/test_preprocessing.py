@@ -63,7 +63,7 @@ def test_category_matches_in_another_case(data, people, batch):
     assert batch(prepared.split).equal(batch(data.splits["train"])) and not prepared.warnings
 
 
-def test_blank_last_cell_without_a_header_shifts_no_column(load, people, tmp_path):
+def test_missing_last_cell_without_a_header_shifts_no_column(load, people, tmp_path):
     style = {"index": False, "header": False}
     people = people[["bought", "age", "income", "change"]]
     data = load(people.to_csv(**style), target=0, **WHOLE)

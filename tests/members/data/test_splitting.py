@@ -75,7 +75,7 @@ def test_labels_spelled_otherwise_in_the_test_file(load, people):
     )
     assert dotted.fingerprint == plain.fingerprint
     test["bought"] = np.arange(20) % 2
-    with pytest.raises(InputError, match="share none with the training labels"):
+    with pytest.raises(InputError, match="are unlike all training labels"):
         load({"train": people[:40], "test": test}, target="bought")
 
 
@@ -91,8 +91,8 @@ def test_a_few_repeats_are_marked_without_a_warning(load, people):
 
 
 def test_repeats_of_validation_and_of_test_rows_are_marked(load, people):
-    parts = {"train": people[:40], "validation": people[40:50]}
-    data = load(parts | {"test": people.iloc[[55, 45, 0, 56, 55]]}, target="bought")
+    raw_splits = {"train": people[:40], "validation": people[40:50]}
+    data = load(raw_splits | {"test": people.iloc[[55, 45, 0, 56, 55]]}, target="bought")
     assert data.test_input_ids.tolist() == [0, -1, -1, 3, 0]
     assert data.warnings[0].startswith("2 of 5 test examples have the same inputs as a training or")
 
@@ -100,8 +100,8 @@ def test_repeats_of_validation_and_of_test_rows_are_marked(load, people):
 def test_repeated_images_are_marked(load):
     pixels = np.random.default_rng(0).integers(256, size=(12, 8, 8, 3), dtype=np.uint8)
     labels = np.arange(12) % 2
-    parts = {"train": (pixels[:10], labels[:10]), "test": (pixels[8:], labels[8:])}
-    assert load(parts, validation=0).test_input_ids.tolist() == [-1, -1, 2, 3]
+    raw_splits = {"train": (pixels[:10], labels[:10]), "test": (pixels[8:], labels[8:])}
+    assert load(raw_splits, validation=0).test_input_ids.tolist() == [-1, -1, 2, 3]
 
 
 def test_too_few_rows_or_groups(load, people):

@@ -81,7 +81,7 @@ def test_scaling_is_fitted_on_train_alone(load, people, batch):
     assert after.fingerprint != before.fingerprint
 
 
-def test_blanks_are_filled_and_flagged(load, batch):
+def test_missing_values_are_filled_and_flagged(load, batch):
     frame = pd.DataFrame({"a": [1, None, 2, 9], "b": ["u", "v", None, "u"], "y": [0, 1, 0, 1]})
     data = load(frame, target="y", scaling="none", validation=0, test=0)
     expected = [[1, 0, 1, 0, 0], [2, 1, 0, 1, 0], [2, 0, 0, 0, 1], [9, 0, 1, 0, 0]]
@@ -132,10 +132,10 @@ def test_several_targets_and_rows_without_one(load, people):
         ({}, "Set data.target"),
         ({"target": 9}, "position from 0 to 4"),
         ({"target": "bought", "drop": "cty"}, "data.drop.*Did you mean 'city'"),
-        ({"target": "bought", "numeric": "city"}, "no finite number"),
+        ({"target": "bought", "numeric": "city"}, "not a finite number"),
         ({"target": "bought", "drop": "age", "numeric": "age"}, "in both"),
         ({"target": "bought", "drop": [0, 1, 2, 3]}, "no input column"),
-        ({"target": "bought", "task": "regression"}, "no finite number"),
+        ({"target": "bought", "task": "regression"}, "not a finite number"),
         ({"target": "income", "task": "classification"}, "amounts"),
         ({"target": ["city", "bought"], "task": "classification"}, "one column of labels"),
         ({"target": "bought", "augment": "flip"}, "only to images"),

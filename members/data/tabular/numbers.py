@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from members.data.spelling import FULL_WIDTH
+from members.data.tabular.spelling import FULL_WIDTH
 
 _CURRENCY = r"(?:\p{Sc}|US\$|R\$|USD|EUR|GBP|CHF)"
 _TIDYING = (
@@ -37,7 +37,7 @@ def have_units(words: list[str]) -> bool:
 
 
 def readings(text: pa.Array) -> dict[str, np.ndarray]:
-    """The cells as float64 under each decimal mark that may apply, NaN where they are no number.
+    """The cells as float64 under each decimal mark that may apply, NaN where they are not numbers.
 
     Plain numbers such as 0.25, which cannot be read in two ways, give only the reading ".".
     """

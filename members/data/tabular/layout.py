@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
-from members.data.numbers import looks_numeric
-from members.data.table import BLANKS, folded, tidy_name
+from members.data.tabular.numbers import looks_numeric
+from members.data.tabular.table import MISSING, folded, tidy_name
 
 Record = tuple[int, list[str]]
 """The line that a row starts on, and its cells."""
@@ -83,7 +83,7 @@ def find_layout(
     used = sum(any(row[place] for row in full) for place in range(width))
 
     def is_data(cells: list[str]) -> bool:
-        values = [cells[p] for p in numeric if p < len(cells) and cells[p] not in BLANKS]
+        values = [cells[p] for p in numeric if p < len(cells) and cells[p] not in MISSING]
         return len(cells) >= used and bool(values) and all(map(looks_numeric, values))
 
     def is_title(cells: list[str], below: list[str]) -> bool:
@@ -125,13 +125,13 @@ def find_units(rows: list[Record], start: int) -> Record | None:
     for cell, column in zip(first[1], zip(*full, strict=True), strict=True):
         if cell and (cell in column or re.match(r"[-+]?[.,]?\d(?!/\D)|(?i:[-+]?inf)", cell)):
             return None
-        if _mostly_numbers(column) and (cell == "-" or cell not in BLANKS):
+        if _mostly_numbers(column) and (cell == "-" or cell not in MISSING):
             units.append(cell)
     return first if units and not any(map(looks_numeric, units)) else None
 
 
 def is_remark(cells: list[str]) -> bool:
-    return cells[0].startswith("#") and not any(cells[1:]) and cells[0] not in BLANKS
+    return cells[0].startswith("#") and not any(cells[1:]) and cells[0] not in MISSING
 
 
 def _usual_width(rows: list[list[str]]) -> tuple[int, int]:
@@ -144,7 +144,7 @@ def _mentions(cells: list[str], wanted: set[str]) -> bool:
 
 
 def _mostly_numbers(cells: Iterable[str]) -> bool:
-    filled = [cell for cell in cells if cell not in BLANKS]
+    filled = [cell for cell in cells if cell not in MISSING]
     return bool(filled) and sum(map(looks_numeric, filled)) >= 0.9 * len(filled)
 
 

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from analysis.io.errors import InputError
-from members.data import augmentation
+from members.data.diagnostics import Diagnostics
 from members.data.encoder import EncodedSplit, Encoder
-from members.data.findings import Findings
-from members.data.images import EncodedImages, Images, Shape, decode_cached, held_as
+from members.data.images import augmentation
+from members.data.images.sources import EncodedImages, Images, ImageShape, decode_cached, held_as
 from members.data.limits import machine_memory, require_memory
 from members.data.settings import DataSettings
 
@@ -25,7 +25,7 @@ _BYTES_PER_INPUT = 16
 
 class ImageEncoder(Encoder):
     kind: Literal["images"] = "images"
-    shape: Shape
+    shape: ImageShape
     mean: list[float]
     scale: list[float]
     """Per channel, in the units of the training images."""
@@ -40,7 +40,7 @@ class ImageEncoder(Encoder):
         images: Images,
         rows: np.ndarray,
         settings: DataSettings,
-        findings: Findings,
+        diagnostics: Diagnostics,
         batch_size: int = 16,
     ) -> Self:
         described = [images.describe(row) for row in _spread(rows, _SAMPLE // 4)]
@@ -58,12 +58,12 @@ class ImageEncoder(Encoder):
         dtypes = sorted({dtype.name for _, dtype in described})
         dtype = np.result_type(*dtypes).name
         resized = "resized to " * bool(np.any(shapes[:, 1:] != shape[1:]))
-        findings.note(
+        diagnostics.note(
             f"{'Grey' if shape[0] == 1 else 'Colour'} images{f' of {dtype}' * (dtype != 'uint8')}, "
             f"{resized}{shape[1]} high and {shape[2]} wide (data.image_size)."
         )
         if dtypes == ["uint16", "uint8"]:
-            findings.warn("Images of 8 and 16 bits are mixed: 255 in one counts as 65,535.")
+            diagnostics.warn("Images of 8 and 16 bits are mixed: 255 in one counts as 65,535.")
         white = {"uint8": 255, "uint16": 65_535}.get(dtype, 1)
         encoder = cls(shape=shape, dtype=dtype, mean=[0] * shape[0], scale=[white] * shape[0])
         if settings.scaling != "none":
@@ -92,7 +92,7 @@ class ImageEncoder(Encoder):
         return list(self.shape)
 
     def encode(
-        self, inputs: Images, rows: np.ndarray, settings: DataSettings, findings: Findings
+        self, inputs: Images, rows: np.ndarray, settings: DataSettings, diagnostics: Diagnostics
     ) -> "ImageSplit":
         if not isinstance(inputs, Images):
             raise InputError(
@@ -104,7 +104,7 @@ class ImageEncoder(Encoder):
         size *= held_as(self.dtype).itemsize
         room = machine_memory() / 4 if settings.memory_gb is None else settings.memory_gb * 1e9
         if size > room:
-            findings.note("The images are decoded batch by batch (data.memory_gb).")
+            diagnostics.note("The images are decoded batch by batch (data.memory_gb).")
             split.undecoded = (inputs, rows)
         elif (
             isinstance(inputs, EncodedImages)

@@ -28,7 +28,7 @@ def day_comes_first(text: pa.Array) -> bool | None:
 
 
 def days(column: pa.Array, day_first: bool) -> np.ndarray:
-    """float64 days since 1970 in UTC, NaN where a cell is no date."""
+    """float64 days since 1970 in UTC, NaN where a cell is not a date."""
     import pandas as pd
 
     if pa.types.is_temporal(column.type):

@@ -1,5 +1,6 @@
 """Images that are decoded on demand: files in folders, bytes from Parquet, or pixel arrays."""
 
+import contextlib
 import hashlib
 import os
 from abc import ABC, abstractmethod
@@ -12,28 +13,14 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from analysis.io.atomic import replacing
 from analysis.io.errors import InputError
-from members.data import pixels
 from members.data.encoder import digest_each
+from members.data.images import pixels
 
-SUFFIXES = frozenset(
-    f".{suffix}"
-    for suffix in (
-        "avif",
-        "bmp",
-        "gif",
-        "jfif",
-        "jpeg",
-        "jpg",
-        "pgm",
-        "png",
-        "ppm",
-        "tif",
-        "tiff",
-        "webp",
-    )
-)
-Shape = tuple[int, int, int]
+_FORMATS = ("avif", "bmp", "gif", "jfif", "jpeg", "jpg", "pgm", "png", "ppm", "tif", "tiff", "webp")
+SUFFIXES = frozenset(f".{name}" for name in _FORMATS)
+ImageShape = tuple[int, int, int]
 """Channels, height and width."""
 
 _WORTH_THREADS = 96 * 96
@@ -53,10 +40,10 @@ class Images(ABC):
     def name(self, row: int) -> str:
         return f"image {row}"
 
-    def describe(self, row: int) -> tuple[Shape, np.dtype]:
+    def describe(self, row: int) -> tuple[ImageShape, np.dtype]:
         return pixels.describe(self.open(int(row), full_depth=True))
 
-    def decode(self, rows: np.ndarray, shape: Shape, dtype: str | None) -> np.ndarray:
+    def decode(self, rows: np.ndarray, shape: ImageShape, dtype: str | None) -> np.ndarray:
         """[n, H, W, C] pixels for a model of `dtype` images: uint8, or float32 if it is deeper."""
         channels, height, width = shape
         decoded = np.empty((len(rows), height, width, channels), held_as(dtype))
@@ -73,7 +60,7 @@ class Images(ABC):
                 fill(place)
         return decoded
 
-    def _converted(self, row: int, shape: Shape, dtype: str | None) -> np.ndarray:
+    def _converted(self, row: int, shape: ImageShape, dtype: str | None) -> np.ndarray:
         image = self.open(row, full_depth=dtype is not None)
         own = pixels.describe(image)[1].name
         # 8 and 16 bits both span black to white. Other types have units of their own.
@@ -195,10 +182,10 @@ class ImagePixels(Images):
             return image
         return Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)
 
-    def describe(self, row: int) -> tuple[Shape, np.dtype]:
+    def describe(self, row: int) -> tuple[ImageShape, np.dtype]:
         return pixels.describe(self.pixels[row])
 
-    def decode(self, rows: np.ndarray, shape: Shape, dtype: str | None) -> np.ndarray:
+    def decode(self, rows: np.ndarray, shape: ImageShape, dtype: str | None) -> np.ndarray:
         eight_bit = self.pixels.dtype == held_as(dtype) == np.uint8
         if eight_bit and self.pixels.shape[1:] == (*shape[1:], shape[0]):
             return np.ascontiguousarray(self.pixels[rows])
@@ -209,7 +196,7 @@ class ImagePixels(Images):
 
 
 def decode_cached(
-    images: EncodedImages, rows: np.ndarray, shape: Shape, dtype: str | None, folder: Path
+    images: EncodedImages, rows: np.ndarray, shape: ImageShape, dtype: str | None, folder: Path
 ) -> np.ndarray:
     """Like images.decode, but keeps the pixels of all the images under a hash of their bytes."""
     import PIL
@@ -221,12 +208,7 @@ def decode_cached(
         return np.array(np.load(file, mmap_mode="r")[rows])
     except (OSError, ValueError, EOFError):
         decoded = images.decode(np.arange(len(images)), shape, dtype)
-    partial = file.with_name(f"{file.stem}.{os.getpid()}.partial.npy")
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        np.save(partial, decoded)
-        partial.replace(file)
-    except OSError:  # A full or read-only cache only costs time.
-        if os.path.exists(partial):
-            partial.unlink()
+    # A full or read-only cache only costs time.
+    with contextlib.suppress(OSError), replacing(file) as partial, partial.open("wb") as stream:
+        np.save(stream, decoded)
     return decoded[rows]

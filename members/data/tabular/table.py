@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import unicodedata
 from collections import Counter
@@ -15,18 +16,17 @@ import pyarrow.compute as pc
 
 from analysis.io.errors import InputError
 from analysis.io.text import listed, quoted
-from members.data import numbers
-from members.data.cells import as_column, is_opaque
 from members.data.limits import require_columns
-from members.data.spelling import plain
+from members.data.tabular import numbers
+from members.data.tabular.spelling import plain
 
-BLANK_LABELS = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "?", "\\N")
-BLANKS = (
-    *BLANK_LABELS,
+MISSING_LABELS = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "?", "\\N")
+MISSING = (
+    *MISSING_LABELS,
     *("None", "na", "n.a.", "N.A.", "NAN", "NaT", "Null", "-", "--", "\u2013", "\u2014", "."),
     *("#DIV/0!", "#VALUE!", "#NUM!", "#REF!", "#NV"),
 )
-"""More spellings are blank in an input than in a label, where 'None' or '-' may be a class."""
+"""More spellings are missing in an input than in a label, where 'None' or '-' may be a class."""
 
 
 @dataclass
@@ -42,7 +42,7 @@ class Table:
     empty_rows: int = 0
     """Those that a text file had among or below its rows."""
     empty_last_columns: int = 0
-    """Those that a file without a header had on its right, which may be blanks or nothing."""
+    """Those on the right of a file without a header, which may be missing values or nothing."""
     missing: Sequence[str] | None = None
     decimal: str | None = None
     """The declared decimal mark."""
@@ -96,8 +96,8 @@ class Table:
         kind = self.columns[name].type
         return bool(pa.types.is_timestamp(kind) or pa.types.is_date(kind))
 
-    def text(self, name: str, blanks: Sequence[str] = BLANKS) -> pa.Array:
-        """The cells as trimmed text, null where blank."""
+    def text(self, name: str, missing: Sequence[str] = MISSING) -> pa.Array:
+        """The cells as trimmed text, null where missing."""
         column = self.columns[name]
         if pa.types.is_floating(column.type):
             coded = column.dictionary_encode()
@@ -109,19 +109,19 @@ class Table:
                 "Leave it out with data.drop."
             )
         text = pc.utf8_trim_whitespace(column.cast(pa.large_string()))
-        blanks = blanks if self.missing is None else ["", *self.missing]
-        return pc.if_else(pc.is_in(text, pa.array(blanks, text.type)), None, text)
+        missing = missing if self.missing is None else ["", *self.missing]
+        return pc.if_else(pc.is_in(text, pa.array(missing, text.type)), None, text)
 
     def numbers(self, name: str) -> np.ndarray:
-        """The cells as float64, NaN where they are blank or no number."""
+        """The cells as float64, NaN where they are missing or not a number."""
         if self._whole is not None:
             return self._whole.numbers(name)
         if name not in self._numbers:
             self._numbers[name] = self._read_numbers(name)
         return self._numbers[name]
 
-    def strays(self, name: str) -> np.ndarray:
-        """The rows whose cell is neither blank nor a finite number."""
+    def invalid_rows(self, name: str) -> np.ndarray:
+        """The rows whose cell is neither missing nor a finite number."""
         values = self.numbers(name)
         suspect = ~np.isfinite(values)
         if not suspect.any():
@@ -129,9 +129,11 @@ class Table:
         return np.flatnonzero(suspect & self.text(name).is_valid().to_numpy(zero_copy_only=False))
 
     def finite_numbers(self, name: str, remedy: str = "Correct it") -> np.ndarray:
-        """Like numbers(), but refuses a cell that is neither blank nor a finite number."""
-        if len(strays := self.strays(name)):
-            raise InputError(f"{self.cell(name, strays[0])}, which is no finite number. {remedy}.")
+        """Like numbers(), but refuses a cell that is neither missing nor a finite number."""
+        if len(invalid := self.invalid_rows(name)):
+            raise InputError(
+                f"{self.cell(name, invalid[0])}, which is not a finite number. {remedy}."
+            )
         return self.numbers(name)
 
     def cell(self, name: str, row: int) -> str:
@@ -147,8 +149,8 @@ class Table:
         column = self.columns[name]
         if pa.types.is_floating(column.type) or pa.types.is_integer(column.type):
             values = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-            blanks = [float(word) for word in self.missing or () if _is_float(word)]
-            return np.where(np.isin(values, blanks), np.nan, values) if blanks else values
+            missing = [float(word) for word in self.missing or () if _is_float(word)]
+            return np.where(np.isin(values, missing), np.nan, values) if missing else values
         found = numbers.readings(self.text(name))
         if self.decimal is not None:
             return found.get(self.decimal, found["."])
@@ -230,3 +232,43 @@ def from_array(array: np.ndarray, source: str) -> Table:
 
 def is_frame(value: object) -> bool:
     return isinstance(value, pa.Table) or (hasattr(value, "iloc") and hasattr(value, "columns"))
+
+
+def as_column(values: Any) -> pa.Array:
+    """One Arrow array of a plain type, from an array, a Series or a list."""
+    if not isinstance(values, pa.Array | pa.ChunkedArray):
+        try:
+            values = pa.array(values, from_pandas=True)
+        except (pa.ArrowException, OverflowError, TypeError):
+            values = pa.array([None if cell is None else str(cell) for cell in values])
+    if isinstance(values, pa.ChunkedArray):
+        # Text first, as one plain string array holds at most 2 GB.
+        values = values.cast(pa.large_string()) if values.type == pa.string() else values
+        values = values.combine_chunks()
+    if pa.types.is_dictionary(values.type):
+        return as_column(values.dictionary).take(values.indices)
+    kind = values.type
+    if isinstance(kind, pa.BaseExtensionType):
+        if kind.extension_name not in ("pandas.interval", "arrow.uuid"):
+            return as_column(values.storage)
+        return as_column([None if cell is None else str(cell) for cell in values.to_pylist()])
+    if kind in (pa.string(), pa.string_view(), pa.null()):
+        return values.cast(pa.large_string())
+    if pa.types.is_decimal(kind) or pa.types.is_float16(kind):
+        return values.cast(pa.float64())
+    if pa.types.is_duration(kind):
+        return pc.divide(values.cast(pa.duration("us"), safe=False).cast(pa.int64()), 1e6)
+    if _is_bytes(kind):
+        with contextlib.suppress(pa.ArrowInvalid):  # HDF5 and older Parquet keep text as bytes.
+            return values.cast(pa.large_binary()).cast(pa.large_string())
+    return values
+
+
+def is_opaque(column: pa.Array) -> bool:
+    """Whether its cells are neither numbers nor text."""
+    return bool(pa.types.is_nested(column.type)) or _is_bytes(column.type)
+
+
+def _is_bytes(kind: pa.DataType) -> bool:
+    plain = kind in (pa.binary(), pa.large_binary(), pa.binary_view())
+    return plain or bool(pa.types.is_fixed_size_binary(kind))

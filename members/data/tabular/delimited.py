@@ -13,23 +13,23 @@ import pyarrow.compute as pc
 
 from analysis.io.errors import InputError
 from analysis.io.text import counted, quoted
-from members.data import layout
-from members.data.decoding import read_text
-from members.data.findings import Findings
+from members.data.diagnostics import Diagnostics
 from members.data.limits import require_columns
-from members.data.numbers import looks_numeric
 from members.data.settings import DataSettings
-from members.data.table import Table, column_names
+from members.data.tabular import layout
+from members.data.tabular.decoding import read_text
+from members.data.tabular.numbers import looks_numeric
+from members.data.tabular.table import Table, column_names
 
 _CELLS_PER_CHUNK = 500_000
 _TOTAL = re.compile(r"(grand )?totals?:?|sum(me)?:?", re.IGNORECASE)
 
 
 def read_delimited(
-    path: Path, settings: DataSettings, expected: Collection[str], findings: Findings
+    path: Path, settings: DataSettings, expected: Collection[str], diagnostics: Diagnostics
 ) -> Table:
     """Every cell as text. `expected` holds column names that help to find the header."""
-    text = read_text(path, settings.encoding, expected, findings)
+    text = read_text(path, settings.encoding, expected, diagnostics)
     skipped = settings.skip_lines or 0
     text = "".join(text.split("\n", skipped)[skipped:]) if skipped else text
     separator = settings.separator
@@ -43,13 +43,13 @@ def read_delimited(
     require_columns(max(len(cells) for _, cells in head), path.name)
     found = layout.find_layout(head, settings.header, expected, settings.skip_lines is None)
     if found.first_line > head[0][0]:
-        findings.note(
+        diagnostics.note(
             f"{path.name}: skipped the {counted(found.first_line - 1, 'line')} above the table, "
             f"from {quoted(' '.join(head[0][1]).strip())} on (data.skip_lines)."
         )
     start = found.first_line + (found.header is not None)
     if found.header is not None and (units := layout.find_units(head, start)):
-        findings.warn(
+        diagnostics.warn(
             f"{path.name}: skipped line {units[0]}, {quoted(separator.join(units[1]))}, which "
             "looks like units rather than data."
         )
@@ -57,7 +57,9 @@ def read_delimited(
     rows = (r for r in layout.records(io.StringIO(text), separator, skipped + 1) if r[0] >= start)
     header = _full_header(found, head, path.name)
     width = found.width if header is None else len(header)
-    lines, columns = _gather(_checked(rows, header, width, separator, path.name, findings), width)
+    lines, columns = _gather(
+        _checked(rows, header, width, separator, path.name, diagnostics), width
+    )
     if len(lines) == 0:
         raise InputError(f"{path.name} has a header and no rows.")
 
@@ -66,7 +68,7 @@ def read_delimited(
     if header is None and kept:
         kept = list(range(kept[-1] + 1))
     names = column_names([header[p] if header else p for p in kept], path.name)
-    findings.note(
+    diagnostics.note(
         f"{path.name}: {counted(len(lines), 'row')} of {counted(len(names), 'column')}, "
         f"separated by {separator!r}, {'with' if header else 'without'} a header."
     )
@@ -132,7 +134,7 @@ def _checked(
     width: int,
     separator: str,
     source: str,
-    findings: Findings,
+    diagnostics: Diagnostics,
 ) -> Iterator[layout.Record]:
     """The rows of data at their full width, without remarks, repeated headers and a footer."""
     needed = max(p for p, name in enumerate(header) if name) + 1 if header else width
@@ -140,7 +142,7 @@ def _checked(
     for line, cells in rows:
         first = cells[0].strip()
         if header and first.lstrip("\ufeff") == header[0] and _repeats(cells, header):
-            findings.note(f"{source}: skipped lines that repeat the header.")
+            diagnostics.note(f"{source}: skipped lines that repeat the header.")
             continue
         if "\n" in cells[-1] and cells[-1].count(separator) >= width - len(cells) > 0:
             raise InputError(f"{source}, line {line}: a quotation mark is never closed.")
@@ -148,7 +150,7 @@ def _checked(
             raise InputError(f"{source}, line {line}: a stray quotation mark joins several rows.")
         lone = width > 1 and not any(cells[1:]) and not looks_numeric(first)
         if lone and layout.is_remark(cells):
-            findings.note(f"{source}: skipped lines that start with #.")
+            diagnostics.note(f"{source}: skipped lines that start with #.")
         elif (lone and (len(cells) < needed or width > 2)) or _TOTAL.fullmatch(first):
             held.append((line, cells))
         else:
@@ -161,7 +163,7 @@ def _checked(
                 yield number, row if len(row) == width else (row + [""] * width)[:width]
             held.clear()
     if held:
-        findings.warn(
+        diagnostics.warn(
             f"{source}: skipped a footer, {quoted(held[0][1][0])}, from line {held[0][0]} on."
         )
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass
-class Findings:
+class Diagnostics:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 

@@ -7,19 +7,19 @@ import pyarrow as pa
 
 from analysis.io.errors import InputError
 from analysis.io.text import listed, quoted
-from members.data import dates
+from members.data.diagnostics import Diagnostics
 from members.data.encoder import Stored
-from members.data.findings import Findings
-from members.data.numbers import spelled
-from members.data.spelling import plain, respellings
-from members.data.table import Table
+from members.data.tabular import dates
+from members.data.tabular.numbers import spelled
+from members.data.tabular.spelling import plain, respellings
+from members.data.tabular.table import Table
 
 _LONG_TAIL = 2.0
 """The skewness from which a column is compressed."""
 
 
 class NumberColumn(Stored):
-    """One input, (asinh(x / knee) - mean) * gain, and a flag for blanks if train had any."""
+    """One input, (asinh(x / knee) - mean) * gain, and a flag if train had missing values."""
 
     kind: Literal["number", "date"] = "number"
     name: str
@@ -54,16 +54,16 @@ class NumberColumn(Stored):
         return self
 
     def write(
-        self, out: np.ndarray, table: Table, name: str, rows: np.ndarray, findings: Findings
+        self, out: np.ndarray, table: Table, name: str, rows: np.ndarray, diagnostics: Diagnostics
     ) -> None:
         values = self._values(table, name)[rows]
-        blank = np.isnan(values)
-        scaled = (self._compressed(np.where(blank, self.fill, values)) - self.mean) * self.gain
+        missing = np.isnan(values)
+        scaled = (self._compressed(np.where(missing, self.fill, values)) - self.mean) * self.gain
         if len(huge := np.flatnonzero(np.abs(scaled) > 1e30)):
             raise InputError(f"{table.cell(name, rows[huge[0]])}, which is too large to use.")
         out[:, 0] = scaled
         if self.flag_blanks:
-            out[:, 1] = blank
+            out[:, 1] = missing
 
     def _compressed(self, values: np.ndarray) -> np.ndarray:
         return values if self.knee is None else np.arcsinh(values / self.knee)
@@ -77,9 +77,11 @@ class NumberColumn(Stored):
         text = table.text(name)
         day_first = dates.day_comes_first(text)
         values = dates.days(text, self.day_first if day_first is None else day_first)
-        strays = np.flatnonzero(np.isnan(values) & text.is_valid().to_numpy(zero_copy_only=False))
-        if len(strays):
-            raise InputError(f"{table.cell(name, strays[0])}, which is no date like 2024-12-31.")
+        invalid = np.flatnonzero(np.isnan(values) & text.is_valid().to_numpy(zero_copy_only=False))
+        if len(invalid):
+            raise InputError(
+                f"{table.cell(name, invalid[0])}, which is not a date like 2024-12-31."
+            )
         return values
 
 
@@ -98,7 +100,7 @@ class CategoryColumn(Stored):
     kind: Literal["category"] = "category"
     name: str
     categories: list[str | None]
-    """None stands for a blank."""
+    """None stands for a missing value."""
     numbered: bool = False
     """The categories are numbers, and match in any spelling."""
 
@@ -107,7 +109,7 @@ class CategoryColumn(Stored):
         return len(self.categories)
 
     def write(
-        self, out: np.ndarray, table: Table, name: str, rows: np.ndarray, findings: Findings
+        self, out: np.ndarray, table: Table, name: str, rows: np.ndarray, diagnostics: Diagnostics
     ) -> None:
         words, codes = category_codes(table, name, rows, self.numbered)
         index = {category: place for place, category in enumerate(self.categories)}
@@ -117,7 +119,7 @@ class CategoryColumn(Stored):
         seen = np.flatnonzero(places >= 0)
         out[seen, places[seen]] = 1
         if unseen := [word for word in words if word is not None and word not in index]:
-            findings.warn(
+            diagnostics.warn(
                 f"Column {quoted(name)} holds categories that training did not see, which count "
                 f"as none of the known ones: {listed(unseen, 3)}."
             )

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from analysis.io.errors import InputError
-from members.data.findings import Findings
+from members.data.diagnostics import Diagnostics
 from members.data.limits import machine_memory, require_memory
 
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
@@ -32,7 +32,7 @@ _SAMPLE_BYTES = 2**18
 
 
 def read_text(
-    path: Path, encoding: str | None, expected: Collection[str], findings: Findings
+    path: Path, encoding: str | None, expected: Collection[str], diagnostics: Diagnostics
 ) -> str:
     """With \\n as its only line end. `expected` holds words that may give the encoding away."""
     raw = _read_bytes(path)
@@ -46,7 +46,7 @@ def read_text(
             raise InputError(
                 f"{path.name} is not {encoding} ({error}); set data.encoding."
             ) from None
-        text = _decode_legacy(raw, path.name, expected, findings)
+        text = _decode_legacy(raw, path.name, expected, diagnostics)
     text = text.lstrip("\ufeff").rstrip("\x1a\0")
     if "\r" in text:
         text = re.sub("\r+\n|\r", "\n", text)
@@ -88,10 +88,13 @@ def _evident_encoding(raw: bytes) -> str | None:
     return None
 
 
-def _decode_legacy(raw: bytes, source: str, expected: Collection[str], findings: Findings) -> str:
+def _decode_legacy(
+    raw: bytes, source: str, expected: Collection[str], diagnostics: Diagnostics
+) -> str:
     """Text that is not UTF-8. Bytes alone cannot prove a code page, so a guess is announced."""
     lenient = raw.decode("utf-8", errors="replace")
-    if (broken := lenient.count("\ufffd")) < (len(lenient) - _ascii_count(raw)) / 2:
+    plain = len(raw.translate(None, bytes(range(128, 256))))
+    if (broken := lenient.count("\ufffd")) < (len(lenient) - plain) / 2:
         line = lenient.count("\n", 0, lenient.index("\ufffd")) + 1
         raise InputError(
             f"{source} is UTF-8 but for {broken:,} of its bytes, the first in line {line}. "
@@ -100,7 +103,9 @@ def _decode_legacy(raw: bytes, source: str, expected: Collection[str], findings:
     for encoding in _pages_that_spell(raw[:_SAMPLE_BYTES], expected):
         with contextlib.suppress(UnicodeError):
             text = raw.decode(encoding)
-            findings.note(f"{source} is not UTF-8, so it was read as {encoding} (data.encoding).")
+            diagnostics.note(
+                f"{source} is not UTF-8, so it was read as {encoding} (data.encoding)."
+            )
             return text
     # Latin-1 has a character for the five bytes that cp1252 lacks, so no two words merge.
     table = "".join(bytes([n]).decode("cp1252", "ignore") or chr(n) for n in range(256))
@@ -111,17 +116,13 @@ def _decode_legacy(raw: bytes, source: str, expected: Collection[str], findings:
         text[:_SAMPLE_BYTES],
     )
     if odd:
-        findings.warn(
+        diagnostics.warn(
             f"{source} is not UTF-8, and as cp1252 it holds {odd[0][:30]!r}. If that is garbled, "
             "set data.encoding: cp1250 is Central European, cp1251 Cyrillic, cp932 Japanese."
         )
     else:
-        findings.note(f"{source} is not UTF-8, so it was read as cp1252 (data.encoding).")
+        diagnostics.note(f"{source} is not UTF-8, so it was read as cp1252 (data.encoding).")
     return text
-
-
-def _ascii_count(raw: bytes) -> int:
-    return len(raw.translate(None, bytes(range(128, 256))))
 
 
 def _pages_that_spell(sample: bytes, expected: Collection[str]) -> list[str]:

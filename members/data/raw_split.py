@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from members.data.table import Table
+from members.data.tabular.table import Table
 
 
 @dataclass
-class Part:
+class RawSplit:
     inputs: Any
     """A Table, an array, Images or a torch Dataset."""
     targets: Table

@@ -9,18 +9,16 @@ import pyarrow as pa
 
 from analysis.io.errors import InputError
 from analysis.io.text import counted, listed, quoted
-from members.data import dates
 from members.data.arrays import ArraySplit
-from members.data.cells import is_opaque
-from members.data.columns import CategoryColumn, NumberColumn, category_codes
+from members.data.diagnostics import Diagnostics
 from members.data.encoder import Encoder
-from members.data.findings import Findings
 from members.data.limits import MAX_CATEGORIES, require_memory
-from members.data.numbers import have_units, readings
-from members.data.part import Part
 from members.data.settings import DataSettings
-from members.data.spelling import lookalikes
-from members.data.table import Table
+from members.data.tabular import dates
+from members.data.tabular.columns import CategoryColumn, NumberColumn, category_codes
+from members.data.tabular.numbers import have_units, readings
+from members.data.tabular.spelling import lookalikes
+from members.data.tabular.table import Table, is_opaque
 
 Column = NumberColumn | CategoryColumn
 
@@ -35,16 +33,24 @@ class TableEncoder(Encoder):
     targets: list[str]
     named: bool
     reading: dict[str, Any]
-    """The training file's separator and decimal mark, and the declared encoding and blanks."""
+    """The training file's separator, decimal mark, declared encoding and missing values."""
 
     @classmethod
-    def fit(cls, part: Part, rows: np.ndarray, settings: DataSettings, findings: Findings) -> Self:
-        table: Table = part.inputs
-        declared = _declared_kinds(table, settings, part.reserved)
+    def fit(
+        cls,
+        table: Table,
+        rows: np.ndarray,
+        reserved: list[str],
+        targets: list[str],
+        settings: DataSettings,
+        diagnostics: Diagnostics,
+    ) -> Self:
+        """Fits an encoding for each column but the `reserved`, which include the `targets`."""
+        declared = _declared_kinds(table, settings, reserved)
         columns: list[Column] = []
         dropped: dict[str, list[str]] = defaultdict(list)
         for name in table.columns:
-            if name in part.reserved:
+            if name in reserved:
                 continue
             found = _column(table, name, rows, declared.get(name))
             if isinstance(found, str):
@@ -63,15 +69,17 @@ class TableEncoder(Encoder):
                 )
                 + (" beside the target. Check data.separator." * (not reasons))
             )
-        _describe(columns, findings)
+        _describe(columns, diagnostics)
         if reasons:
-            findings.note(f"Dropped: {reasons}. data.numeric and data.categorical keep a column.")
+            diagnostics.note(
+                f"Dropped: {reasons}. data.numeric and data.categorical keep a column."
+            )
         if table.decimal_mark() == ",":
-            findings.note(f"{table.source} has decimal commas (data.decimal).")
+            diagnostics.note(f"{table.source} has decimal commas (data.decimal).")
         return cls(
             columns=columns,
             layout=list(table.columns),
-            targets=[name for name in part.reserved if name in part.targets.columns],
+            targets=[name for name in reserved if name in targets],
             named=table.named,
             reading={
                 "separator": table.separator,
@@ -85,7 +93,7 @@ class TableEncoder(Encoder):
         return [sum(column.width for column in self.columns)]
 
     def encode(
-        self, inputs: Table, rows: np.ndarray, settings: DataSettings, findings: Findings
+        self, inputs: Table, rows: np.ndarray, settings: DataSettings, diagnostics: Diagnostics
     ) -> ArraySplit:
         if not isinstance(inputs, Table):
             raise InputError("The model was trained on a table, and this is none.")
@@ -97,7 +105,7 @@ class TableEncoder(Encoder):
         features = np.zeros((len(rows), width), dtype=np.float32)
         start = 0
         for column, name in zip(self.columns, names, strict=True):
-            column.write(features[:, start : start + column.width], inputs, name, rows, findings)
+            column.write(features[:, start : start + column.width], inputs, name, rows, diagnostics)
             start += column.width
         return ArraySplit(features)
 
@@ -148,9 +156,9 @@ def _column(table: Table, name: str, rows: np.ndarray, declared: str | None) -> 
         return NumberColumn(name=name, kind="date" if table.is_date(name) else "number")
     if declared is None and is_opaque(table.columns[name]):
         return "neither numbers nor text"
-    values, strays = table.numbers(name), table.strays(name)
+    values, invalid = table.numbers(name), table.invalid_rows(name)
     if declared is None:
-        if np.isnan(values[rows]).all() and not np.isin(rows, strays).any():
+        if np.isnan(values[rows]).all() and not np.isin(rows, invalid).any():
             return "empty"
         if _is_numeric(table, name) and not (_ID_NAME.search(name) and _is_whole(values[rows])):
             return "row numbers" if _counts_rows(table, values) else NumberColumn(name=name)
@@ -159,12 +167,12 @@ def _column(table: Table, name: str, rows: np.ndarray, declared: str | None) -> 
         if dates.mostly_dates(text := table.text(name)):
             if (day_first := dates.day_comes_first(text)) is None:
                 raise InputError(
-                    f"{table.cell(name, strays[0])}, and no date tells day from month. Write "
+                    f"{table.cell(name, invalid[0])}, and no date tells day from month. Write "
                     "dates like 2024-12-31, or name the column in data.drop."
                 )
             return NumberColumn(name=name, kind="date", day_first=day_first)
 
-    numbered = len(strays) == 0 and not np.any(np.abs(values) >= 2**53)
+    numbered = len(invalid) == 0 and not np.any(np.abs(values) >= 2**53)
     words, codes = category_codes(table, name, rows, numbered)
     known = sorted(word for word in words if word is not None)
     filled = sum(count for word, count in zip(words, np.bincount(codes), strict=True) if word)
@@ -177,20 +185,20 @@ def _column(table: Table, name: str, rows: np.ndarray, declared: str | None) -> 
             f"data.categorical: {quoted(name)} has {len(known):,} categories; the limit is "
             f"{MAX_CATEGORIES:,}. Merge the rare ones, or drop the column."
         )
-    blank = [None] * (None in words)
-    return CategoryColumn(name=name, categories=[*known, *blank], numbered=numbered)
+    missing = [None] * (None in words)
+    return CategoryColumn(name=name, categories=[*known, *missing], numbered=numbered)
 
 
 def _is_numeric(table: Table, name: str) -> bool:
     """True also where a few cells are slips, so that they are named rather than swallowed."""
-    values, strays = table.numbers(name), table.strays(name)
+    values, invalid = table.numbers(name), table.invalid_rows(name)
     numbers = values[~np.isnan(values)]
-    if np.all(np.isinf(values[strays])):
+    if np.all(np.isinf(values[invalid])):
         return True
     if len(np.unique(numbers)) <= 10 and _is_whole(numbers):
         return False  # Categories such as 1, 2, 3+.
-    words = table.text(name).take(pa.array(strays)).unique()
-    if len(strays) <= len(numbers) / 10 or (len(words) <= 2 and len(np.unique(numbers)) > 10):
+    words = table.text(name).take(pa.array(invalid)).unique()
+    if len(invalid) <= len(numbers) / 10 or (len(words) <= 2 and len(np.unique(numbers)) > 10):
         return True
     # Some cells have a decimal point and the others a decimal comma.
     return any(np.isfinite(reading).all() for reading in readings(words).values())
@@ -207,23 +215,23 @@ def _counts_rows(table: Table, values: np.ndarray) -> bool:
     return bool(np.all(np.diff(values) == 1))
 
 
-def _describe(columns: list[Column], findings: Findings) -> None:
+def _describe(columns: list[Column], diagnostics: Diagnostics) -> None:
     numbers = [column for column in columns if isinstance(column, NumberColumn)]
     groups = {
         "Numbers": [c.name for c in numbers if c.kind == "number"],
         "Dates": [c.name for c in numbers if c.kind == "date"],
         "Categories": [c.name for c in columns if c.kind == "category"],
         "Long tails compressed (data.scaling)": [c.name for c in numbers if c.knee is not None],
-        "Blanks flagged and filled with the median": [c.name for c in numbers if c.flag_blanks],
+        "Missing values get a flag and the median": [c.name for c in numbers if c.flag_blanks],
     }
     for title, names in groups.items():
         if names:
-            findings.note(f"{title}: {listed(names, 12)}.")
+            diagnostics.note(f"{title}: {listed(names, 12)}.")
     for column in columns:
         if isinstance(column, CategoryColumn) and (
             pair := lookalikes(filter(None, column.categories))
         ):
-            findings.warn(
+            diagnostics.warn(
                 f"In column {quoted(column.name)}, {quoted(pair[0])} and {quoted(pair[1])} "
                 "count as two categories."
             )

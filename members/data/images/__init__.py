@@ -1,0 +1,1 @@
+"""Images: their sources, pixels, augmentation and encoder."""

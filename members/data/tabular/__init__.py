@@ -1,0 +1,1 @@
+"""Tables: how their columns become model inputs."""
