@@ -9,11 +9,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from analysis.io.atomic import atomic_write
+from analysis.io.run_folder import MANIFEST_FILE
 from orchestrator.errors import ConfigError
 from orchestrator.training.state import TrainState
 
 FORMAT = 1
-MANIFEST = "manifest.json"
 
 
 class _ChangedError(ValueError):
@@ -30,7 +30,7 @@ def save_checkpoint(root: Path, state: TrainState, members: Iterable[bytes], kee
             hashes.append(hashlib.sha256(packed).hexdigest())
         content = {"members": hashes, "standing": state.to_json()}
         manifest = {"format": FORMAT, "sha256": _digest(content), **content}
-        atomic_write(partial / MANIFEST, json.dumps(manifest).encode())
+        atomic_write(partial / MANIFEST_FILE, json.dumps(manifest).encode())
         final = root / f"step-{state.step:09d}"
         shutil.rmtree(final, ignore_errors=True)
         _sync(partial)
@@ -39,10 +39,10 @@ def save_checkpoint(root: Path, state: TrainState, members: Iterable[bytes], kee
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     # Any checkpoint later than this one was passed over as damaged.
-    whole = [folder for folder in _newest_first(root) if (folder / MANIFEST).exists()]
+    whole = [folder for folder in _newest_first(root) if (folder / MANIFEST_FILE).exists()]
     kept = [folder for folder in whole if folder.name <= final.name][:keep]
     for folder in set(_newest_first(root)) - set(kept):
-        (folder / MANIFEST).unlink(missing_ok=True)
+        (folder / MANIFEST_FILE).unlink(missing_ok=True)
         shutil.rmtree(folder)
 
 
@@ -64,18 +64,18 @@ def load_checkpoint(
             warn(f"Checkpoint {folder.name} is damaged: {cause}. Going back to {instead}.")
             # Set aside, so that it does not take a whole one's place among those kept.
             with suppress(OSError):
-                (folder / MANIFEST).rename(folder / f"{MANIFEST}.damaged")
+                (folder / MANIFEST_FILE).rename(folder / f"{MANIFEST_FILE}.damaged")
         else:
             return state, map(Path.read_bytes, files)
     return None
 
 
 def _verify(folder: Path) -> tuple[TrainState, list[Path]]:
-    manifest = json.loads((folder / MANIFEST).read_bytes())
+    manifest = json.loads((folder / MANIFEST_FILE).read_bytes())
     if manifest["format"] > FORMAT:
         raise ConfigError(f"{folder} was written by a newer Ensemblage. Upgrade to resume it.")
     if _digest({key: manifest[key] for key in ("members", "standing")}) != manifest["sha256"]:
-        raise _ChangedError(MANIFEST)
+        raise _ChangedError(MANIFEST_FILE)
     files = [_member_file(folder, index) for index in range(len(manifest["members"]))]
     for file, expected in zip(files, manifest["members"], strict=True):
         with file.open("rb") as stream:
@@ -87,7 +87,7 @@ def _verify(folder: Path) -> tuple[TrainState, list[Path]]:
 def _describe(error: Exception) -> str:
     if isinstance(error, OSError):
         return f"{Path(error.filename or 'a file').name} cannot be read ({error.strerror})"
-    return f"{error if isinstance(error, _ChangedError) else MANIFEST} has changed"
+    return f"{error if isinstance(error, _ChangedError) else MANIFEST_FILE} has changed"
 
 
 def _sync(folder: Path) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from analysis.io.atomic import atomic_write
+from analysis.io.run_folder import MODEL_DIR, predictions_file
 from analysis.storage import PredictionWriter, read_predictions
 from members.data.base import SPLITS
 from members.data.loading import Data
@@ -32,14 +33,14 @@ def export(spec: TrainingSpec, config: Config, data: Data, trainer: Trainer, fol
     """Writes the model, and its predictions on every split."""
     norms = []
     for index, (packed, norm) in enumerate(trainer.final_weights()):
-        atomic_write(weights_file(folder / "model", index), packed)
+        atomic_write(weights_file(folder / MODEL_DIR, index), packed)
         norms.append(norm)
-    describe_model(folder / "model", spec.members, data.info, data.preprocessor)
+    describe_model(folder / MODEL_DIR, spec.members, data.info, data.preprocessor)
     for name in SPLITS:
         if not len(split := spec.splits[name]):
             continue
         with PredictionWriter(
-            folder / "predictions" / f"{name}.parquet",
+            predictions_file(folder, name),
             kind=spec.task.kind,
             members=[member.name for member in spec.members],
             names=data.info.names,
@@ -57,9 +58,9 @@ def export(spec: TrainingSpec, config: Config, data: Data, trainer: Trainer, fol
 def check_saved_model(folder: Path, spec: TrainingSpec, reporter: Reporter) -> None:
     """Loads each member as `predict` does, and compares it with some stored predictions."""
     task, name = spec.task, [name for name in SPLITS if len(spec.splits[name])][-1]
-    _, stored = next(iter(read_predictions(folder / "predictions" / f"{name}.parquet").chunks()))
+    _, stored = next(iter(read_predictions(predictions_file(folder, name)).chunks()))
     split, rows = spec.splits[name], np.arange(min(_CHECKED_EXAMPLES, stored.shape[1]))
-    inputs, entries = split.inputs(rows), read_description(folder / "model")["members"]
+    inputs, entries = split.inputs(rows), read_description(folder / MODEL_DIR)["members"]
     pairs = zip(entries, spec.members, strict=True)
     builder = ModelBuilder(
         task, {e["model"]: spec.builder.factories[m.config.model] for e, m in pairs}
@@ -70,7 +71,7 @@ def check_saved_model(folder: Path, spec: TrainingSpec, reporter: Reporter) -> N
 
     unsteady = []
     for index, entry in enumerate(entries):
-        module = load_member(folder / "model", index, entry, builder)
+        module = load_member(folder / MODEL_DIR, index, entry, builder)
         found = member_outputs([module], inputs, task)[0]
         if agree(found, stored[index, rows], _TOLERANCE):
             continue

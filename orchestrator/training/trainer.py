@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from analysis.io.run_folder import CHECKPOINTS_DIR
 from orchestrator.config.schema import CheckpointSettings
 from orchestrator.errors import DivergedError, RunError
 from orchestrator.interrupts import Interrupts
@@ -38,7 +39,7 @@ class Trainer:
     ) -> None:
         self._spec, self._checkpointing, self._workers = spec, checkpointing, workers
         self._folder, self._reporter = folder, reporter
-        self._checkpoints = folder.path / "checkpoints"
+        self._checkpoints = folder.path / CHECKPOINTS_DIR
         self.state = TrainState()
         if found := load_checkpoint(self._checkpoints, reporter.warn):
             self.state, members = found
