@@ -2,9 +2,6 @@
 
 import dataclasses
 import json
-import logging
-import shutil
-import sys
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -20,10 +17,11 @@ from analysis.io.errors import InputError
 from members import references
 from members.data.base import DataInfo, Inputs
 from members.data.preprocessing import Preprocessor
-from members.models.building import ModelBuilder, find_factory, torchvision_names, unsaved_tensors
+from members.models.building import ModelBuilder, find_factory, unsaved_tensors
 from members.models.calling import run_module
 from members.models.weights import unpack
 from members.specs import MemberConfig, MemberSpec
+from members.stored_code import allow_code, is_trusted, store_code, warn_of_other_code
 from members.task import Task, make_task
 
 FORMAT = 1
@@ -37,7 +35,7 @@ def describe_model(
     folder: Path, specs: Sequence[MemberSpec], info: DataInfo, preprocessor: Preprocessor
 ) -> None:
     """Writes model.json beside the weights, with a copy of the user's model code."""
-    stored = {model: _keep_code(folder, model) for model in {s.config.model for s in specs}}
+    stored = {model: store_code(folder, model) for model in {s.config.model for s in specs}}
     description = {
         "format": FORMAT,
         "data": dataclasses.asdict(info),
@@ -56,23 +54,6 @@ def describe_model(
     atomic_write(folder / "model.json", json.dumps(description, indent=1).encode())
 
 
-def _keep_code(folder: Path, model: str) -> str:
-    """Copies the user's modules to code/, and returns the reference that finds them there."""
-    place, _, name = model.rpartition(":")
-    if not references.is_reference(model) or place == references.LOCAL:
-        return model
-    root = Path(place).resolve().parent if place.endswith(".py") else Path.cwd()
-    files = [Path(str(module.__file__)) for module in references.user_modules()]
-    # A folder of its own, since two models may come from files of the same name.
-    kept = Path("code", references.folder_name(root))
-    for file in files:
-        if file.suffix == ".py" and file.is_relative_to(root):
-            copy = folder / kept / file.relative_to(root)
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, copy)
-    return f"{(kept / Path(place).name).as_posix()}:{name}" if place.endswith(".py") else model
-
-
 @dataclasses.dataclass
 class TrainedEnsemble:
     task: Task
@@ -89,16 +70,16 @@ class TrainedEnsemble:
         for factory in models:
             references.register(factory)
         stored = dict.fromkeys(member["model"] for member in description["members"])
-        if foreign := [model for model in stored if not _is_ours(model)]:
-            _allow_code(folder, foreign, trust_code)
+        if foreign := [model for model in stored if not is_trusted(model)]:
+            allow_code(folder, foreign, trust_code)
         builder = ModelBuilder(
             make_task(DataInfo(**description["data"])),
-            {model: find_factory(_located(folder, model)) for model in stored},
+            {model: find_factory(references.relocated(model, folder.joinpath)) for model in stored},
         )
         members = description["members"]
         modules = [load_member(folder, index, each, builder) for index, each in enumerate(members)]
         if foreign:
-            _warn_of_other_code(folder)
+            warn_of_other_code(folder)
         preprocessor = Preprocessor.from_json(description["preprocessor"])
         return cls(builder.task, preprocessor, [member["name"] for member in members], modules)
 
@@ -135,43 +116,6 @@ def load_member(
         cause = " ".join(str(error).split())[:200]
         raise InputError(f"{file} does not load into {member['name']}: {cause}") from None
     return module.eval()
-
-
-def _is_ours(model: str) -> bool:
-    """Whether it is a built-in model or one of torchvision's."""
-    place, _, name = model.rpartition(":")
-    return name in torchvision_names() if place == "torchvision.models" else not place
-
-
-def _allow_code(folder: Path, models: list[str], trust_code: bool) -> None:
-    named = ", ".join(repr(model) for model in models)
-    if not trust_code:
-        raise InputError(
-            f"Loading this run would run {named}, which is neither Ensemblage's nor torchvision's "
-            "code. If you trust it, leave out --no-trust-code (trust_code=False)."
-        )
-    logging.getLogger("ensemblage").warning("Running code that this run names: %s.", named)
-    for code in sorted(folder.resolve().glob("code/*")):
-        references.search_stored_code(code)
-
-
-def _located(folder: Path, model: str) -> str:
-    return str(folder / model) if model.rpartition(":")[0].endswith(".py") else model
-
-
-def _warn_of_other_code(folder: Path) -> None:
-    """Python imports a module once, so one of the same name wins over the stored copy."""
-    for stored in folder.glob("code/*/**/*.py"):
-        parts = stored.relative_to(folder).with_suffix("").parts[2:]
-        module = sys.modules.get(".".join(parts).removesuffix(".__init__"))
-        used = Path(getattr(module, "__file__", None) or stored)
-        is_users = module in references.user_modules() and used.is_file()
-        if is_users and used.read_bytes() != stored.read_bytes():
-            warnings.warn(
-                f"{used} is in use, and differs from the copy that the run was trained with, "
-                f"{stored}. Predictions may differ too.",
-                stacklevel=2,
-            )
 
 
 def read_description(folder: Path) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from analysis.io.errors import InputError
 
@@ -22,18 +22,36 @@ _folders: list[str] = []
 _stored_folders: set[str] = set()
 
 
-def is_reference(text: str) -> bool:
+class Reference(NamedTuple):
+    """`place:name`, where the place is a module, a Python file or LOCAL."""
+
+    place: str
+    name: str
+
+    @property
+    def file(self) -> Path | None:
+        return Path(self.place).expanduser() if self.place.endswith(".py") else None
+
+
+def parse(text: str) -> Reference | None:
+    """None if the text is something else, such as a path or a built-in name."""
     place, _, name = text.rpartition(":")
-    if not all(part.isidentifier() for part in name.split(".")):
-        return False
-    dotted = all(part.isidentifier() for part in place.split("."))
-    return place == LOCAL or place.endswith(".py") or dotted
+    is_place = place == LOCAL or place.endswith(".py") or _is_dotted(place)
+    return Reference(place, name) if is_place and _is_dotted(name) else None
 
 
-def absolute(reference: str) -> str:
-    """The same reference, with a file's path made independent of the working folder."""
-    place, _, name = reference.rpartition(":")
-    return f"{Path(place).expanduser().resolve()}:{name}" if place.endswith(".py") else reference
+def is_reference(text: str) -> bool:
+    return parse(text) is not None
+
+
+def relocated(text: str, move: Callable[[Path], Path | str]) -> str:
+    """`file.py:name` with `move` applied to its file. Any other text stays as it is."""
+    reference = parse(text)
+    return f"{move(reference.file)}:{reference.name}" if reference and reference.file else text
+
+
+def absolute(text: str) -> str:
+    return relocated(text, Path.resolve)
 
 
 def register(function: Callable[..., Any], name: str | None = None) -> str:
@@ -53,15 +71,17 @@ def reference_to(function: Callable[..., Any]) -> str:
     module = sys.modules.get(getattr(function, "__module__", None) or "")
     name, file = getattr(function, "__name__", ""), getattr(module, "__file__", None)
     if module and file and module.__name__ != "__main__" and vars(module).get(name) is function:
-        if _is_installed(Path(file)) or _imported_from(Path.cwd(), module.__name__, Path(file)):
+        if is_installed(Path(file)) or _imported_from(Path.cwd(), module.__name__, Path(file)):
             return f"{module.__name__}:{name}"
         if not module.__package__ and file.endswith(".py"):
             return f"{file}:{name}"
     return register(function)
 
 
-def resolve(reference: str) -> Callable[..., Any]:
-    place, _, name = reference.rpartition(":")
+def resolve(text: str) -> Callable[..., Any]:
+    if (reference := parse(text)) is None:
+        raise InputError(f"'{text}' is neither package.module:name nor file.py:name.")
+    place, name = reference
     if place == LOCAL:
         if name not in _local_objects:
             raise InputError(
@@ -69,24 +89,23 @@ def resolve(reference: str) -> Callable[..., Any]:
                 f"Pass it again, as in ensemblage.load(run, models=[{name}])."
             )
         return _local_objects[name]
-    if place.endswith(".py"):
-        is_standard = Path(place).resolve().is_relative_to(_STANDARD_LIBRARY)
-        is_standard = is_standard and not _is_installed(Path(place).resolve())
+    if file := reference.file and reference.file.resolve():
+        is_standard = file.is_relative_to(_STANDARD_LIBRARY) and not is_installed(file)
     else:
         is_standard = _in_standard_library(place)
     if is_standard:  # Importing some of its modules already has effects.
-        raise _standard_library_error(reference)
-    found: Any = _import_file(Path(place)) if place.endswith(".py") else _import_module(place)
+        raise _standard_library_error(text)
+    found: Any = _import_file(file) if file else _import_module(place)
     for part in name.split("."):
         if not hasattr(found, part):
             raise InputError(f"{place} defines no '{name}'.")
         found = getattr(found, part)
     if not callable(found):
-        raise InputError(f"{reference} is a {type(found).__name__}, not a function or class.")
+        raise InputError(f"{text} is a {type(found).__name__}, not a function or class.")
     inner = getattr(found, "func", found)  # Of a functools.partial.
     owner = getattr(inner, "__self__", None)
     if _in_standard_library(getattr(inner, "__module__", None) or type(owner).__module__):
-        raise _standard_library_error(reference)
+        raise _standard_library_error(text)
     return found
 
 
@@ -133,10 +152,16 @@ def user_modules() -> list[ModuleType]:
         if name.partition(".")[0] not in OUR_PACKAGES | {"__main__"}
         and isinstance(file := getattr(module, "__dict__", {}).get("__file__"), str)
         and Path(file).is_absolute()
-        and not _is_installed(Path(file))
+        and not is_installed(Path(file))
         and any(_imported_from(root, name, Path(file)) for root in roots)
         and Path(file).exists()
     ]
+
+
+def user_files() -> dict[Path, bytes]:
+    """The content of those modules' files."""
+    files = [Path(str(module.__file__)) for module in user_modules()]
+    return {file: file.read_bytes() for file in files}
 
 
 def imports_of(file: Path) -> Iterator[str]:
@@ -150,11 +175,6 @@ def imports_of(file: Path) -> Iterator[str]:
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
             yield node.module
-
-
-def folder_name(folder: Path) -> str:
-    """A short name that tells folders apart without giving their path away."""
-    return hashlib.sha256(bytes(folder)).hexdigest()[:8]
 
 
 def search_in(folder: Path | str) -> None:
@@ -174,6 +194,10 @@ def _location(module: ModuleType) -> str:
     return str(own.get("__file__"))
 
 
+def _is_dotted(text: str) -> bool:
+    return all(part.isidentifier() for part in text.split("."))
+
+
 def _in_standard_library(module: str) -> bool:
     return module.partition(".")[0] in sys.stdlib_module_names
 
@@ -182,7 +206,7 @@ def _standard_library_error(reference: str) -> InputError:
     return InputError(f"{reference} is part of Python's standard library, and is never called.")
 
 
-def _is_installed(file: Path) -> bool:
+def is_installed(file: Path) -> bool:
     return bool({"site-packages", "dist-packages"} & set(file.parts))
 
 
@@ -206,7 +230,6 @@ def _import_module(name: str) -> ModuleType:
 
 
 def _import_file(path: Path) -> ModuleType:
-    path = path.expanduser().resolve()
     if not path.is_file():
         raise InputError(f"{path} does not exist.")
     # Named by content too: two files called model.py, or an edited one, must not mix.

@@ -218,9 +218,8 @@ def local_path(place: str) -> Path | None:
     """The file or folder behind a source; None for a built-in name, an object or a module."""
     if place == MEMORY or place in BUILT_IN:
         return None
-    if references.is_reference(place):
-        file = place.rpartition(":")[0]
-        return Path(file).expanduser() if file.endswith(".py") else None
+    if reference := references.parse(place):
+        return reference.file
     return Path(place).expanduser()
 
 

@@ -13,7 +13,7 @@ from ray import cloudpickle
 
 from analysis.io.errors import InputError
 from orchestrator.cluster.connections import Address, Link
-from orchestrator.cluster.shipping import SharedRef
+from orchestrator.cluster.shipping import CodeSnapshot, SharedRef
 from orchestrator.config.schema import ClusterSettings
 from orchestrator.machine import keep_freed_memory
 
@@ -23,6 +23,7 @@ _HEARTBEAT_SECONDS = 0.5
 @dataclass(frozen=True)
 class Assignment:
     job: SharedRef
+    code: CodeSnapshot
     cluster: ClusterSettings
     threads: int
     driver: Address
@@ -77,7 +78,8 @@ def _build(assignment: Assignment, rank: int, link: Link) -> tuple[Any, str]:
     from orchestrator.training import exchange as exchanges
     from orchestrator.training.worker import Worker
 
-    job, cluster = assignment.job.open(), assignment.cluster
+    assignment.code.activate()
+    job, cluster = assignment.job.get(), assignment.cluster
     workers = ray.train.get_context().get_world_size()
     device = torch.device("cpu")
     if ray.get_gpu_ids() and torch.cuda.is_available():

@@ -63,7 +63,7 @@ def started_here() -> bool:
     return REAL_HOME in os.environ
 
 
-def return_home() -> None:
+def restore_home() -> None:
     """Gives a process of the embedded Ray the user's home folder back, with its caches."""
     if started_here():
         os.environ["HOME"] = os.environ[REAL_HOME]

@@ -1,42 +1,42 @@
-"""Sends objects that hold the user's own code to machines that lack its files."""
+"""Sends the user's code, and objects that hold it, to processes on nodes that lack its files."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, Generic, TypeVar
 
 import ray
 from ray import cloudpickle
 
+from analysis.io.atomic import atomic_write
 from members import references
-from orchestrator.cluster.session import return_home
+from orchestrator.cluster.session import restore_home
+from orchestrator.config.schema import Config
 from orchestrator.errors import ConfigError
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class SharedRef:
-    """An object in Ray's store, whose arrays all processes of a node share."""
+class SharedRef(Generic[T]):
+    """An object in Ray's store. Unlike a bare ObjectRef, Ray does not fetch it when passed."""
 
     reference: Any
-    folders: list[str]
-    working_folder: str = "."
 
-    def open(self) -> Any:
-        return_home()
-        # Where the user's code may open files by relative paths, if this node has it.
-        with suppress(OSError):
-            os.chdir(self.working_folder)
-        for folder in self.folders:
-            references.search_in(folder)
+    def get(self) -> T:
+        restore_home()
         return ray.get(self.reference)
 
 
-def ship(content: object) -> SharedRef:
+def ship(content: T) -> SharedRef[T]:
+    """Puts the object in Ray's store, with the user's classes and functions pickled by value."""
     modules = references.user_modules()
     for module in modules:
         cloudpickle.register_pickle_by_value(module)
     try:
-        return SharedRef(ray.put(content), references.user_folders(), os.getcwd())
+        return SharedRef(ray.put(content))
     except TypeError as error:
         cause = str(error.__cause__ or error).partition("\n")[0]
         raise ConfigError(
@@ -46,3 +46,62 @@ def ship(content: object) -> SharedRef:
     finally:
         for module in modules:
             cloudpickle.unregister_pickle_by_value(module)
+
+
+class CodeSnapshot:
+    """Where this process finds the user's code, and the files of the configs that were added."""
+
+    def __init__(self) -> None:
+        self._working_folder, self._folders = os.getcwd(), references.user_folders()
+        self._files: dict[Path, bytes] = {}
+        self._factories: dict[str, Callable[..., Any]] = {}
+        self._added: set[tuple[str, str | None]] = set()
+
+    def add(self, config: Config) -> bool:
+        """Adds the models and weights of a resolved config, and tells whether any is new."""
+        new = {(kind.model, kind.weights) for kind in config.ensemble.kinds()} - self._added
+        for model, weights in new:
+            if reference := references.parse(model):
+                factory = references.resolve(model)
+                if reference.place == references.LOCAL:
+                    self._factories[reference.name] = factory
+            if weights and Path(weights) not in self._files:
+                self._files[Path(weights)] = Path(weights).read_bytes()
+            self._files = references.user_files() | self._files
+        self._added |= new
+        self._folders = references.user_folders()
+        return bool(new)
+
+    def activate(self, root: str = "") -> None:
+        """Lets this process import, and open relative paths, as the one that took the snapshot."""
+        with suppress(OSError):  # This node may lack the folder.
+            os.chdir(root + self._working_folder)
+        for folder in self._folders:
+            references.search_in(root + folder)
+        for name, factory in self._factories.items():
+            references.register(factory, name)
+
+    def restore(self, config: Config, scratch: Path) -> Config:
+        """Activates the snapshot, and returns the config with the paths that hold its files here.
+
+        If this node lacks a file, or it has changed, all are written under `scratch`.
+        """
+        if all(_holds(file, content) for file, content in self._files.items()):
+            self.activate()
+            return config
+        for file, content in self._files.items():
+            atomic_write(Path(f"{scratch}{file}"), content)
+        os.makedirs(f"{scratch}{self._working_folder}", exist_ok=True)
+        self.activate(str(scratch))
+        config = config.model_copy(deep=True)
+        for kind in config.model_sections():
+            kind.model = references.relocated(kind.model, lambda file: f"{scratch}{file}")
+            kind.weights = kind.weights and f"{scratch}{kind.weights}"
+        return config
+
+
+def _holds(file: Path, content: bytes) -> bool:
+    try:
+        return file.read_bytes() == content
+    except OSError:
+        return False

@@ -29,7 +29,7 @@ from orchestrator.cluster.resources import (
     worker_needs,
 )
 from orchestrator.cluster.session import started_here
-from orchestrator.cluster.shipping import SharedRef, ship
+from orchestrator.cluster.shipping import CodeSnapshot, SharedRef, ship
 from orchestrator.config.schema import ClusterSettings
 from orchestrator.errors import RunError, WorkerLostError
 from orchestrator.progress import Reporter
@@ -181,7 +181,9 @@ def _crew(
             server, pid = stack.enter_context(_parameter_server(job, count, host))
             crew.server = {"node": host, "pid": pid}
         stack.callback(crew.shutdown)
-        assignment = Assignment(parcel, cluster, int(needs["CPU"]), listener.address, server)
+        assignment = Assignment(
+            parcel, CodeSnapshot(), cluster, int(needs["CPU"]), listener.address, server
+        )
         trainer = _trainer(assignment, count, needs, storage, exchanging and server is None)
         threading.Thread(target=_fit, args=(trainer, fitting), daemon=True).start()
         crew.gather(count, listener, fitting)

@@ -244,6 +244,6 @@ def _look_beside(tree: dict[str, Any], folder: Path) -> None:
     """A file that is not in the working folder may lie beside the config that names it."""
     for key, value in flatten(tree).items():
         if _NAMES_A_FILE.fullmatch(key) and isinstance(value, str):
-            file = value.rpartition(":")[0] if references.is_reference(value) else value
+            file = reference.place if (reference := references.parse(value)) else value
             if file and not os.path.exists(file) and os.path.exists(folder / file):
                 _assign(tree, key, str(folder / value))

@@ -4,6 +4,7 @@ import gc
 import queue
 import shutil
 import signal
+import tempfile
 import threading
 import traceback
 from contextlib import suppress
@@ -13,7 +14,6 @@ from typing import Any
 
 from ray import tune
 
-from orchestrator.cluster.code_snapshot import CodeCache
 from orchestrator.cluster.driver_sync import trial_folder
 from orchestrator.cluster.shipping import SharedRef
 from orchestrator.config.schema import Config
@@ -59,7 +59,7 @@ class TrialActor(tune.Trainable):
 
     def setup(self, config: dict[str, Any]) -> None:
         keep_freed_memory()
-        self._locker = CodeCache()
+        self._scratch = tempfile.TemporaryDirectory(prefix="ensemblage-")
         self._thread: threading.Thread | None = None
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
@@ -94,7 +94,7 @@ class TrialActor(tune.Trainable):
 
     def cleanup(self) -> None:
         self._halt()
-        self._locker.close()
+        self._scratch.cleanup()
 
     def _halt(self) -> None:
         """A trial that still trains writes a checkpoint first."""
@@ -109,7 +109,7 @@ class TrialActor(tune.Trainable):
         try:
             timeout = order.config.cluster.timeout
             with trial_folder(order.folder, order.driver_node, max(timeout, 180)) as folder:
-                config = self._locker.unpack(order.luggage.open(), order.config)
+                config = order.luggage.get().restore(order.config, Path(self._scratch.name))
                 self._train_or_record(replace(order, config=config), folder)
         except (DivergedError, Interrupted):
             self._events.put("done")
@@ -137,7 +137,7 @@ class TrialActor(tune.Trainable):
             figures = flat_figures(measure_run(path))
             folder.update(results={f"final/{name}": value for name, value in figures.items()})
 
-        run = Run(order.config, order.data.open(), folder, self._progress, order.verbose, conclude)
+        run = Run(order.config, order.data.get(), folder, self._progress, order.verbose, conclude)
         for losses in run.epochs(self._interrupts):
             if losses["epoch"] in order.rungs and self._interrupts.received is None:
                 self._events.put("rung")

@@ -15,10 +15,9 @@ from ray import tune
 from ray.tune.search import Searcher
 
 from analysis.io.errors import InputError
-from orchestrator.cluster.code_snapshot import CodeSnapshot
 from orchestrator.cluster.resources import live_nodes
 from orchestrator.cluster.session import environment
-from orchestrator.cluster.shipping import SharedRef, ship
+from orchestrator.cluster.shipping import CodeSnapshot, SharedRef, ship
 from orchestrator.errors import RunError
 from orchestrator.interrupts import Interrupts
 from orchestrator.sweep.datasets import DatasetCache
@@ -180,16 +179,15 @@ class Dispatcher(tune.Callback):
         try:
             data = self._supplies.data(config)
             config = resolve(config, data)
-            # Shipped without the user's folders, which are searched only once it is unpacked.
-            if self._luggage.pack(config):
-                self._parcels["luggage"] = SharedRef(ship(self._luggage).reference, [])
+            if self._luggage.add(config):
+                self._parcels["luggage"] = ship(self._luggage)
         except (InputError, OSError) as error:
             trial.open(config, "", self._space.keys)
             trial.fail(f"{type(error).__name__}: {error}")
             self._board.ended(trial)
             return None
         if id(data) not in self._parcels:
-            self._parcels[id(data)] = SharedRef(ship(data).reference, [])
+            self._parcels[id(data)] = ship(data)
         trial.open(config, data.fingerprint, self._space.keys)
         rungs = self._halving.rungs if self._halving and self._agenda.may_stop(trial) else []
         return TrialSpec(

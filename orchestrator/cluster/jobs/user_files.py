@@ -1,4 +1,7 @@
-"""Finds the user's files that a job needs: what its config names, and what that code imports."""
+"""Finds the user's files that a job needs: what its config names, and what that code imports.
+
+Unlike a CodeSnapshot, it reads the code without running it: the client may lack its dependencies.
+"""
 
 import importlib.util
 import os
@@ -15,7 +18,7 @@ _DATA_KEYS = ("source", "validation", "test")
 
 
 class UserFiles:
-    """Code always travels. Other files do if their path is relative."""
+    """Code is always uploaded. Other files are if their path is relative."""
 
     def __init__(self) -> None:
         self.files: dict[Path, Path] = {}
@@ -33,8 +36,10 @@ class UserFiles:
         name = key.rpartition(".")[2]
         if not isinstance(node, str) or name not in (*_DATA_KEYS, "model", "weights"):
             return node
-        if references.is_reference(node):
-            return self._take_code(node, key)
+        if reference := references.parse(node):
+            if reference.file is None:
+                self._take_module(reference.place, [Path.cwd()])
+            return references.relocated(node, lambda file: self._take_script(file, key))
         path = None if name == "model" or "://" in node else local_path(node)
         if path is not None and not path.is_absolute():
             self.add(path, key)
@@ -48,17 +53,12 @@ class UserFiles:
             )
         self.files |= {Path(os.path.abspath(file)): file for file in files_in(path)}
 
-    def _take_code(self, reference: str, key: str) -> str:
-        place, _, name = reference.rpartition(":")
-        if not place.endswith(".py"):
-            self._take_module(place, [Path.cwd()])
-            return reference
-        file = Path(place).expanduser()
+    def _take_script(self, file: Path, key: str) -> Path | str:
         if file.is_absolute() and not file.exists():
-            return reference
+            return file
         self.add(file, key)
         self._follow(file.resolve(), [file.resolve().parent, Path.cwd()])
-        return f"{os.path.relpath(file.resolve())}:{name}"
+        return os.path.relpath(file.resolve())
 
     def _follow(self, file: Path, folders: list[Path], at: Path | None = None) -> None:
         if file in self._followed:
@@ -69,7 +69,7 @@ class UserFiles:
             self._take_module(module, folders)
 
     def _take_module(self, module: str, folders: list[Path]) -> None:
-        """A package travels with all of its Python files."""
+        """A package is uploaded with all of its Python files."""
         top = module.partition(".")[0]
         if top in references.OUR_PACKAGES or top in sys.stdlib_module_names:
             return
@@ -101,4 +101,4 @@ def _editable(top: str) -> list[Path]:
         return []
     places = spec.submodule_search_locations or [spec.origin or ""]
     paths = [Path(place) for place in places if os.path.isabs(place)]
-    return [path for path in paths if not {"site-packages", "dist-packages"} & set(path.parts)]
+    return [path for path in paths if not references.is_installed(path)]

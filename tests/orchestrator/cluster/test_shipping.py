@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from members import references
-from orchestrator.cluster.code_snapshot import CodeCache, CodeSnapshot
+from orchestrator.cluster.shipping import CodeSnapshot
 from orchestrator.config.files import load_config
 
 
@@ -15,11 +15,11 @@ def test_a_trial_gets_the_model_file_as_the_sweep_found_it(tmp_path, monkeypatch
     file = tmp_path / "net.py"
     file.write_text("def net(): return 'as found'")
     config = load_config({"data.source": "digits", "ensemble.model": f"{file}:net"})
-    luggage, locker = CodeSnapshot(), CodeCache()
-    assert luggage.pack(config)
-    assert not luggage.pack(config)
+    snapshot = CodeSnapshot()
+    assert snapshot.add(config)
+    assert not snapshot.add(config)
 
     file.unlink() if fate == "missing" else file.write_text("def net(): return 'edited'")
 
-    assert references.resolve(locker.unpack(luggage, config).ensemble.model)() == "as found"
-    locker.close()
+    restored = snapshot.restore(config, tmp_path / "scratch")
+    assert references.resolve(restored.ensemble.model)() == "as found"
