@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from analysis.io.errors import InputError
-from analysis.io.run_folder import ANALYSIS_FILE, REPORT_FILE
+from analysis.io.run_folder import ANALYSIS_FILE, REPORT_FILE, is_sweep
 from analysis.io.uris import is_uri
 from analysis.options import Options
 from analysis.pipeline import analyze_source
@@ -15,7 +15,6 @@ from analysis.result import Analysis
 from analysis.sources.object_store import download_run
 from analysis.sources.source import open_source, stored_splits
 from analysis.sources.tracking import SCHEME, TrackedRun
-from analysis.sweep.stored import is_sweep
 
 
 def analyze(
@@ -44,11 +43,11 @@ def analyze(
         labels: The true labels, as an array or a file, where the source has none.
         kind: "probs", "logits", "log_probs", "votes" or "values"; inferred where it is plain.
         validation: A source, with its own labels, to fit weights, temperature and subset on.
-            Without one they are fitted on a fifth of the examples and judged on the rest.
+            Without one they are fitted on a fifth of the examples and evaluated on the rest.
         delta: The chance that a certificate fails.
         target_range: (low, high) that a regression target can never leave, known beforehand.
         floor: The least probability of a class in the cross-entropy certificates.
-        tolerance: The share by which the subset's loss may exceed the whole ensemble's.
+        tolerance: The fraction by which the subset's loss may exceed the whole ensemble's.
         weights: Member weights at which to decompose and bound the loss as well.
         tracking_uri: The MLflow store of a "runs:/ID" source.
 

@@ -29,32 +29,37 @@ class Decomposition:
     def bound(self) -> float:
         return self.alpha * max(0.0, self.member_mean - self.diversity)
 
+    @property
+    def bound_tight(self) -> float | None:
+        return None if self.diversity_tight is None else self.member_mean - self.diversity_tight
+
+    @property
+    def best(self) -> int:
+        """The position of the member with the lowest loss."""
+        return int(self.members.argmin())
+
+    def beats_best(self, loss: float) -> bool:
+        # Identical members must not beat each other by a rounding error.
+        return bool(loss < self.members.min() * (1 - 1e-9))
+
     def to_dict(self) -> dict[str, Any]:
-        best = float(self.members.min())
-        # Identical members must not "beat" each other by a rounding error.
-        to_beat = best * (1 - 1e-9)
-        tight = {}
-        if self.diversity_tight is not None:
-            tight = {
-                "diversity_tight": self.diversity_tight,
-                "bound_tight": self.member_mean - self.diversity_tight,
-            }
+        tight = {"diversity_tight": self.diversity_tight, "bound_tight": self.bound_tight}
         return {
             "ensemble": self.ensemble,
             "member_mean": self.member_mean,
             "diversity": self.diversity,
             "bound": self.bound,
-            **tight,
+            **({} if self.diversity_tight is None else tight),
             "alpha": self.alpha,
             "members": self.members.tolist(),
             "total_variance": self.total_variance,
             "mean_covariance": self.mean_covariance,
             "best_member": {
-                "index": int(self.members.argmin()),
-                "loss": best,
-                "beaten": self.ensemble < to_beat,
+                "index": self.best,
+                "loss": float(self.members.min()),
+                "beaten": self.beats_best(self.ensemble),
                 # The paper's corollary: member mean - best / alpha < diversity.
-                "beaten_by_bound": self.bound < to_beat,
+                "beaten_by_bound": self.beats_best(self.bound),
             },
         }
 

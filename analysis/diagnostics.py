@@ -6,34 +6,39 @@ from typing import Any
 import numpy as np
 
 from analysis.decomposition import pairwise_diversity
-from analysis.io.text import counted, printable
+from analysis.io.text import counted, listed, printable
+from analysis.schema import Results
 from analysis.scores import ZERO_PROBABILITY, Scan, Scores
-from analysis.wording import LOSS_NAMES, listing, loss_value
+from analysis.wording import LOSS_NAMES, loss_value
 
-# With fewer examples, luck would set off the warnings about members.
+# With fewer examples, noise would set off the warnings about members.
 FEW_EXAMPLES = 30
 
 Found = Iterator[tuple[str, str]]
 
 
 def find_warnings(
-    facts: dict[str, Any], scan: Scan, notes: list[str], from_training: Any
+    results: Results, scan: Scan, notes: list[str], from_training: Any
 ) -> list[dict[str, str]]:
     """Each warning's stable `code` and its `message`. `from_training` is as run.json has it."""
     scores = scan.scores
     found = [("input", note) for note in notes]
     if isinstance(from_training, list):
         found += [("training_data", printable(message)) for message in from_training]
-    found += _identical(facts, scores)
+    found += _identical(results, scores)
     if scores.examples >= FEW_EXAMPLES:
-        found += [*_at_chance(facts, scores), *_cancelling(facts, scores), *_lost_diversity(facts)]
-    found += _about_the_data(facts, scan)
+        found += [
+            *_at_chance(results, scores),
+            *_cancelling(results, scores),
+            *_lost_diversity(results),
+        ]
+    found += _about_the_data(results, scan)
     return [{"code": code, "message": message} for code, message in found]
 
 
-def _at_chance(facts: dict[str, Any], scores: Scores) -> Found:
+def _at_chance(results: Results, scores: Scores) -> Found:
     constant = scores.constant_loss(scores.loss)
-    useless = np.array(facts["losses"][scores.loss]["members"]) >= 0.98 * constant
+    useless = results.main.members >= 0.98 * constant
     guess = "the mean"
     if scores.loss != "squared":
         guess = "the commonest class"
@@ -47,7 +52,7 @@ def _at_chance(facts: dict[str, Any], scores: Scores) -> Found:
         if scores.loss == "cross_entropy":
             useless &= ~_tells_classes_apart(np.exp(scores.true_logs), scores.labels)
     if constant > 0 and useless.any():
-        names = listing([facts["members"][index] for index in np.flatnonzero(useless)])
+        names = listed([results.members[index] for index in np.flatnonzero(useless)])
         message = (
             f"At chance, no better than always predicting {guess}: {names}. Check that "
             "training worked, and that rows and classes are in the labels' order."
@@ -70,15 +75,15 @@ def _tells_classes_apart(hits: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return total - 1 > np.maximum(2 * np.sqrt(variance), 0.05)
 
 
-def _identical(facts: dict[str, Any], scores: Scores) -> Found:
+def _identical(results: Results, scores: Scores) -> Found:
     outputs = scores.true_logs if scores.loss == "cross_entropy" else scores.features()
     scale = (outputs**2).mean(axis=1)
     same = (pairwise_diversity(outputs) <= 1e-12 * scale) & (scale > 0)
     if scores.loss != "squared":
-        same &= np.array(facts["pairwise"]["disagreement"]) == 0
+        same &= np.array(results.pairwise.disagreement) == 0
     groups = sorted({tuple(np.flatnonzero(row)) for row in same if row.sum() > 1})
     if groups:
-        names = "; ".join(listing([facts["members"][i] for i in group]) for group in groups[:5])
+        names = "; ".join(listed([results.members[i] for i in group]) for group in groups[:5])
         message = (
             f"Identical predictions: {names}. A copy adds no diversity. Was a seed shared, or a "
             "file given twice?"
@@ -86,17 +91,17 @@ def _identical(facts: dict[str, Any], scores: Scores) -> Found:
         yield "identical_members", message
 
 
-def _cancelling(facts: dict[str, Any], scores: Scores) -> Found:
-    parts = facts["losses"][scores.loss]
-    typical, whole = float(np.median(parts["members"])), parts["ensemble"]
+def _cancelling(results: Results, scores: Scores) -> Found:
+    parts = results.main
+    typical, whole = float(np.median(parts.members)), parts.ensemble
     cancels = typical > 2 * whole and typical > scores.constant_loss(scores.loss) / 2
     if scores.loss == "squared":
         # Even independent errors cannot cut the loss by more than a factor M.
-        cancels = cancels or whole * scores.size < 0.7 * parts["member_mean"]
+        cancels = cancels or whole * scores.size < 0.7 * parts.member_mean
     else:
         # Overconfidence alone also raises the members' cross-entropy, so ask for mistakes too.
-        error = 1 - facts["metrics"]["ensemble"]["accuracy"]
-        cancels = cancels and np.median(facts["losses"]["zero_one"]["members"]) > 1.5 * error + 0.05
+        error = 1 - results.metrics.ensemble["accuracy"]
+        cancels = cancels and np.median(results.losses["zero_one"].members) > 1.5 * error + 0.05
     if cancels:
         message = (
             f"The members mostly cancel each other's errors: {LOSS_NAMES[scores.loss]} is "
@@ -107,21 +112,21 @@ def _cancelling(facts: dict[str, Any], scores: Scores) -> Found:
         yield "cancelling_members", message
 
 
-def _lost_diversity(facts: dict[str, Any]) -> Found:
-    if facts["train"] is None:
+def _lost_diversity(results: Results) -> Found:
+    if results.train is None:
         return
-    loss = facts["loss"]
-    train, held_out = facts["train"]["losses"][loss], facts["losses"][loss]
-    if train["diversity"] > max(2 * held_out["diversity"], 0.02 * held_out["member_mean"]):
+    loss = results.loss
+    train, held_out = results.train.losses[loss], results.main
+    if train.diversity > max(2 * held_out.diversity, 0.02 * held_out.member_mean):
         message = (
-            f"Diversity is {loss_value(loss, train['diversity'])} on train but only "
-            f"{loss_value(loss, held_out['diversity'])} on {facts['split']}: the members learned "
+            f"Diversity is {loss_value(loss, train.diversity)} on train but only "
+            f"{loss_value(loss, held_out.diversity)} on {results.split}: the members learned "
             "to differ on the training examples, and that does not carry over."
         )
         yield "diversity_does_not_carry_over", message
 
 
-def _about_the_data(facts: dict[str, Any], scan: Scan) -> Found:
+def _about_the_data(results: Results, scan: Scan) -> Found:
     scores = scan.scores
     if scan.zeros:
         message = (
@@ -137,16 +142,16 @@ def _about_the_data(facts: dict[str, Any], scan: Scan) -> Found:
         )
         yield "rescaled", message
     if scores.loss != "squared":
-        absent = np.flatnonzero(np.bincount(scores.labels, minlength=len(facts["names"])) == 0)
+        absent = np.flatnonzero(np.bincount(scores.labels, minlength=len(results.names)) == 0)
         if len(absent):
             message = (
-                f"No {facts['split']} example is of class "
-                f"{listing([facts['names'][index] for index in absent])}, so these figures say "
+                f"No {results.split} example is of class "
+                f"{listed([results.names[index] for index in absent])}, so these figures say "
                 "nothing about how such examples fare."
             )
             if scores.loss == "zero_one":
                 message += " Check that votes and labels are spelled alike."
             yield "missing_class", message
     if scores.examples < FEW_EXAMPLES:
-        count = counted(scores.examples, f"{facts['split']} example")
+        count = counted(scores.examples, f"{results.split} example")
         yield "few_examples", f"With only {count}, every figure is rough."

@@ -26,7 +26,7 @@ def evaluate(
         averages = [each for each in distinct if each.rule == "average"]
         found = _of_probabilities(averages, predictions) if averages else {}
         for voter in (each for each in distinct if each.rule == "vote"):
-            found[voter] = {"zero_one": vote_winners(voter, scores.answers) != scores.labels}
+            found[voter] = {"zero_one": vote_winners(voter, scores.predictions) != scores.labels}
     outcomes = {}
     for name, predictor in predictors.items():
         outcome = found[replace(predictor, floor=0.0)]
@@ -38,7 +38,7 @@ def evaluate(
 
 
 def _of_values(predictor: Predictor, scores: Scores) -> Outcome:
-    residuals = predictor.combine(scores.answers).prediction - scores.labels
+    residuals = predictor.combine(scores.predictions).prediction - scores.labels
     return {"squared": (residuals**2).mean(axis=1), "residuals": residuals}
 
 

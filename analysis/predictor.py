@@ -10,18 +10,18 @@ import numpy as np
 from scipy.special import log_softmax, logsumexp
 
 from analysis.io.errors import InputError
+from analysis.io.run_folder import ANALYSIS_FILE
 
-ANALYSIS_FILE = "analysis.json"
 ANALYSIS_FORMAT = 1
 
 
 @dataclass(frozen=True, eq=False)
 class Combined:
-    """The ensemble's answer for N examples.
+    """The ensemble's prediction for N examples.
 
     Attributes:
         prediction: [N] class indices, or [N, D] values.
-        log_probabilities: [N, C]; for a vote, of the vote shares. None for regression.
+        log_probabilities: [N, C]; for a vote, of the fractions of the vote. None for regression.
         disagreement: [N] weight of the members whose top class is not the prediction,
             or [N, D] weighted standard deviation of the members' values.
     """
@@ -99,13 +99,13 @@ class Predictor:
 
     def count_votes(self, votes: np.ndarray, classes: int) -> Combined:
         """The weighted vote of [M, N] class indices."""
-        shares = np.zeros((votes.shape[1], classes))
+        fractions = np.zeros((votes.shape[1], classes))
         examples = np.arange(votes.shape[1])
         for weight, member in zip(self.weights, votes, strict=True):
-            shares[examples, member] += weight
-        prediction = shares.argmax(axis=1)
-        log_shares = np.log(shares, out=np.full_like(shares, -np.inf), where=shares > 0)
-        return Combined(prediction, log_shares, np.array(self.weights) @ (votes != prediction))
+            fractions[examples, member] += weight
+        prediction = fractions.argmax(axis=1)
+        log_fractions = np.log(fractions, out=np.full_like(fractions, -np.inf), where=fractions > 0)
+        return Combined(prediction, log_fractions, np.array(self.weights) @ (votes != prediction))
 
     def to_dict(self) -> dict[str, Any]:
         clip = None if self.clip is None else list(self.clip)

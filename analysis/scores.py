@@ -25,18 +25,18 @@ class Scores:
     Attributes:
         loss: The main loss: "cross_entropy", "zero_one" (only votes are known) or "squared".
         labels: [N] class indices or [N, D] targets.
-        answers: [M, N] each member's top class, or [M, N, D] its values.
+        predictions: [M, N] each member's top class, or [M, N, D] its values.
         true_logs: [M, N] log-probabilities of the true class; [M, 0] without probabilities.
     """
 
     loss: str
     labels: np.ndarray
-    answers: np.ndarray
+    predictions: np.ndarray
     true_logs: np.ndarray
 
     @property
     def size(self) -> int:
-        return len(self.answers)
+        return len(self.predictions)
 
     @property
     def examples(self) -> int:
@@ -49,11 +49,17 @@ class Scores:
     @property
     def errors(self) -> np.ndarray:
         """[M, N] whether each member is wrong, or [M, N, D] by how much."""
-        return self.answers - self.labels if self.loss == "squared" else self.answers != self.labels
+        return (
+            self.predictions - self.labels
+            if self.loss == "squared"
+            else self.predictions != self.labels
+        )
 
     def take(self, examples: np.ndarray) -> Self:
         true_logs = self.true_logs[:, examples] if self.true_logs.size else self.true_logs
-        return type(self)(self.loss, self.labels[examples], self.answers[:, examples], true_logs)
+        return type(self)(
+            self.loss, self.labels[examples], self.predictions[:, examples], true_logs
+        )
 
     def features(self) -> np.ndarray:
         """The f whose variance over members is the main loss's diversity, one row per member."""
@@ -66,18 +72,18 @@ class Scores:
         if self.loss == "cross_entropy":
             return np.log(len(members)) - logsumexp(self.true_logs[members], axis=0)
         if self.loss == "squared":
-            return ((self.answers[members].mean(axis=0) - self.labels) ** 2).mean(axis=1)
+            return ((self.predictions[members].mean(axis=0) - self.labels) ** 2).mean(axis=1)
         rho = np.full(len(members), 1 / len(members))
         voter = Predictor("classification", tuple(rho), rule="vote")
-        winners = decomposition.vote_winners(voter, self.answers[members])
+        winners = decomposition.vote_winners(voter, self.predictions[members])
         return (winners != self.labels).astype(np.float64)
 
     def constant_loss(self, loss: str) -> float:
         """The loss of the best prediction that ignores the input."""
         if loss == "squared":
             return float(self.labels.var(axis=0).mean())
-        shares = np.bincount(self.labels) / self.examples
-        return float(entr(shares).sum() if loss == "cross_entropy" else 1 - shares.max())
+        fractions = np.bincount(self.labels) / self.examples
+        return float(entr(fractions).sum() if loss == "cross_entropy" else 1 - fractions.max())
 
     def decompose(self, rho: np.ndarray) -> dict[str, decomposition.Decomposition]:
         """Every loss that applies, the main one first."""
@@ -86,7 +92,7 @@ class Scores:
         losses = {}
         if self.loss == "cross_entropy":
             losses["cross_entropy"] = decomposition.cross_entropy(self.true_logs, rho)
-        losses["zero_one"] = decomposition.zero_one(self.answers, self.labels, rho)
+        losses["zero_one"] = decomposition.zero_one(self.predictions, self.labels, rho)
         return losses
 
 
@@ -95,14 +101,14 @@ class Scan:
     """The scores, and what else the pass learned from the members' probabilities.
 
     Attributes:
-        shapes: "confidence", "brier" and "entropy", each [M, N].
+        statistics: "confidence", "brier" and "entropy", each [M, N].
         kept: [M, n, C] log-probabilities of the examples that were asked for.
         zeros: How many true-class probabilities were exactly 0.
         rescaled: How many rows had to be rescaled to sum to 1.
     """
 
     scores: Scores
-    shapes: dict[str, np.ndarray] = field(default_factory=dict)
+    statistics: dict[str, np.ndarray] = field(default_factory=dict)
     kept: np.ndarray | None = None
     zeros: int = 0
     rescaled: int = 0
@@ -113,14 +119,14 @@ def scan(predictions: Predictions, keep: np.ndarray | None = None) -> Scan:
     _check_labels(predictions)
     size, labels = predictions.size, predictions.labels
     if predictions.kind in ("votes", "values"):
-        answers = predictions.outputs()
-        _refuse(~(np.abs(answers) < LARGEST_VALUE), "is NaN, infinite or huge", predictions)
+        outputs = predictions.outputs()
+        _refuse(~(np.abs(outputs) < LARGEST_VALUE), "is NaN, infinite or huge", predictions)
         if predictions.kind == "values":
-            return Scan(Scores("squared", labels, answers.astype(np.float64), np.empty((size, 0))))
+            return Scan(Scores("squared", labels, outputs.astype(np.float64), np.empty((size, 0))))
         classes = len(predictions.names)
-        outside = (answers < 0) | (answers >= classes) | (answers % 1 != 0)
+        outside = (outputs < 0) | (outputs >= classes) | (outputs % 1 != 0)
         _refuse(outside, f"is not a class index from 0 to {classes - 1}", predictions)
-        return Scan(Scores("zero_one", labels, answers.astype(np.int32), np.empty((size, 0))))
+        return Scan(Scores("zero_one", labels, outputs.astype(np.int32), np.empty((size, 0))))
 
     shape = (size, predictions.examples)
     scores = Scores("cross_entropy", labels, np.empty(shape, np.int32), np.empty(shape))
@@ -130,12 +136,12 @@ def scan(predictions: Predictions, keep: np.ndarray | None = None) -> Scan:
     for part, chunk in predictions.chunks():
         logs, probs, rescaled = probabilities(chunk, predictions, part.start)
         result.rescaled += rescaled
-        scores.answers[:, part] = votes = logs.argmax(axis=2)
+        scores.predictions[:, part] = votes = logs.argmax(axis=2)
         scores.true_logs[:, part] = pick(logs, labels[part])
         for name, values in describe(logs, probs, votes, labels[part]).items():
-            if name not in result.shapes:
-                result.shapes[name] = np.empty(shape, np.float32)
-            result.shapes[name][:, part] = values
+            if name not in result.statistics:
+                result.statistics[name] = np.empty(shape, np.float32)
+            result.statistics[name][:, part] = values
         if keep is not None and result.kept is not None:
             first, last = np.searchsorted(keep, [part.start, part.stop])
             result.kept[:, first:last] = logs[:, keep[first:last] - part.start]

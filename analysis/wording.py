@@ -1,9 +1,4 @@
-"""How numbers and users' names are written, in every output."""
-
-from collections.abc import Sequence
-from typing import Any
-
-from analysis.io.text import printable
+"""How numbers are written, in every output."""
 
 LOSS_NAMES = {"cross_entropy": "cross-entropy", "zero_one": "error rate", "squared": "squared loss"}
 
@@ -36,10 +31,3 @@ def loss_change(loss: str, value: float, of: float) -> str:
 
 def confidence(delta: float) -> str:
     return f"{100 * (1 - delta):.10g}%" if delta >= 1e-9 else f"1 - {delta:g}"
-
-
-def listing(names: Sequence[Any], most: int = 6) -> str:
-    shown = [printable(name, 40) for name in names[:most]]
-    if len(names) > most:
-        shown.append(f"{len(names) - most} more")
-    return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))

@@ -16,7 +16,8 @@ import pandas as pd
 import torch
 
 from analysis.io.errors import InputError
-from analysis.predictor import ANALYSIS_FILE, Combined, Predictor, load_predictor
+from analysis.io.run_folder import ANALYSIS_FILE, MODEL_DIR
+from analysis.predictor import Combined, Predictor, load_predictor
 from members.data.base import Split
 from members.data.preprocessing import Prepared
 from members.ensemble import TrainedEnsemble
@@ -43,7 +44,7 @@ class Ensemble:
         self, folder: Path, models: Models = (), device: str = "cpu", trust_code: bool = True
     ) -> None:
         self._folder, self._device = folder.resolve(), _usable_device(device)
-        self._trained = TrainedEnsemble.load(folder / "model", models, trust_code)
+        self._trained = TrainedEnsemble.load(folder / MODEL_DIR, models, trust_code)
         self.task, self.names = self._trained.task.info.task, self._trained.task.info.names
         modules = [move(module, self._device) for module in self._trained.modules]
         self.members = dict(zip(self._trained.names, modules, strict=True))
@@ -70,7 +71,7 @@ class Ensemble:
         used = np.flatnonzero(chosen.weights)
         chosen = replace(chosen, weights=tuple(chosen.weights[index] for index in used))
         parts = [chosen.combine(outputs) for outputs in self._batches(prepared.split, used)]
-        table = pd.DataFrame(kept | dict(zip(columns, self._answers(parts), strict=True)))
+        table = pd.DataFrame(kept | dict(zip(columns, self._columns(parts), strict=True)))
         if isinstance(inputs, pd.DataFrame):
             table.index = inputs.index
         return table
@@ -119,7 +120,7 @@ class Ensemble:
                 )
             yield outputs
 
-    def _answers(self, parts: list[Combined]) -> list[Any]:
+    def _columns(self, parts: list[Combined]) -> list[Any]:
         def joined(field: str) -> np.ndarray:
             return np.concatenate([getattr(part, field) for part in parts])
 

@@ -49,6 +49,63 @@ class Claim:
     examples: np.ndarray | None = None
 
 
+@dataclass(frozen=True)
+class Certificate:
+    """An upper bound on one predictor's expected loss (docs/analysis.md has the fields)."""
+
+    name: str
+    variant: str
+    loss: str
+    predictor: str
+    covers: str
+    data: str
+    examples: int
+    confidence: float
+    observed: float
+    constant_loss: float
+    bound: float
+    simultaneous_bound: float
+    chosen_among: int | None = None
+
+    @property
+    def is_direct(self) -> bool:
+        return self.name.startswith("test_set")
+
+
+@dataclass(frozen=True)
+class Certificates:
+    """All that were issued, the `lead` fixed beforehand, and the `best` after the union bound."""
+
+    details: list[Certificate]
+    lead: Certificate | None
+    best: Certificate | None
+    withheld: str | None
+    repeats: Repeats | None
+
+    @property
+    def many_repeats(self) -> Repeats | None:
+        """The repeats, if they are too many to certify all test rows alike."""
+        return self.repeats if self.repeats is not None and self.repeats.are_many else None
+
+    @property
+    def bounds(self) -> dict[str, dict[str, float]]:
+        """By name and variant."""
+        values: dict[str, dict[str, float]] = {}
+        for each in self.details:
+            values.setdefault(each.name, {})[each.variant] = each.bound
+        return values
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "certificates": self.bounds,
+            "lead_certificate": self.lead,
+            "best_certificate": self.best,
+            "certificate_details": self.details,
+            "certificates_withheld": self.withheld,
+            "repeats": self.repeats,
+        }
+
+
 def reason_to_withhold(predictions: Predictions, options: Options) -> str | None:
     if predictions.split != "test":
         role = "trained the ensemble" if predictions.split == "train" else "may have chosen it"
@@ -67,14 +124,14 @@ def plan(
     scores: Scores,
     classes: int,
     predictors: dict[str, Predictor],
-    judged: np.ndarray | None,
+    held_out: np.ndarray | None,
     options: Options,
 ) -> list[Claim]:
     """Every valid claim. The first is the lead: it is the same whatever the losses are."""
     claims = []
     # A direct bound needs a predictor that never saw its examples.
     direct = {"uniform": None} | {
-        name: judged for name in ("weighted", "subset") if name in predictors
+        name: held_out for name in ("weighted", "subset") if name in predictors
     }
     if scores.loss != "squared":
         for name, examples in direct.items():
@@ -95,7 +152,9 @@ def plan(
     if options.target_range is not None:
         low, high = options.target_range
         suffix, limits = "clipped", {"clip": (low, high)}
-        pairs = PairLosses.squared(np.clip(scores.answers, low, high) - scores.labels, high - low)
+        pairs = PairLosses.squared(
+            np.clip(scores.predictions, low, high) - scores.labels, high - low
+        )
     else:
         floor = options.probability_floor(classes)
         suffix, limits = "floored", {"floor": floor}
@@ -103,7 +162,7 @@ def plan(
         logs = np.where(scores.true_logs <= math.log(ZERO_PROBABILITY), -np.inf, scores.true_logs)
         pairs = PairLosses.cross_entropy(floored(logs, floor, classes), floor)
         if "calibrated" in predictors:
-            direct["calibrated"] = judged
+            direct["calibrated"] = held_out
 
     def betting(losses: np.ndarray, delta: float) -> float:
         return betting_bound(losses, pairs.high, delta)
@@ -125,9 +184,9 @@ def plan(
 
 def issue(
     claims: list[Claim], outcomes: dict[str, Outcome], scores: Scores, delta: float
-) -> list[dict[str, Any]]:
-    """Each claim's certificate, as in `certificate_details`."""
-    rivals = Counter(claim.loss for claim in claims)
+) -> list[Certificate]:
+    """Each claim's certificate."""
+    per_loss = Counter(claim.loss for claim in claims)
     details = []
     for claim in claims:
         losses, covered = outcomes[claim.predictor_name][claim.loss], scores
@@ -136,21 +195,21 @@ def issue(
             losses, covered = losses[claim.examples], scores.take(claim.examples)
             data = "test, without the fifth that was fitted on"
         details.append(
-            {
-                "name": claim.name,
-                "variant": claim.variant,
-                "loss": claim.loss,
-                "predictor": claim.predictor_name,
-                "covers": _in_words(claim),
-                "data": "test, unseen inputs" if claim.name == UNSEEN else data,
-                "examples": len(losses),
-                "confidence": 1 - delta,
-                "observed": float(losses.mean()),
-                "constant_loss": covered.constant_loss(claim.loss),
-                "bound": claim.bound(losses, delta),
+            Certificate(
+                name=claim.name,
+                variant=claim.variant,
+                loss=claim.loss,
+                predictor=claim.predictor_name,
+                covers=_in_words(claim),
+                data="test, unseen inputs" if claim.name == UNSEEN else data,
+                examples=len(losses),
+                confidence=1 - delta,
+                observed=float(losses.mean()),
+                constant_loss=covered.constant_loss(claim.loss),
+                bound=claim.bound(losses, delta),
                 # The union bound: these hold together, so one may pick among them.
-                "simultaneous_bound": claim.bound(losses, delta / rivals[claim.loss]),
-            }
+                simultaneous_bound=claim.bound(losses, delta / per_loss[claim.loss]),
+            )
         )
     return details
 
@@ -173,15 +232,12 @@ def for_unseen_inputs(lead: Claim, input_ids: np.ndarray | None) -> Claim | None
 
 
 def summarise(
-    details: list[dict[str, Any]], withheld: str | None, repeats: Repeats | None
-) -> dict[str, Any]:
-    """The certificate keys of the analysis. Among many repeats, only UNSEEN may lead or be best."""
-    values: dict[str, dict[str, float]] = {}
-    for each in details:
-        values.setdefault(each["name"], {})[each["variant"]] = each["bound"]
+    details: list[Certificate], withheld: str | None, repeats: Repeats | None
+) -> Certificates:
+    """Picks the lead and the best. Among many repeats, only UNSEEN may be either."""
     eligible = details
     if details and repeats is not None and repeats.are_many:
-        eligible = [each for each in details if each["name"] == UNSEEN]
+        eligible = [each for each in details if each.name == UNSEEN]
         if not eligible:
             withheld = f"{repeats.in_words()}, " + (
                 "and this run does not record which. Train again to certify unseen inputs."
@@ -191,17 +247,10 @@ def summarise(
     lead = best = None
     if eligible:
         lead = eligible[0]
-        pool = [each for each in eligible if each["loss"] == lead["loss"]]
-        best = min(pool, key=lambda each: each["simultaneous_bound"])
-        best = {**best, "bound": best["simultaneous_bound"], "chosen_among": len(pool)}
-    return {
-        "certificates": values,
-        "lead_certificate": lead,
-        "best_certificate": best,
-        "certificate_details": details,
-        "certificates_withheld": withheld,
-        "repeats": None if repeats is None else repeats.to_dict(),
-    }
+        pool = [each for each in eligible if each.loss == lead.loss]
+        best = min(pool, key=lambda each: each.simultaneous_bound)
+        best = replace(best, bound=best.simultaneous_bound, chosen_among=len(pool))
+    return Certificates(details, lead, best, withheld, repeats)
 
 
 def _binomial(wrong: np.ndarray, delta: float) -> float:

@@ -91,8 +91,8 @@ def ccpbb(joint: JointErrors, rho: np.ndarray, delta: float) -> float:
     for mu in offsets:
         # (e_i - mu)(e_j - mu) takes one of three values.
         outcomes = ((both, (1 - mu) ** 2), (one, -mu * (1 - mu)), (neither, mu**2))
-        means = sum(share * value for share, value in outcomes)
-        squares = sum(share * value**2 for share, value in outcomes)
+        means = sum(fraction * value for fraction, value in outcomes)
+        squares = sum(fraction * value**2 for fraction, value in outcomes)
         variance = max(0.0, rho @ (squares - means**2) @ rho) * n / (n - 1)
         span = max(1 - mu, 1 - 2 * mu)
         widened = variance / (1 - slacks) + span**2 * cost / (2 * (n - 1) * slacks * (1 - slacks))

@@ -1,13 +1,13 @@
 """Counts the test rows that repeat the inputs of a training, validation or other test row."""
 
-from dataclasses import asdict, dataclass
-from typing import Any, Literal, Self
+from dataclasses import dataclass
+from typing import Literal, Self
 
 import numpy as np
 
 from analysis.io.text import counted
 
-# Up to this share of the test rows may be repeats without a word.
+# Up to this fraction of the test rows may be repeats without a word.
 FEW_REPEATS = 0.05
 # The input id of a test row whose inputs are those of a training or validation row.
 SEEN = -1
@@ -47,15 +47,6 @@ class Repeats:
         if self.duplicates:
             words += f", and {self.duplicates:,} more those of another test example"
         return words
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
-
-def many_repeats(facts: dict[str, Any]) -> Repeats | None:
-    """The repeats of an analysis, if they are too many to certify all test rows alike."""
-    repeats = Repeats(**facts["repeats"]) if facts.get("repeats") else None
-    return repeats if repeats is not None and repeats.are_many else None
 
 
 def unseen_rows(input_ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

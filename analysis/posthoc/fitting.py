@@ -1,4 +1,4 @@
-"""Learns weights, a temperature and a subset on one set of examples, to be judged on another."""
+"""Fits weights, a temperature and a subset on one set of examples, to be evaluated on another."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,7 +8,7 @@ from scipy.optimize import minimize_scalar
 from scipy.special import logsumexp
 
 from analysis.bounds.majority_vote import JointErrors, minimise_moment_bound, second_order
-from analysis.intervals import paired
+from analysis.intervals import Difference, paired
 from analysis.metrics import summarise
 from analysis.outcomes import Outcome
 from analysis.posthoc.subsets import leave_one_out, smallest_subset, subset_losses
@@ -23,19 +23,52 @@ TEMPERATURE_VALUES = 1 << 24
 
 @dataclass(frozen=True, eq=False)
 class FitSet:
-    """The examples that decisions may look at, and the analysed ones left to judge them.
+    """The examples that decisions may look at, and the analysed ones left to evaluate them.
 
     Attributes:
         origin: "validation", or "fifth" for a random fifth of the analysed examples.
         sample: [M, n, C] log-probabilities of some of the examples, with `sample_labels`.
-        judged: Positions among the analysed examples.
+        held_out: Positions among the analysed examples.
     """
 
     origin: str
     scores: Scores
     sample: np.ndarray | None
     sample_labels: np.ndarray
-    judged: np.ndarray
+    held_out: np.ndarray
+
+
+@dataclass(frozen=True)
+class Subset:
+    members: list[int]
+    tolerance: float
+    exhaustive: bool
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    """A fitted predictor's main loss and metrics, and the `change` from the uniform one."""
+
+    loss: float
+    metrics: dict[str, Any]
+    change: Difference
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"loss": self.loss, **self.metrics, "change": self.change}
+
+
+@dataclass(frozen=True)
+class Decisions:
+    """What was fitted, and under `judged` how it did on other examples. Named as in the JSON."""
+
+    fitted_on: str
+    fitted_examples: int
+    judged_examples: int
+    weights: list[float]
+    temperature: float | None
+    subset: Subset
+    leave_one_out: list[float] | None
+    judged: dict[str, Evaluated]
 
 
 def scan_and_set_aside(
@@ -45,9 +78,9 @@ def scan_and_set_aside(
     everything = np.arange(predictions.examples)
     if validation is not None and validation.examples >= MIN_FIT_EXAMPLES:
         keep = _sample(validation, _shuffled(validation))
-        whole, fit = scan(predictions), scan(validation, keep)
+        whole, other = scan(predictions), scan(validation, keep)
         return whole, FitSet(
-            "validation", fit.scores, fit.kept, validation.labels[keep], everything
+            "validation", other.scores, other.kept, validation.labels[keep], everything
         )
     fifth = _shuffled(predictions)[: predictions.examples // 5]
     if predictions.split == "train" or len(fifth) < MIN_FIT_EXAMPLES:
@@ -59,51 +92,45 @@ def scan_and_set_aside(
     )
 
 
-def learn(
-    fit: FitSet, uniform: Predictor, tolerance: float, delta: float
-) -> tuple[dict[str, Predictor], dict[str, Any]]:
-    """The learned predictors by name, and the part of `decisions` that describes them."""
-    scores, losses = fit.scores, subset_losses(fit.scores)
+def fit(
+    rows: FitSet, uniform: Predictor, tolerance: float, delta: float
+) -> tuple[dict[str, Predictor], Decisions]:
+    """The fitted predictors by name, and their description, which awaits `evaluate`."""
+    scores, losses = rows.scores, subset_losses(rows.scores)
     chosen, exhaustive = smallest_subset(scores, losses, tolerance)
     weighted = replace(uniform, weights=tuple(fit_weights(scores, delta)))
     predictors = {
         "weighted": weighted,
         "subset": replace(uniform, weights=tuple(chosen / chosen.sum())),
     }
-    if fit.sample is not None:
+    if rows.sample is not None:
         for name, predictor in (("weighted", weighted), ("calibrated", uniform)):
-            pooled = predictor.combine(fit.sample).log_probabilities
+            pooled = predictor.combine(rows.sample).log_probabilities
             assert pooled is not None
-            temperature = fit_temperature(pooled, fit.sample_labels)
+            temperature = fit_temperature(pooled, rows.sample_labels)
             predictors[name] = replace(predictor, temperature=temperature)
-    return predictors, {
-        "fitted_on": fit.origin,
-        "fitted_examples": scores.examples,
-        "judged_examples": len(fit.judged),
-        "weights": list(weighted.weights),
-        "temperature": predictors["calibrated"].temperature if fit.sample is not None else None,
-        "subset": {
-            "members": np.flatnonzero(chosen).tolist(),
-            "tolerance": tolerance,
-            "exhaustive": exhaustive,
-        },
-        "leave_one_out": leave_one_out(losses, scores.size),
-    }
+    return predictors, Decisions(
+        fitted_on=rows.origin,
+        fitted_examples=scores.examples,
+        judged_examples=len(rows.held_out),
+        weights=list(weighted.weights),
+        temperature=predictors["calibrated"].temperature if rows.sample is not None else None,
+        subset=Subset(np.flatnonzero(chosen).tolist(), tolerance, exhaustive),
+        leave_one_out=leave_one_out(losses, scores.size),
+        judged={},
+    )
 
 
-def judge(outcomes: dict[str, Outcome], judged: np.ndarray, loss: str) -> dict[str, Any]:
-    """Each learned predictor against the uniform one, on examples that it has not seen."""
-    reference = outcomes["uniform"][loss][judged]
-    verdicts: dict[str, Any] = {}
+def evaluate(outcomes: dict[str, Outcome], held_out: np.ndarray, loss: str) -> dict[str, Evaluated]:
+    """Compares each fitted predictor with the uniform one, on examples that it has not seen."""
+    reference = outcomes["uniform"][loss][held_out]
+    found: dict[str, Evaluated] = {}
     for name in ("uniform", "calibrated", "weighted", "subset"):
         if name in outcomes:
-            outcome = {key: values[judged] for key, values in outcomes[name].items()}
-            verdicts[name] = {
-                "loss": float(outcome[loss].mean()),
-                **summarise(outcome),
-                "change": paired(outcome[loss], reference).to_dict(),
-            }
-    return verdicts
+            outcome = {key: values[held_out] for key, values in outcomes[name].items()}
+            change = paired(outcome[loss], reference)
+            found[name] = Evaluated(float(outcome[loss].mean()), summarise(outcome), change)
+    return found
 
 
 def fit_weights(scores: Scores, delta: float) -> np.ndarray:

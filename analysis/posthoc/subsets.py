@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from itertools import combinations
-from typing import Any
 
 import numpy as np
 
@@ -17,6 +17,27 @@ CURVE_SUBSETS = 70
 CURVE_SIZES = 12
 _MARGIN = 1.645  # Standard errors: a one-sided 95% test.
 _BLOCK_VALUES = 1 << 21
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """limit + slope / size, and its `loss` at some larger `sizes`."""
+
+    limit: float
+    slope: float
+    sizes: list[int]
+    loss: list[float]
+
+
+@dataclass(frozen=True)
+class SizeCurve:
+    """Mean, lowest and highest loss over the subsets of each size, and the forecast beyond."""
+
+    sizes: list[int]
+    mean: list[float]
+    lowest: list[float]
+    highest: list[float]
+    forecast: Forecast | None
 
 
 def subset_losses(scores: Scores) -> SubsetLosses:
@@ -36,7 +57,7 @@ def smallest_subset(
 ) -> tuple[np.ndarray, bool]:
     """The fewest members whose loss is at most (1 + tolerance) times that of all.
 
-    The best of many subsets is flattered by luck, so it must pass by a margin of its own noise.
+    The best of many subsets looks better than it is, so it must pass by a margin of its own noise.
 
     Returns:
         [M] booleans, and whether the best subset of each size was found among all. Where there
@@ -60,23 +81,17 @@ def smallest_subset(
     return everyone, exhaustive
 
 
-def size_curve(losses: SubsetLosses, size: int) -> dict[str, Any]:
-    """Mean, lowest and highest loss over subsets of each size, and the forecast beyond."""
+def size_curve(losses: SubsetLosses, size: int) -> SizeCurve:
     spaced = np.geomspace(1, size, CURVE_SIZES).round() if size > CURVE_SIZES else range(1, size)
     sizes = sorted({int(count) for count in spaced} | {size})
     rng = np.random.default_rng(0)
     found = [losses(_balanced_masks(size, count, rng)) for count in sizes]
     means = [float(each.mean()) for each in found]
-    return {
-        "sizes": sizes,
-        "mean": means,
-        "lowest": [float(each.min()) for each in found],
-        "highest": [float(each.max()) for each in found],
-        "forecast": forecast(sizes, means),
-    }
+    lowest, highest = [float(each.min()) for each in found], [float(each.max()) for each in found]
+    return SizeCurve(sizes, means, lowest, highest, forecast(sizes, means))
 
 
-def forecast(sizes: list[int], means: list[float]) -> dict[str, Any] | None:
+def forecast(sizes: list[int], means: list[float]) -> Forecast | None:
     """Extends the curve as limit + slope / size, which is exact for squared loss.
 
     The line passes through the whole ensemble's loss, and its slope is fitted on the larger half
@@ -93,8 +108,7 @@ def forecast(sizes: list[int], means: list[float]) -> dict[str, Any] | None:
     if limit < 0:
         return None
     further = [size * factor for factor in (2, 4, 8)]
-    predicted = [limit + slope / count for count in further]
-    return {"limit": limit, "slope": slope, "sizes": further, "loss": predicted}
+    return Forecast(limit, slope, further, [limit + slope / count for count in further])
 
 
 def _masks(subsets: Iterable[Iterable[int]], size: int) -> np.ndarray:
@@ -148,9 +162,9 @@ def _cross_entropy(scores: Scores) -> SubsetLosses:
 
 def _zero_one(scores: Scores) -> SubsetLosses:
     errors = scores.errors
-    hopeless = errors.all(axis=0)
-    contested = errors.any(axis=0) & ~hopeless
-    votes, labels = scores.answers[:, contested], scores.labels[contested]
+    all_wrong = errors.all(axis=0)
+    contested = errors.any(axis=0) & ~all_wrong
+    votes, labels = scores.predictions[:, contested], scores.labels[contested]
     # Renumber each example's classes 0, 1, ... in order: ties fall the same way, and counting
     # votes becomes a small matrix product however many classes there are.
     order = votes.argsort(axis=0)
@@ -163,11 +177,11 @@ def _zero_one(scores: Scores) -> SubsetLosses:
     width = int(ranks.max(initial=0)) + 1
 
     def losses(masks: np.ndarray) -> np.ndarray:
-        wrong = np.full(len(masks), hopeless.sum())
+        wrong = np.full(len(masks), all_wrong.sum())
         step = max(1, _BLOCK_VALUES // (max(masks.shape) * width))
         for start in range(0, len(truth), step):
-            ballots = ranks[:, start : start + step, None] == np.arange(width)
-            counts = np.tensordot(masks.astype(np.float32), ballots.astype(np.float32), axes=1)
+            one_hot = ranks[:, start : start + step, None] == np.arange(width)
+            counts = np.tensordot(masks.astype(np.float32), one_hot.astype(np.float32), axes=1)
             wrong += (counts.argmax(axis=2) != truth[start : start + step]).sum(axis=1)
         return wrong / scores.examples
 

@@ -21,21 +21,20 @@ from analysis.report.charts import (
 )
 from analysis.report.page import Chart
 from analysis.report.tables import BOUND_NAMES
+from analysis.schema import Results
 from analysis.wording import LOSS_NAMES, confidence, loss_value
 
-Facts = dict[str, Any]
 
-
-def decomposition(facts: Facts) -> Chart:
-    loss = facts["loss"]
-    parts = facts["losses"][loss]
-    mean, whole = parts["member_mean"], parts["ensemble"]
-    diversity = parts.get("diversity_tight", parts["diversity"])
-    term = "tight diversity" if "diversity_tight" in parts else "diversity"
+def decomposition(results: Results) -> Chart:
+    loss = results.loss
+    parts = results.main
+    mean, whole = parts.member_mean, parts.ensemble
+    diversity = parts.diversity_tight or parts.diversity
+    term = "diversity" if parts.diversity_tight is None else "tight diversity"
     bars = [("mean member", 0, mean, GREY), (term, mean - diversity, diversity, GREEN)]
     if loss != "squared":
-        bars.append(("bound", 0, parts.get("bound_tight", parts["bound"]), ORANGE))
-    bars += [("ensemble", 0, whole, BLUE), ("best member", 0, parts["best_member"]["loss"], GREY)]
+        bars.append(("bound", 0, parts.bound_tight or parts.bound, ORANGE))
+    bars += [("ensemble", 0, whole, BLUE), ("best member", 0, parts.members.min(), GREY)]
     names, starts, lengths, colours = zip(*bars, strict=True)
 
     def paint(axes: Axes) -> None:
@@ -56,12 +55,12 @@ def decomposition(facts: Facts) -> Chart:
     return Chart("Decomposition", draw(paint, left=label_room(names)), caption)
 
 
-def pairwise(facts: Facts) -> Chart | None:
-    if facts["size"] == 1:
+def pairwise(results: Results) -> Chart | None:
+    if results.size == 1:
         return None
-    values = np.array(facts["pairwise"]["diversity"])
+    values = np.array(results.pairwise.diversity)
     np.fill_diagonal(values, np.nan)
-    names = [printable(name, 26) for name in facts["members"]]
+    names = [printable(name, 26) for name in results.members]
     columns = names
     if sum(map(len, names)) > 48:  # Too wide to stand side by side, so rows get numbers.
         columns = [str(index) for index in range(len(names))]
@@ -73,27 +72,27 @@ def pairwise(facts: Facts) -> Chart | None:
     def paint(axes: Axes) -> None:
         heat_map(axes, values, names, columns, lambda value: f"{value / unit:.3g}")
 
-    whole = loss_value(facts["loss"], facts["losses"][facts["loss"]]["diversity"])
+    whole = loss_value(results.loss, results.main.diversity)
     scale = "" if unit == 1 else f", in units of {unit:g}"
     caption = f"Darker pairs differ more{scale}. The mean over all cells, the zero diagonal "
     caption += f"included, is the plain diversity, {whole}."
     return Chart("Pairwise diversity", draw(paint, left=label_room(names), bottom=0.35), caption)
 
 
-def certificates(facts: Facts, loss: str) -> Chart | None:
-    shown = [each for each in facts["certificate_details"] if each["loss"] == loss]
+def certificates(results: Results, loss: str) -> Chart | None:
+    shown = [each for each in results.certificates.details if each.loss == loss]
     # The table has every variant; here, one bar per PAC-Bayes bound is enough.
-    shown = [e for e in shown if e["name"].startswith("test_set") or e["variant"] == "optimized"]
+    shown = [e for e in shown if e.is_direct or e.variant == "optimized"]
     if not shown:
         return None
-    direct = np.array([each["name"].startswith("test_set") for each in shown])
+    direct = np.array([each.is_direct for each in shown])
     names = [
-        each["predictor"].partition("_")[0] if is_direct else BOUND_NAMES[each["name"]]
+        each.predictor.partition("_")[0] if is_direct else BOUND_NAMES[each.name]
         for each, is_direct in zip(shown, direct, strict=True)
     ]
-    if shown[0]["name"] == UNSEEN:
+    if shown[0].name == UNSEEN:
         names[0] = "unseen inputs"
-    bounds, rows = np.array([each["bound"] for each in shown]), np.arange(len(shown))
+    bounds, rows = np.array([each.bound for each in shown]), np.arange(len(shown))
 
     def paint(axes: Axes) -> None:
         kinds = ((direct, BLUE, "direct"), (~direct, GREY, "PAC-Bayes, best weights"))
@@ -101,7 +100,7 @@ def certificates(facts: Facts, loss: str) -> Chart | None:
             if chosen.any():
                 drawn = axes.barh(rows[chosen], bounds[chosen], 0.62, color=colour, label=label)
                 axes.bar_label(drawn, [loss_value(loss, b) for b in bounds[chosen]], padding=6)
-        observed = [each["observed"] for each in shown]
+        observed = [each.observed for each in shown]
         axes.plot(observed, rows, "D", color=ORANGE, mec="white", mew=0.8, label="observed")
         axes.set_yticks(rows, names)
         axes.set(xlim=(0, 1.2 * bounds.max()), xlabel=LOSS_NAMES[loss])
@@ -109,26 +108,26 @@ def certificates(facts: Facts, loss: str) -> Chart | None:
         axes.invert_yaxis()
         axes.grid(axis="x")
 
-    caption = f"Each bar bounds its own predictor at {confidence(facts['delta'])} confidence."
+    caption = f"Each bar bounds its own predictor at {confidence(results.delta)} confidence."
     image = draw(paint, left=label_room(names))
     return Chart(f"Certified {LOSS_NAMES[loss]}", image, caption)
 
 
-def size_curve(facts: Facts) -> Chart | None:
-    if facts["size"] == 1:
+def size_curve(results: Results) -> Chart | None:
+    if results.size == 1:
         return None
-    curve, loss = facts["size_curve"], facts["loss"]
-    forecast = curve["forecast"]
-    last = forecast["sizes"][1] if forecast else facts["size"]
+    curve, loss = results.size_curve, results.loss
+    forecast = curve.forecast
+    last = forecast.sizes[1] if forecast else results.size
 
     def paint(axes: Axes) -> None:
-        sizes = curve["sizes"]
-        band = sizes, curve["lowest"], curve["highest"]
+        sizes = curve.sizes
+        band = sizes, curve.lowest, curve.highest
         axes.fill_between(*band, color=BLUE, alpha=0.13, linewidth=0, label="range of subsets")
-        axes.plot(sizes, curve["mean"], "o-", color=BLUE, label="mean")
+        axes.plot(sizes, curve.mean, "o-", color=BLUE, label="mean")
         if forecast:
-            further = np.geomspace(facts["size"], last, 20)
-            predicted = forecast["limit"] + forecast["slope"] / further
+            further = np.geomspace(results.size, last, 20)
+            predicted = forecast.limit + forecast.slope / further
             axes.plot(further, predicted, "--", color=ORANGE, label="forecast")
         axes.set_xscale("log", base=2)
         ticks = [2**power for power in range(last.bit_length())] if last > 7 else range(1, last + 1)
@@ -141,30 +140,30 @@ def size_curve(facts: Facts) -> Chart | None:
     caption = "No forecast: these members do not behave like independent draws."
     if forecast:
         caption = (
-            f"More members like these approach {loss_value(loss, forecast['limit'])}. That is an "
+            f"More members like these approach {loss_value(loss, forecast.limit)}. That is an "
             "estimate, and training jointly at another size gives other members."
         )
     return Chart("Loss against ensemble size", draw(paint), caption)
 
 
-def contributions(facts: Facts) -> Chart | None:
-    if facts["size"] == 1:
+def contributions(results: Results) -> Chart | None:
+    if results.size == 1:
         return None
-    rises, loss = np.array(facts["leave_one_out"]), facts["loss"]
+    rises, loss = np.array(results.leave_one_out), results.loss
     order = np.argsort(-rises)
-    caption = f"Members left of zero make the ensemble worse. Bars are on {facts['split']}."
+    caption = f"Members left of zero make the ensemble worse. Bars are on {results.split}."
     if len(order) > 16:
         order = np.concatenate([order[:8], order[-8:]])
         caption += " These are the 8 most and 8 least useful."
-    names = [printable(facts["members"][index], 26) for index in order]
+    names = [printable(results.members[index], 26) for index in order]
 
     def paint(axes: Axes) -> None:
         colours = [GREEN if rise > 0 else ORANGE for rise in rises[order]]
         axes.barh(range(len(order)), rises[order], 0.62, color=colours)
         axes.axvline(0, color=INK, linewidth=0.8)
-        if decided := facts["decisions"]:
-            fitted = np.array(decided["leave_one_out"])[order]
-            where = "validation" if decided["fitted_on"] == "validation" else "the fitted fifth"
+        if decided := results.decisions:
+            fitted = np.array(decided.leave_one_out)[order]
+            where = "validation" if decided.fitted_on == "validation" else "the fitted fifth"
             axes.plot(fitted, range(len(order)), "D", color=INK, mec="white", label=f"on {where}")
         axes.set_yticks(range(len(order)), names)
         axes.set_xlabel(f"rise in {LOSS_NAMES[loss]} without the member")
@@ -175,7 +174,9 @@ def contributions(facts: Facts) -> Chart | None:
     return Chart("What each member adds", draw(paint, left=label_room(names)), caption)
 
 
-def training(facts: Facts, history: list[Facts], best_epoch: Any) -> list[Chart | None]:
+def training(
+    results: Results, history: list[dict[str, Any]], best_epoch: Any
+) -> list[Chart | None]:
     """Loss and diversity by epoch."""
 
     def chart(title: str, lines: list[tuple[str, str]], unit: str) -> Chart | None:
@@ -208,12 +209,12 @@ def training(facts: Facts, history: list[Facts], best_epoch: Any) -> list[Chart 
 
     losses = [("ensemble", BLUE), ("member_mean", ORANGE)]
     return [
-        chart("Loss by epoch", losses, LOSS_NAMES[facts["loss"]]),
+        chart("Loss by epoch", losses, LOSS_NAMES[results.loss]),
         chart("Diversity by epoch", [("diversity", GREEN)], "diversity"),
     ]
 
 
-def _series(history: list[Facts], split: str, key: str) -> np.ndarray:
+def _series(history: list[dict[str, Any]], split: str, key: str) -> np.ndarray:
     points: list[tuple[Any, Any]] = [
         (line.get("epoch"), line[split].get(key))
         for line in history

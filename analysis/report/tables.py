@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from analysis.bounds.repeats import many_repeats
 from analysis.io.text import counted, printable
+from analysis.schema import Results
 from analysis.wording import LOSS_NAMES, confidence, loss_change, loss_value, number, percent
 
 BOUND_NAMES = {
@@ -42,39 +42,37 @@ class Table:
     text_columns: int = 1
 
 
-def decomposition(facts: dict[str, Any]) -> Table:
-    groups = {"": facts["losses"]}
-    if "given" in facts["losses_at"]:
-        groups[", your weights"] = facts["losses_at"]["given"]
+def decomposition(results: Results) -> Table:
+    groups = {"": results.losses}
+    if "given" in results.losses_at:
+        groups[", your weights"] = results.losses_at["given"]
     rows = []
     for suffix, losses in groups.items():
         for loss, parts in losses.items():
-            keys = ["ensemble", "member_mean", "diversity", "bound"]
-            values = [loss_value(loss, parts[key]) for key in keys]
-            rows.append([_loss_name(loss) + suffix, *values])
-            if "diversity_tight" in parts:
-                tight = [number(parts["diversity_tight"]), number(parts["bound_tight"])]
+            values = parts.ensemble, parts.member_mean, parts.diversity, parts.bound
+            rows.append([_loss_name(loss) + suffix, *(loss_value(loss, each) for each in values)])
+            if parts.diversity_tight is not None:
+                tight = [number(parts.diversity_tight), number(parts.bound_tight)]
                 rows.append(["  with the tight term", "", "", *tight])
-    examples = counted(facts["examples"], f"{facts['split']} example")
-    times = ", times 4 for the error rate" if "zero_one" in facts["losses"] else ""
+    examples = counted(results.examples, f"{results.split} example")
+    times = ", times 4 for the error rate" if "zero_one" in results.losses else ""
     return Table(
-        f"{counted(facts['size'], 'member')} on {examples}",
+        f"{counted(results.size, 'member')} on {examples}",
         ["loss", "ensemble", "mean member", "diversity", "bound"],
         rows,
         f"Bound = mean member loss - diversity{times}. It holds on these examples, not new ones.",
     )
 
 
-def against_best_member(facts: dict[str, Any]) -> Table | None:
-    if facts["size"] == 1:
+def against_best_member(results: Results) -> Table | None:
+    if results.size == 1:
         return None
     rows = []
-    for loss, parts in facts["losses"].items():
-        best = parts["best_member"]
-        needed = parts["member_mean"] - best["loss"] / parts["alpha"]
-        values = [parts["total_variance"], parts["mean_covariance"], parts["diversity"], needed]
-        answers = ["yes" if best[key] else "no" for key in ("beaten_by_bound", "beaten")]
-        rows.append([_loss_name(loss), *(loss_value(loss, value) for value in values), *answers])
+    for loss, parts in results.losses.items():
+        needed = parts.member_mean - parts.members.min() / parts.alpha
+        values = [parts.total_variance, parts.mean_covariance, parts.diversity, needed]
+        wins = ["yes" if parts.beats_best(each) else "no" for each in (parts.bound, parts.ensemble)]
+        rows.append([_loss_name(loss), *(loss_value(loss, value) for value in values), *wins])
     return Table(
         "Is there enough diversity to beat the best member?",
         ["loss", "variance", "covariance", "diversity", "needed", "enough", "beats it"],
@@ -84,15 +82,15 @@ def against_best_member(facts: dict[str, Any]) -> Table | None:
     )
 
 
-def training_expression(facts: dict[str, Any]) -> Table | None:
-    train = facts["train"]
-    if train is None or train["pac_bayes_expression"] is None:
+def training_expression(results: Results) -> Table | None:
+    train = results.train
+    if train is None or train.pac_bayes_expression is None:
         return None
-    expression = train["pac_bayes_expression"]
+    expression = train.pac_bayes_expression
     rows = []
-    for loss, parts in train["losses"].items():
-        values = [parts["member_mean"], parts["diversity"], expression["complexity"]]
-        values.append(expression["values"][loss])
+    for loss, parts in train.losses.items():
+        values = [parts.member_mean, parts.diversity, expression.complexity]
+        values.append(expression.values[loss])
         rows.append([LOSS_NAMES[loss], *(loss_value(loss, value) for value in values)])
     return Table(
         "The paper's PAC-Bayes expression on train: no guarantee",
@@ -103,8 +101,8 @@ def training_expression(facts: dict[str, Any]) -> Table | None:
     )
 
 
-def repeats_caveat(facts: dict[str, Any]) -> str | None:
-    if not (repeats := many_repeats(facts)):
+def repeats_caveat(results: Results) -> str | None:
+    if not (repeats := results.certificates.many_repeats):
         return None
     return (
         f"{repeats.in_words()}. If they are copies, only a bound on unseen inputs holds for new "
@@ -112,28 +110,30 @@ def repeats_caveat(facts: dict[str, Any]) -> str | None:
     )
 
 
-def direct_certificates(facts: dict[str, Any]) -> Table | None:
+def direct_certificates(results: Results) -> Table | None:
     rows = [
         [
-            LOSS_NAMES[each["loss"]],
-            each["covers"],
-            f"{each['examples']:,}",
-            loss_value(each["loss"], each["observed"]),
-            loss_value(each["loss"], each["bound"]),
+            LOSS_NAMES[each.loss],
+            each.covers,
+            f"{each.examples:,}",
+            loss_value(each.loss, each.observed),
+            loss_value(each.loss, each.bound),
         ]
-        for each in facts["certificate_details"]
-        if each["name"].startswith("test_set")
+        for each in results.certificates.details
+        if each.is_direct
     ]
     if not rows:
         return None
-    best = facts["best_certificate"]
-    note = repeats_caveat(facts) or (
-        "They hold if the examples are independent draws that neither trained nor chose the "
-        f"members. The best of all {best['chosen_among']} on the {LOSS_NAMES[best['loss']]}, after "
-        f"the union bound, is {loss_value(best['loss'], best['bound'])} ({best['covers']})."
-    )
+    best = results.certificates.best
+    note = repeats_caveat(results) or ""
+    if best and not note:
+        note = (
+            "They hold if the examples are independent draws that neither trained nor chose the "
+            f"members. The best of all {best.chosen_among} on the {LOSS_NAMES[best.loss]}, after "
+            f"the union bound, is {loss_value(best.loss, best.bound)} ({best.covers})."
+        )
     return Table(
-        f"Direct certificates on test, each at {confidence(facts['delta'])} confidence",
+        f"Direct certificates on test, each at {confidence(results.delta)} confidence",
         ["loss", "predictor", "examples", "observed", "at most"],
         rows,
         note,
@@ -141,102 +141,104 @@ def direct_certificates(facts: dict[str, Any]) -> Table | None:
     )
 
 
-def pac_bayes_certificates(facts: dict[str, Any]) -> Table | None:
+def pac_bayes_certificates(results: Results) -> Table | None:
     rows, headings = [], {"uniform": "equal", "optimized": "best", "given": "your"}
     variants: list[str] = []
-    for each in facts["certificate_details"]:
-        if each["variant"] == "uniform" and not each["name"].startswith("test_set"):
-            bounds = facts["certificates"][each["name"]]
+    for each in results.certificates.details:
+        if each.variant == "uniform" and not each.is_direct:
+            bounds = results.certificates.bounds[each.name]
             variants = list(bounds)
-            values = [loss_value(each["loss"], bound) for bound in bounds.values()]
-            predictor = each["covers"].replace(", equal weights", "")
-            rows.append([BOUND_NAMES[each["name"]], LOSS_NAMES[each["loss"]], predictor, *values])
+            values = [loss_value(each.loss, bound) for bound in bounds.values()]
+            predictor = each.covers.replace(", equal weights", "")
+            rows.append([BOUND_NAMES[each.name], LOSS_NAMES[each.loss], predictor, *values])
     if not rows:
         return None
     return Table(
-        f"PAC-Bayes certificates on test, each at {confidence(facts['delta'])} confidence",
+        f"PAC-Bayes certificates on test, each at {confidence(results.delta)} confidence",
         ["bound", "loss", "predictor", *(f"{headings[variant]} weights" for variant in variants)],
         rows,
-        repeats_caveat(facts)
+        repeats_caveat(results)
         or "Looser, but valid for all weights at once, so weights may be chosen on these examples.",
         text_columns=3,
     )
 
 
-def decisions(facts: dict[str, Any]) -> Table | None:
-    decided, loss = facts["decisions"], facts["loss"]
+def decisions(results: Results) -> Table | None:
+    decided, loss = results.decisions, results.loss
     if decided is None:
         return None
     score = "rmse" if loss == "squared" else "accuracy"
     rows = []
-    for name, judged in decided["judged"].items():
-        predictor, change = facts["predictors"][name], judged["change"]
+    for name, evaluated in decided.judged.items():
+        predictor, change = results.predictors[name], evaluated.change
         label = name
         if name == "subset":
-            label += f" of {len(decided['subset']['members'])}"
-        if predictor["temperature"] != 1:
-            label += f", T={predictor['temperature']:.2f}"
-        difference = "" if name == "uniform" else loss_change(loss, change["mean"], judged["loss"])
-        if difference and change["interval"]:
-            margin = change["interval"][1] - change["mean"]
+            label += f" of {len(decided.subset.members)}"
+        if predictor.temperature != 1:
+            label += f", T={predictor.temperature:.2f}"
+        difference = "" if name == "uniform" else loss_change(loss, change.mean, evaluated.loss)
+        if difference and change.interval:
+            margin = change.interval[1] - change.mean
             difference += (
-                f" \N{PLUS-MINUS SIGN} {loss_change(loss, margin, judged['loss']).lstrip('+')}"
+                f" \N{PLUS-MINUS SIGN} {loss_change(loss, margin, evaluated.loss).lstrip('+')}"
             )
-        rows.append([label, _metric(score, judged), loss_value(loss, judged["loss"]), difference])
-    origin = "validation" if decided["fitted_on"] == "validation" else "randomly set aside"
+        rows.append(
+            [label, _metric(score, evaluated.metrics), loss_value(loss, evaluated.loss), difference]
+        )
+    origin = "validation" if decided.fitted_on == "validation" else "randomly set aside"
     return Table(
-        f"Decisions, judged on {counted(decided['judged_examples'], 'held-out example')}",
+        f"Decisions, evaluated on {counted(decided.judged_examples, 'held-out example')}",
         ["predictor", _METRICS[score], LOSS_NAMES[loss], "change (95%)"],
         rows,
-        f"Fitted on {decided['fitted_examples']:,} other examples ({origin}).",
+        f"Fitted on {decided.fitted_examples:,} other examples ({origin}).",
     )
 
 
-def members(facts: dict[str, Any]) -> Table:
-    metrics, decided, loss = facts["metrics"], facts["decisions"], facts["loss"]
-    keys = [key for key in _METRICS if key in metrics["ensemble"]]
+def members(results: Results) -> Table:
+    metrics, decided, loss = results.metrics, results.decisions, results.loss
+    keys = [key for key in _METRICS if key in metrics.ensemble]
     columns = ["member", *(_METRICS[key] for key in keys)]
     rows = [
         [printable(name, 40), *(_metric(key, each) for key in keys)]
-        for name, each in zip(facts["members"], metrics["members"], strict=True)
+        for name, each in zip(results.members, metrics.members, strict=True)
     ]
     notes = []
-    if facts["size"] > 1:
+    if results.leave_one_out is not None:
         columns.append("adds")
         notes.append(f"Adds: how much the {LOSS_NAMES[loss]} rises without the member.")
-        for row, rise in zip(rows, facts["leave_one_out"], strict=True):
-            row.append(loss_change(loss, rise, facts["losses"][loss]["ensemble"]))
+        for row, rise in zip(rows, results.leave_one_out, strict=True):
+            row.append(loss_change(loss, rise, results.main.ensemble))
         if decided is not None:
             columns += ["weight", "subset"]
             for index, row in enumerate(rows):
-                kept = index in decided["subset"]["members"]
-                row += [f"{decided['weights'][index]:.3f}", "yes" if kept else ""]
-        apart = metrics["ensemble"]["disagreement"]
+                kept = index in decided.subset.members
+                row += [f"{decided.weights[index]:.3f}", "yes" if kept else ""]
+        apart = metrics.ensemble["disagreement"]
         notes.append(
             f"Two members typically differ by {number(apart)}."
             if loss == "squared"
             else f"Two members disagree on {percent(apart)} of the examples."
         )
-    if split := metrics.get("uncertainty"):
+    if split := metrics.uncertainty:
         notes.append(
             f"Uncertainty ({'variance' if loss == 'squared' else 'nats'}): "
             f"{number(split['aleatoric'])} aleatoric, {number(split['epistemic'])} epistemic."
         )
-    whole = ["ensemble", *(_metric(key, metrics["ensemble"]) for key in keys)]
+    whole = ["ensemble", *(_metric(key, metrics.ensemble) for key in keys)]
     rows.append(whole + [""] * (len(columns) - len(whole)))
     return Table("Members", columns, rows, " ".join(notes))
 
 
-def targets(facts: dict[str, Any]) -> Table | None:
-    errors = facts["metrics"]["ensemble"].get("rmse_per_target", [])
+def targets(results: Results) -> Table | None:
+    errors = results.metrics.ensemble.get("rmse_per_target", [])
     if len(errors) < 2:
         return None
-    rows = [[printable(n, 40), number(e)] for n, e in zip(facts["names"], errors, strict=True)]
+    rows = [[printable(n, 40), number(e)] for n, e in zip(results.names, errors, strict=True)]
     note = "Other figures average the squared loss over the targets, each in its own units."
     return Table("Targets", ["target", "RMSE"], rows, note)
 
 
-def every_table(facts: dict[str, Any]) -> dict[str, Table]:
+def every_table(results: Results) -> dict[str, Table]:
     """The tables that apply, in reading order."""
     makers = (
         decomposition,
@@ -248,7 +250,7 @@ def every_table(facts: dict[str, Any]) -> dict[str, Table]:
         decisions,
         training_expression,
     )
-    return {make.__name__: table for make in makers if (table := make(facts))}
+    return {make.__name__: table for make in makers if (table := make(results))}
 
 
 def _loss_name(loss: str) -> str:

@@ -5,12 +5,12 @@ from matplotlib.axes import Axes
 
 from analysis.report.charts import BLUE, GREEN, GREY, INK, draw, label_room, tick_format
 from analysis.report.page import Chart
-from analysis.report.plots import Facts
+from analysis.schema import Results
 from analysis.wording import number, percent
 
 
-def reliability(facts: Facts) -> Chart | None:
-    curves = facts["metrics"].get("reliability")
+def reliability(results: Results) -> Chart | None:
+    curves = results.metrics.reliability
     if curves is None:
         return None
 
@@ -25,23 +25,23 @@ def reliability(facts: Facts) -> Chart | None:
         axes.set(xlim=(0, 1.02), ylim=(0, 1.03), xlabel="confidence", ylabel="accuracy")
         axes.grid()
 
-    metrics = facts["metrics"]
-    typical = float(np.mean([member["ece"] for member in metrics["members"]]))
+    metrics = results.metrics
+    typical = float(np.mean([member["ece"] for member in metrics.members]))
     caption = (
         "Points below the diagonal are overconfident; larger ones hold more examples. ECE is "
-        f"{percent(metrics['ensemble']['ece'])}, against {percent(typical)} for the mean member."
+        f"{percent(metrics.ensemble['ece'])}, against {percent(typical)} for the mean member."
     )
     return Chart("Reliability", draw(paint), caption)
 
 
-def error_by_spread(facts: Facts) -> Chart | None:
-    groups = facts["metrics"].get("error_by_spread")
+def error_by_spread(results: Results) -> Chart | None:
+    groups = results.metrics.error_by_spread
     if groups is None or len(groups["rmse"]) < 2 or not any(groups["spread"]):
         return None
 
     def paint(axes: Axes) -> None:
         axes.plot(groups["spread"], groups["rmse"], "o-", color=BLUE, label="groups of examples")
-        overall = facts["metrics"]["ensemble"]["rmse"]
+        overall = results.metrics.ensemble["rmse"]
         axes.axhline(overall, color=INK, linestyle=":", linewidth=1, label="all examples")
         axes.set(xlim=(0, None), ylim=(0, 1.15 * max(groups["rmse"]) or 1))
         axes.set(xlabel="standard deviation between members", ylabel="RMSE")
@@ -53,13 +53,13 @@ def error_by_spread(facts: Facts) -> Chart | None:
     return Chart("Error against disagreement", draw(paint), caption)
 
 
-def split(facts: Facts) -> Chart | None:
-    parts = facts["metrics"].get("uncertainty")
-    if parts is None or facts["size"] == 1:
+def split(results: Results) -> Chart | None:
+    parts = results.metrics.uncertainty
+    if parts is None or results.size == 1:
         return None
     names = ["aleatoric", "epistemic", "total"]
-    unit, aleatoric = "entropy (nats)", "the doubt each member has"
-    if facts["loss"] == "squared":
+    unit, aleatoric = "entropy (nats)", "each member's own uncertainty"
+    if results.loss == "squared":
         unit, aleatoric = "variance", "the error that the members share, noise and bias alike"
 
     def paint(axes: Axes) -> None:

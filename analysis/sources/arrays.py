@@ -14,8 +14,8 @@ import numpy as np
 from scipy.special import log_expit, log_softmax
 
 from analysis.io.errors import InputError
+from analysis.io.text import listed
 from analysis.predictions import CHUNK_VALUES, Kind, Predictions
-from analysis.wording import listing
 
 INPUT_KINDS = ("probs", "logits", "log_probs", "votes", "values")
 _KEYS = (*INPUT_KINDS, "labels", "names", "classes")
@@ -225,7 +225,7 @@ def _index_labels(labels: np.ndarray, classes: list[Any] | None) -> np.ndarray:
         return np.array([positions[_key(label)] for label in distinct.tolist()])[inverse]
     if labels.dtype.kind == "U":
         remedy = "Name the columns in a CSV header or an array `classes`, or give indices from 0."
-        remedy = f"The columns are {listing(classes)}." if classes else remedy
+        remedy = f"The columns are {listed(classes)}." if classes else remedy
         raise InputError(f"The label {unknown[0]!r} names no column. {remedy}")
     return _whole_numbers(labels, "labels")
 

@@ -6,8 +6,8 @@ from analysis.io.errors import InputError
 from analysis.predictions import Predictions
 
 # Of the patterns seen once in one sample, at most 1/e occur exactly once in an independent one.
-_TELLING_SHARE = 0.75
-_TELLING_COUNT = 8
+_OVERLAP_FRACTION = 0.75
+_OVERLAP_COUNT = 8
 
 
 def check_overlap(fit: Predictions, main: Predictions) -> list[str]:
@@ -15,7 +15,7 @@ def check_overlap(fit: Predictions, main: Predictions) -> list[str]:
     first, second = _fingerprints(fit), _fingerprints(main)
     singles = _seen_once(first), _seen_once(second)
     shared, fewest = len(np.intersect1d(*singles)), min(map(len, singles))
-    if np.array_equal(first, second) or shared >= max(_TELLING_COUNT, _TELLING_SHARE * fewest):
+    if np.array_equal(first, second) or shared >= max(_OVERLAP_COUNT, _OVERLAP_FRACTION * fewest):
         raise InputError(
             "The validation examples are among those being analysed, so nothing learned from "
             "them could be certified. Give other examples, or none: then a fifth is set aside."

@@ -1,6 +1,5 @@
 """Works out what the user pointed at, and opens it."""
 
-import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -9,6 +8,13 @@ from typing import Any
 
 from analysis.bounds.repeats import Repeats
 from analysis.io.errors import InputError
+from analysis.io.run_folder import (
+    CONFIG_FILE,
+    RUN_FILE,
+    predictions_file,
+    read_history,
+    read_record,
+)
 from analysis.predictions import SPLITS, Predictions
 from analysis.sources.arrays import INPUT_KINDS, from_arrays, from_mapping, read_npz
 from analysis.sources.equal_outputs import find_repeats
@@ -16,7 +22,6 @@ from analysis.sources.member_files import files_in, read_labels, read_member_fil
 from analysis.sources.overlap import check_overlap
 from analysis.storage import read_predictions
 
-RUN_FORMAT = 1
 # What the report takes from a run folder besides the predictions.
 SIDE_FILES = ("config.yaml", "history.jsonl", "run.json")
 
@@ -50,11 +55,11 @@ class Source:
 
 
 def is_run_folder(path: Path) -> bool:
-    return (path / "run.json").is_file() or bool(stored_splits(path))
+    return (path / RUN_FILE).is_file() or bool(stored_splits(path))
 
 
 def stored_splits(folder: Path) -> list[str]:
-    return [split for split in SPLITS if (folder / "predictions" / f"{split}.parquet").is_file()]
+    return [split for split in SPLITS if predictions_file(folder, split).is_file()]
 
 
 def open_source(
@@ -69,7 +74,7 @@ def open_source(
     if validation is None:
         return opened
     if opened.predictions.split == "train":
-        raise InputError("--validation needs held-out predictions to judge on, not train.")
+        raise InputError("--validation needs held-out predictions to evaluate on, not train.")
     fit = _open(validation, "validation", None, kind)
     _check_companion(fit.predictions, opened.predictions, "validation")
     notes = opened.notes + fit.notes + check_overlap(fit.predictions, opened.predictions)
@@ -105,7 +110,7 @@ def _open(source: Any, split: str, labels: Any, kind: str | None) -> Source:
     if len(paths) == 1 and first.is_dir():
         paths, name = files_in(first), first.resolve().name
         if not paths:
-            raise InputError(f"{first} is no run folder, and holds no CSV or .npy files.")
+            raise InputError(f"{first} is not a run folder, and holds no CSV or .npy files.")
     predictions, notes = read_member_files(paths, labels, kind)
     return Source(name, predictions, notes=notes)
 
@@ -136,20 +141,15 @@ def open_run(folder: Path, split: str) -> Source:
     splits: dict[str, Predictions] = {}
     for name in present:
         if name in (split, "train") or split == "test":
-            found = read_predictions(folder / "predictions" / f"{name}.parquet")
+            found = read_predictions(predictions_file(folder, name))
             if found.split != name:
                 raise InputError(f"predictions/{name}.parquet holds the {found.split} split.")
             splits[name] = found
     for name, other in splits.items():
         _check_companion(other, splits[split], name)
     notes: list[str] = []
-    run = next(iter(_read_json(folder / "run.json", notes, lines=False)), {})
-    if isinstance(run.get("format"), int) and run["format"] > RUN_FORMAT:
-        raise InputError(
-            f"run.json has format {run['format']}, and this version reads up to {RUN_FORMAT}. "
-            "Upgrade ensemblage."
-        )
-    config = folder / "config.yaml"
+    run = read_record(folder, notes)
+    config = folder / CONFIG_FILE
     run["config"] = config.read_text("utf-8-sig", "replace") if config.is_file() else ""
     repeats = None
     # Only training writes a fingerprint. Other models, such as trees, often give equal outputs.
@@ -161,27 +161,11 @@ def open_run(folder: Path, split: str) -> Source:
         predictions=splits[split],
         validation=splits.get("validation") if split == "test" else None,
         train=splits.get("train"),
-        history=_read_json(folder / "history.jsonl", notes, lines=True),
+        history=read_history(folder, notes),
         run=run,
         notes=notes,
         inferred_repeats=repeats,
     )
-
-
-def _read_json(path: Path, notes: list[str], lines: bool) -> list[dict[str, Any]]:
-    """The objects in a file that only adorns the report, so damage costs a note and no more."""
-    if not path.is_file():
-        return []
-    text = path.read_text(encoding="utf-8-sig", errors="replace")
-    objects, damaged = [], False
-    for piece in filter(str.strip, text.split("\n") if lines else [text]):
-        try:
-            objects.append(dict(json.loads(piece)))
-        except (ValueError, TypeError):
-            damaged = True
-    if damaged:
-        notes.append(f"{path.name} is damaged, and the report leaves out what could not be read.")
-    return objects
 
 
 def _check_companion(other: Predictions, main: Predictions, split: str) -> None:

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from analysis.io.errors import InputError
+from analysis.io.run_folder import REPORT_FILE, is_sweep
 
 
 def analyze(
@@ -51,7 +52,7 @@ def analyze(
         typer.Option(help="Least class probability when certifying cross-entropy (0.01/classes)."),
     ] = None,
     tolerance: Annotated[
-        float, typer.Option(help="Share by which the subset's loss may exceed the whole's.")
+        float, typer.Option(help="Fraction by which the subset's loss may exceed the whole's.")
     ] = 0.01,
     weights: Annotated[
         str | None, typer.Option(metavar="W1,W2,...", help="Also analyse at these member weights.")
@@ -88,7 +89,6 @@ def _analyze_ensemble(
 ) -> None:
     from analysis import api
     from analysis.sweep.result import SweepAnalysis
-    from analysis.sweep.stored import is_sweep
     from orchestrator.cli.summary import print_analysis, print_warnings
     from orchestrator.cli.sweep_summary import print_verdict
 
@@ -96,9 +96,9 @@ def _analyze_ensemble(
     if len(source) == 1 and is_sweep(folder):
         result = api.analyze(folder, split, **options)
         assert isinstance(result, SweepAnalysis)
-        if save or (report is None and not (folder / "report.html").exists()):
+        if save or (report is None and not (folder / REPORT_FILE).exists()):
             result.save(folder)
-            print(f"Report: {folder / 'report.html'}", file=sys.stderr)
+            print(f"Report: {folder / REPORT_FILE}", file=sys.stderr)
     elif not save:
         result = api.analyze(source[0] if len(source) == 1 else source, split, **options)
     elif len(source) == 1 and split == "test":

@@ -16,14 +16,14 @@ if TYPE_CHECKING:
 
 def print_analysis(result: "Analysis", brief: bool = False) -> None:
     """Prints everything or, if `brief`, the decomposition, the score and the lead certificate."""
-    facts, console = result.to_dict(), _console()
-    shown = tables.every_table(facts)
+    results, console = result.results, _console()
+    shown = tables.every_table(results)
     for name, table in shown.items():
         if not brief or name in ("decomposition", "targets"):
             print_table(table)
-    console.print(Text(headline(facts), style="bold"))
-    for answer in [facts["verdict"]["risk"]] if brief else facts["verdict"].values():
-        console.print(Text(answer), soft_wrap=not console.is_terminal)
+    console.print(Text(headline(results), style="bold"))
+    for sentence in [result.verdict["risk"]] if brief else result.verdict.values():
+        console.print(Text(sentence), soft_wrap=not console.is_terminal)
     # Training has already said what it found in the data.
     print_warnings(result, without="training_data" if brief else None)
 

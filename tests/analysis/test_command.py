@@ -26,10 +26,10 @@ def test_json_is_one_object_and_needs_no_heavy_library(tmp_path):
     )
     command = [sys.executable, "-c", script, "analyze", "p.npz", "--json"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
-    facts = json.loads(done.stdout)
-    assert (facts["size"], facts["examples"]) == (3, 300)
-    assert {"ensemble", "member_mean", "diversity", "bound"} < set(facts["losses"]["zero_one"])
-    assert set(facts["certificates"]["tandem"]) == {"uniform", "optimized"}
+    found = json.loads(done.stdout)
+    assert (found["size"], found["examples"]) == (3, 300)
+    assert {"ensemble", "member_mean", "diversity", "bound"} < set(found["losses"]["zero_one"])
+    assert set(found["certificates"]["tandem"]) == {"uniform", "optimized"}
     assert done.stderr.startswith("Warning: Identical predictions")
 
 

@@ -25,8 +25,8 @@ def test_members_at_chance_and_copies_are_named_and_no_others(kind):
     outputs[1], outputs[3] = outputs[1, ::-1].copy(), outputs[0]
     found = warnings_of(outputs, labels)
     assert set(found) == {"at_chance", "identical_members"}
-    assert ": member 1. " in found["at_chance"]
-    assert ": member 0 and member 3. " in found["identical_members"]
+    assert ": 'member 1'. " in found["at_chance"]
+    assert ": 'member 0', 'member 3'. " in found["identical_members"]
 
 
 def test_regressors_that_cancel_each_other():
@@ -98,4 +98,4 @@ def test_members_trained_with_class_weights_are_not_at_chance(kind, weight):
     rare = 1 / (1 + np.exp(1.125 - 1.5 * feature) * 19 / weight)  # Bayes' rule, with the weight.
     probs = np.stack([1 - rare, rare], axis=2)
     found = warnings_of(probs if kind == "probs" else probs.argmax(axis=2), labels)
-    assert ": member 2. " in found["at_chance"]
+    assert ": 'member 2'. " in found["at_chance"]

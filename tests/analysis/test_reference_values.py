@@ -76,11 +76,11 @@ def test_four_networks_forecast_the_loss_of_all_eight(path, result):
     truth, misses, unforecast = result.losses["cross_entropy"]["ensemble"], [], []
     for four in map(list, combinations(range(8), 4)):
         some = type(scores)(
-            scores.loss, scores.labels, scores.answers[four], scores.true_logs[four]
+            scores.loss, scores.labels, scores.predictions[four], scores.true_logs[four]
         )
         curve = size_curve(subset_losses(some), 4)
-        assert curve["forecast"]["sizes"][0] == 8
-        misses.append(abs(curve["forecast"]["loss"][0] / truth - 1))
-        unforecast.append(abs(curve["mean"][-1] / truth - 1))
+        assert curve.forecast.sizes[0] == 8
+        misses.append(abs(curve.forecast.loss[0] / truth - 1))
+        unforecast.append(abs(curve.mean[-1] / truth - 1))
     print(f"Off by {np.mean(misses):.2%} on average; {np.mean(unforecast):.2%} with no forecast.")
     assert np.mean(misses) <= 0.03 < np.mean(unforecast)

@@ -56,7 +56,7 @@ def test_too_few_unseen_inputs_withhold_the_lead(tmp_path):
     assert result.lead_certificate is None and result.best_certificate is None
     assert result.verdict["risk"].startswith("No certificate: 195 of 200 test examples repeat")
     assert "test_set_average" in result.certificates
-    assert "others are too low" in every_table(result.to_dict())["direct_certificates"].note
+    assert "others are too low" in every_table(result.results)["direct_certificates"].note
 
 
 def test_copies_within_the_test_split_add_no_certainty(tmp_path):

@@ -1,0 +1,84 @@
+"""The typed results of analysing one ensemble, and their JSON form (docs/analysis.md)."""
+
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any
+
+from analysis.bounds.certificates import Certificates
+from analysis.decomposition import Decomposition
+from analysis.intervals import Difference
+from analysis.metrics import Metrics
+from analysis.posthoc.fitting import Decisions
+from analysis.posthoc.subsets import SizeCurve
+from analysis.predictor import ANALYSIS_FORMAT, Predictor
+
+
+@dataclass(frozen=True)
+class Pairwise:
+    diversity: list[list[float]]
+    disagreement: list[list[float]]
+
+
+@dataclass(frozen=True)
+class TrainingExpression:
+    """The paper's PAC-Bayes expression by loss, with the L2 penalty as its `complexity`."""
+
+    complexity: float
+    values: dict[str, float]
+    is_guarantee: bool = False
+
+
+@dataclass(frozen=True)
+class TrainResults:
+    examples: int
+    losses: dict[str, Decomposition]
+    pac_bayes_expression: TrainingExpression | None
+
+
+@dataclass(frozen=True)
+class Results:
+    """Every figure of an analysis. The fields are named as the JSON keys."""
+
+    name: str
+    task: str
+    kind: str
+    split: str
+    size: int
+    examples: int
+    members: list[str]
+    names: list[Any]
+    loss: str
+    losses: dict[str, Decomposition]
+    losses_at: dict[str, dict[str, Decomposition]]
+    against_best_member: Difference
+    delta: float
+    certificates: Certificates
+    predictors: dict[str, Predictor]
+    decisions: Decisions | None
+    metrics: Metrics
+    leave_one_out: list[float] | None
+    size_curve: SizeCurve
+    pairwise: Pairwise
+    train: TrainResults | None
+    zero_probabilities: int
+
+    @property
+    def main(self) -> Decomposition:
+        """The decomposition of the main loss."""
+        return self.losses[self.loss]
+
+
+def to_json(results: Results) -> dict[str, Any]:
+    values = _plain(results)
+    return {"format": ANALYSIS_FORMAT} | values | values["certificates"]
+
+
+def _plain(value: Any) -> Any:
+    """Dicts and lists. A field whose default is None is left out while it is None."""
+    if hasattr(value, "to_dict"):
+        value = value.to_dict()
+    elif is_dataclass(value):
+        pairs = ((each, getattr(value, each.name)) for each in fields(value))
+        value = {f.name: held for f, held in pairs if held is not None or f.default is not None}
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
+    return [_plain(each) for each in value] if isinstance(value, list) else value

@@ -1,0 +1,1 @@
+"""How sure each prediction is, and whether that can be trusted."""
