@@ -85,6 +85,15 @@ def tick_format(as_percent: bool = False) -> FuncFormatter:
     return FuncFormatter(lambda value, _: f"{100 * value:.4g}%" if as_percent else f"{value:.4g}")
 
 
+def bar_axes(axes: Axes, names: Sequence[str], label: str, as_percent: bool = False) -> None:
+    """Lays out horizontal bars, with `names` from the top down."""
+    axes.set_yticks(range(len(names)), names)
+    axes.set_xlabel(label)
+    axes.xaxis.set_major_formatter(tick_format(as_percent))
+    axes.invert_yaxis()
+    axes.grid(axis="x")
+
+
 def heat_map(
     axes: Axes,
     values: np.ndarray,

@@ -14,6 +14,7 @@ from analysis.report.charts import (
     GREY,
     INK,
     ORANGE,
+    bar_axes,
     draw,
     heat_map,
     label_room,
@@ -40,11 +41,8 @@ def decomposition(results: Results) -> Chart:
     def paint(axes: Axes) -> None:
         drawn = axes.barh(names, lengths, left=starts, color=colours, height=0.62)
         axes.bar_label(drawn, [loss_value(loss, length) for length in lengths], padding=4)
-        axes.set_yticks(range(len(names)), names)
-        axes.set(xlim=(0, 1.2 * max(lengths) or 1), xlabel=LOSS_NAMES[loss])
-        axes.xaxis.set_major_formatter(tick_format(loss == "zero_one"))
-        axes.invert_yaxis()
-        axes.grid(axis="x")
+        axes.set_xlim(0, 1.2 * max(lengths) or 1)
+        bar_axes(axes, names, LOSS_NAMES[loss], loss == "zero_one")
 
     caption = {
         "squared": "The ensemble's loss is exactly the mean member's minus the diversity.",
@@ -102,11 +100,8 @@ def certificates(results: Results, loss: str) -> Chart | None:
                 axes.bar_label(drawn, [loss_value(loss, b) for b in bounds[chosen]], padding=6)
         observed = [each.observed for each in shown]
         axes.plot(observed, rows, "D", color=ORANGE, mec="white", mew=0.8, label="observed")
-        axes.set_yticks(rows, names)
-        axes.set(xlim=(0, 1.2 * bounds.max()), xlabel=LOSS_NAMES[loss])
-        axes.xaxis.set_major_formatter(tick_format(loss == "zero_one"))
-        axes.invert_yaxis()
-        axes.grid(axis="x")
+        axes.set_xlim(0, 1.2 * bounds.max())
+        bar_axes(axes, names, LOSS_NAMES[loss], loss == "zero_one")
 
     caption = f"Each bar bounds its own predictor at {confidence(results.delta)} confidence."
     image = draw(paint, left=label_room(names))
@@ -165,11 +160,7 @@ def contributions(results: Results) -> Chart | None:
             fitted = np.array(decided.leave_one_out)[order]
             where = "validation" if decided.fitted_on == "validation" else "the fitted fifth"
             axes.plot(fitted, range(len(order)), "D", color=INK, mec="white", label=f"on {where}")
-        axes.set_yticks(range(len(order)), names)
-        axes.set_xlabel(f"rise in {LOSS_NAMES[loss]} without the member")
-        axes.xaxis.set_major_formatter(tick_format(loss == "zero_one"))
-        axes.invert_yaxis()
-        axes.grid(axis="x")
+        bar_axes(axes, names, f"rise in {LOSS_NAMES[loss]} without the member", loss == "zero_one")
 
     return Chart("What each member adds", draw(paint, left=label_room(names)), caption)
 

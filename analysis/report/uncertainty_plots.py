@@ -3,7 +3,7 @@
 import numpy as np
 from matplotlib.axes import Axes
 
-from analysis.report.charts import BLUE, GREEN, GREY, INK, draw, label_room, tick_format
+from analysis.report.charts import BLUE, GREEN, GREY, INK, bar_axes, draw, label_room, tick_format
 from analysis.report.page import Chart
 from analysis.schema import Results
 from analysis.wording import number, percent
@@ -66,11 +66,8 @@ def split(results: Results) -> Chart | None:
         lengths, starts = [parts[name] for name in names], [0, parts["aleatoric"], 0]
         drawn = axes.barh(range(3), lengths, 0.5, left=starts, color=[GREY, GREEN, BLUE])
         axes.bar_label(drawn, [number(length) for length in lengths], padding=4)
-        axes.set_yticks(range(3), names)
-        axes.set(xlim=(0, 1.25 * parts["total"] or 1), xlabel=unit)
-        axes.xaxis.set_major_formatter(tick_format())
-        axes.invert_yaxis()
-        axes.grid(axis="x")
+        axes.set_xlim(0, 1.25 * parts["total"] or 1)
+        bar_axes(axes, names, unit)
 
     caption = f"Aleatoric is {aleatoric}; epistemic is what their disagreement adds."
     return Chart("Aleatoric and epistemic", draw(paint, left=label_room(names)), caption)

@@ -64,7 +64,7 @@ def analyze(
     """Decompose, certify and explain an ensemble from its stored predictions."""
     if report is not None and report.exists() and report.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--report would overwrite {report}. Give it a name ending in .html.")
-    options = {
+    options: dict[str, Any] = {
         "labels": labels,
         "kind": kind,
         "validation": validation,
@@ -75,18 +75,7 @@ def analyze(
         "weights": _parse_weights(weights),
         "tracking_uri": tracking_uri,
     }
-    _analyze_ensemble(source, split, options, as_json=as_json, report=report, save=save)
 
-
-def _analyze_ensemble(
-    source: list[str],
-    split: str,
-    options: dict[str, Any],
-    *,
-    as_json: bool,
-    report: Path | None,
-    save: bool,
-) -> None:
     from analysis import api
     from analysis.sweep.result import SweepAnalysis
     from orchestrator.cli.summary import print_analysis, print_warnings

@@ -134,7 +134,7 @@ def test_formatted_numbers_are_not_mistaken_for_classes():
 def test_missing_things(tmp_path):
     assert "no file or folder" in refusal(tmp_path / "absent")
     assert "not a run folder" in refusal(tmp_path)
-    assert "not a run folder" in refusal(tmp_path.as_uri())
+    assert "no run folder" in refusal(tmp_path.as_uri())
     assert "needs labels" in refusal(PROBS)
     np.save(tmp_path / "member.npy", PROBS[0])
     assert "--labels" in refusal(tmp_path)
