@@ -17,6 +17,7 @@ REPORT_FILE = "report.html"
 PREDICTIONS_DIR = "predictions"
 MODEL_DIR, MODEL_FILE = "model", "model.json"
 CHECKPOINTS_DIR, MANIFEST_FILE = "checkpoints", "manifest.json"
+ANALYSIS_INPUTS = (RUN_FILE, CONFIG_FILE, HISTORY_FILE, PREDICTIONS_DIR)
 
 SWEEP_FILE = "sweep.json"
 POINTS_TABLE, TRIALS_TABLE = "points.parquet", "trials.parquet"

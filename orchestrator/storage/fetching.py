@@ -6,14 +6,14 @@ from pathlib import Path
 
 from analysis.io.errors import InputError
 from analysis.io.redaction import redact
-from analysis.predictor import ANALYSIS_FILE
+from analysis.io.run_folder import ANALYSIS_FILE, BEST_DIR, MODEL_DIR, MODEL_FILE, RUN_FILE, TRIALS_TABLE
 
 INSIDE_MLFLOW_MODEL = "artifacts/run"
 """Where an MLflow model keeps model/ and analysis.json."""
 
-_DESCRIPTION = "model/model.json"
+_DESCRIPTION = f"{MODEL_DIR}/{MODEL_FILE}"
 # A run, a sweep's winner, and an MLflow model.
-_PLACES = ("", "best/", f"{INSIDE_MLFLOW_MODEL}/")
+_PLACES = ("", f"{BEST_DIR}/", f"{INSIDE_MLFLOW_MODEL}/")
 
 
 def is_remote(source: str) -> bool:
@@ -28,10 +28,10 @@ def find_run(source: str) -> Path:
     for place in _PLACES:
         if (folder / place / _DESCRIPTION).is_file():
             return folder / place
-    if folder.name == "model" and (folder / "model.json").is_file():
+    if folder.name == MODEL_DIR and (folder / MODEL_FILE).is_file():
         return folder.parent
-    if (folder / "run.json").is_file():
-        raise _unfinished(source)
+    if (folder / RUN_FILE).is_file():
+        raise InputError(f"{source} holds no trained model yet. Finish it with --resume.")
     raise InputError(f"{source} is no run folder. Name the --out of `ensemblage train` or `sweep`.")
 
 
@@ -39,7 +39,7 @@ def download_run(source: str, into: Path, tracking_uri: str | None) -> Path:
     """Like find_run, after fetching the model and nothing else into an empty folder."""
     if source.startswith("runs:/"):
         return _from_mlflow(source.rstrip("/").removesuffix("/model"), into, tracking_uri)
-    return _from_store(source, into)
+    return _from_uri(source, into)
 
 
 def _from_mlflow(source: str, into: Path, tracking_uri: str | None) -> Path:
@@ -59,33 +59,17 @@ def _from_mlflow(source: str, into: Path, tracking_uri: str | None) -> Path:
         remedy = f"Its sweep, runs:/{parent}, has the winner's." if parent else "Did it finish?"
         raise InputError(f"MLflow run {run.run_id} holds no trained model. {remedy}")
     # `analyze runs:/ID` renews the run's own analysis. That of a sweep is about its trials.
-    if ANALYSIS_FILE in present and "trials.parquet" not in present:
+    if ANALYSIS_FILE in present and TRIALS_TABLE not in present:
         shutil.copyfile(into / ANALYSIS_FILE, folder / ANALYSIS_FILE)
     return folder
 
 
-def _from_store(uri: str, into: Path) -> Path:
-    from pyarrow import ArrowException, fs
+def _from_uri(uri: str, into: Path) -> Path:
+    from analysis.io.remote_folder import RemoteFolder
 
-    shown = redact(uri).partition("?")[0]
-    try:
-        store, root = fs.FileSystem.from_uri(uri)
-        roots = (f"{root.rstrip('/')}/{place}" for place in _PLACES)
-        root = next((r for r in roots if store.get_file_info(r + _DESCRIPTION).is_file), None)
-        if root is None:
-            raise InputError(f"There is no trained model at {shown}. Did the run finish?")
-        files = store.get_file_info(fs.FileSelector(f"{root}model", recursive=True))
-        for info in (*files, store.get_file_info(root + ANALYSIS_FILE)):
-            copy = (into / info.path.removeprefix(root)).resolve()
-            if info.is_file and copy.is_relative_to(into.resolve()):
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                with store.open_input_stream(info.path, None) as stream, copy.open("wb") as file:
-                    shutil.copyfileobj(stream, file, 8 << 20)
-    except (ArrowException, OSError) as error:
-        cause = redact(str(error)).partition("\n")[0]
-        raise InputError(f"Cannot read {shown}: {cause}") from None
-    return into
-
-
-def _unfinished(source: str) -> InputError:
-    return InputError(f"{source} holds no trained model yet. Finish it with --resume.")
+    remote = RemoteFolder(uri)
+    for place in _PLACES:
+        if remote.files(place + _DESCRIPTION):
+            remote.download(remote.files(place + MODEL_DIR, place + ANALYSIS_FILE), into)
+            return into / place
+    raise InputError(f"There is no trained model at {remote.uri}. Did the run finish?")
