@@ -6,7 +6,14 @@ from pathlib import Path
 
 from analysis.io.errors import InputError
 from analysis.io.redaction import redact
-from analysis.io.run_folder import ANALYSIS_FILE, BEST_DIR, MODEL_DIR, MODEL_FILE, RUN_FILE, TRIALS_TABLE
+from analysis.io.run_folder import (
+    ANALYSIS_FILE,
+    BEST_DIR,
+    MODEL_DIR,
+    MODEL_FILE,
+    RUN_FILE,
+    TRIALS_TABLE,
+)
 
 INSIDE_MLFLOW_MODEL = "artifacts/run"
 """Where an MLflow model keeps model/ and analysis.json."""

@@ -1,14 +1,14 @@
-"""The folder of a run: on this machine, or staged here and mirrored to an object store."""
+"""The folder of a run: on this machine, or staged here and synced to an object store."""
 
 import json
 import shutil
 import tempfile
 import time
 import uuid
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -18,8 +18,6 @@ from analysis.io.run_folder import (
     CONFIG_FILE,
     FORMAT,
     HISTORY_FILE,
-    MANIFEST_FILE,
-    MODEL_FILE,
     RUN_FILE,
     read_history,
     read_record,
@@ -29,36 +27,15 @@ from orchestrator.config.files import dump_config
 from orchestrator.config.schema import Config
 from orchestrator.errors import ConfigError, RunError
 from orchestrator.machine import in_temporary_copy, lasting, version_of
-
-if TYPE_CHECKING:
-    from orchestrator.storage.remote_sync import RemoteSync
-
-
-def _fresh_name(stem: str) -> str:
-    """A path under runs/ that holds nothing yet."""
-    name = base = f"runs/{stem}-{time.strftime('%Y%m%d-%H%M%S')}"
-    for number in range(2, 10_000):
-        try:
-            lasting(name).mkdir(parents=True)
-        except FileExistsError:
-            name = f"{base}-{number}"
-        except OSError as error:
-            raise ConfigError(f"Cannot write to {name}: {error.strerror}. Pass --out.") from None
-        else:
-            break
-    return name
-
-
-def in_copying_order(names: Iterable[str]) -> list[str]:
-    """Files that vouch for others arrive after them."""
-    late = {MANIFEST_FILE: 1, MODEL_FILE: 2, RUN_FILE: 3}
-    return sorted(names, key=lambda name: late.get(name.rpartition("/")[2], 0))
+from orchestrator.storage.remote_sync import RemoteSync
 
 
 class RunFolder:
-    def __init__(self, path: Path, mirror: "RemoteSync | None" = None) -> None:
-        self.path, self._mirror = path, mirror
-        self.location = str(path) if mirror is None else mirror.uri
+    """Writes the record of a run or sweep. With a `sync`, `path` is only a staging folder."""
+
+    def __init__(self, path: Path, sync: RemoteSync | None = None) -> None:
+        self.path, self._sync = path, sync
+        self.location = str(path) if sync is None else sync.store.uri
 
     def record(self) -> dict[str, Any]:
         """Reads run.json, or gives {} if no run has started here."""
@@ -117,8 +94,9 @@ class RunFolder:
             stream.write(_line(epoch))
 
     def publish(self) -> None:
-        if self._mirror is not None:
-            self._mirror.push(self.path)
+        """Brings the remote copy up to date, if there is one."""
+        if self._sync is not None:
+            self._sync.push()
 
 
 def check_destination(out: str | Path, resume: bool) -> None:
@@ -128,71 +106,84 @@ def check_destination(out: str | Path, resume: bool) -> None:
     path = lasting(out)
     if in_temporary_copy(path):
         raise ConfigError(f"--out {out} would be deleted with the job. Name a shared path or URI.")
-    if resume and (path / CONFIG_FILE).exists():
-        return
     if path.is_file():
         raise ConfigError(f"--out {out} is a file. Name a folder.")
-    _refuse_names(out, [entry.name for entry in path.glob("*")])
+    _check_contents(out, [entry.name for entry in path.glob("*")], resume)
+
+
+def open_folder(
+    out: str | Path | None, resume: bool, name: str = "run", existing: bool = False
+) -> AbstractContextManager[RunFolder]:
+    """Opens a folder or URI for this process to write, by default runs/NAME-TIME.
+
+    With `existing`, it must hold a run.
+    """
+    if is_uri(out):
+        return _staged(str(out), resume, existing)
+    return _locked(_new_folder(name) if out is None else out, resume, existing)
 
 
 @contextmanager
-def open_folder(
-    out: str | Path | None, resume: bool, name: str = "run", existing: bool = False
-) -> Iterator[RunFolder]:
-    """Claims the folder for this process, or a new one called `name` and the time.
+def _staged(uri: str, resume: bool, existing: bool) -> Iterator[RunFolder]:
+    from analysis.io.remote_folder import RemoteFolder
 
-    A mirrored one is staged in a temporary folder.
-    """
-    out = _fresh_name(name) if out is None else out
-    if not is_uri(out):
-        if existing and not (lasting(out) / RUN_FILE).is_file():
-            raise ConfigError(f"{out} holds no run.")
-        with _claim(out, resume) as path:
-            yield RunFolder(path)
-        return
-    from orchestrator.storage.remote_sync import RemoteSync
-
-    mirror = RemoteSync(str(out))
-    if existing and RUN_FILE not in mirror.names():
-        raise ConfigError(f"{mirror.uri} holds no run.")
-    if not (resume and CONFIG_FILE in mirror.names()):
-        _refuse_names(mirror.uri, mirror.names())
+    remote, sync = RemoteFolder(uri), None
+    if existing and not remote.files(RUN_FILE):
+        raise ConfigError(f"{remote.uri} holds no run.")
+    _check_contents(remote.uri, remote.files(), resume)
     staging = Path(tempfile.mkdtemp(prefix="ensemblage-"))
     try:
-        mirror.pull(staging)
-        yield RunFolder(staging, mirror)
+        sync = RemoteSync(remote, staging)
+        yield RunFolder(staging, sync)
     finally:
         # Results that never reached the store must not vanish with the staging folder.
-        if not mirror.is_behind:
+        if not (sync and sync.is_behind):
             shutil.rmtree(staging, ignore_errors=True)
 
 
 @contextmanager
-def _claim(out: str | Path, resume: bool) -> Iterator[Path]:
+def _locked(out: str | Path, resume: bool, existing: bool) -> Iterator[RunFolder]:
     path = lasting(out)
+    if existing and not (path / RUN_FILE).is_file():
+        raise ConfigError(f"{out} holds no run.")
     check_destination(out, resume)
-    with ExitStack() as stack:
+    lock = FileLock(path / ".lock", timeout=0, thread_local=False)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise ConfigError(f"Another process is working in {out}.") from None
+    except OSError as error:
+        raise ConfigError(f"Cannot write to {out}: {error.strerror}.") from None
+    try:
+        yield RunFolder(path)
+    finally:
+        # Input that was refused leaves no folder behind.
+        if [entry.name for entry in path.glob("*")] == [".lock"]:
+            with suppress(OSError):
+                (path / ".lock").unlink()
+                path.rmdir()
+        lock.release()
+
+
+def _new_folder(stem: str) -> str:
+    """Creates a folder under runs/, and returns its relative path."""
+    name = base = f"runs/{stem}-{time.strftime('%Y%m%d-%H%M%S')}"
+    for number in range(2, 10_000):
         try:
-            path.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(path / ".lock", timeout=0, thread_local=False))
-        except Timeout:
-            raise ConfigError(f"Another process is working in {out}.") from None
+            lasting(name).mkdir(parents=True)
+            break
+        except FileExistsError:
+            name = f"{base}-{number}"
         except OSError as error:
-            raise ConfigError(f"Cannot write to {out}: {error.strerror}.") from None
-        try:
-            yield path
-        finally:
-            # Input that was refused leaves no folder behind.
-            if [entry.name for entry in path.glob("*")] == [".lock"]:
-                with suppress(OSError):
-                    (path / ".lock").unlink()
-                    path.rmdir()
+            raise ConfigError(f"Cannot write to {name}: {error.strerror}. Pass --out.") from None
+    return name
 
 
-def _refuse_names(out: str | Path, names: list[str]) -> None:
-    if CONFIG_FILE in names:
+def _check_contents(out: str | Path, names: list[str], resume: bool) -> None:
+    if CONFIG_FILE in names and not resume:
         raise ConfigError(f"{out} already holds a run. Pass --resume, or choose another --out.")
-    if any(not name.startswith(".") for name in names):
+    if CONFIG_FILE not in names and any(not name.startswith(".") for name in names):
         raise ConfigError(f"{out} is not empty. Choose another --out.")
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from analysis.io.redaction import redact
 from members.references import OUR_PACKAGES
-from orchestrator.errors import ConfigError, RunError
+from orchestrator.errors import RunError
 from orchestrator.machine import in_temporary_copy
 from orchestrator.progress import Reporter
 from orchestrator.storage.run_folder import RunFolder
@@ -69,7 +69,7 @@ class MlflowUploader:
         if "error" in outcome:
             raise RunError(f"MLflow at {self._destination.shown} failed: {outcome['error']}")
         artifact_error = outcome.pop("artifact_error", None)
-        with suppress(OSError, RunError, ConfigError):
+        with suppress(OSError, RunError, ValueError):
             self._folder.update(mlflow={"uri": self._destination.shown} | outcome)
             self._folder.publish()
         if artifact_error is not None:

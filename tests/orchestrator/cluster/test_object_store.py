@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from pyarrow import fs
 
+from analysis.io.errors import InputError
 from orchestrator.errors import ConfigError, RunError
 from orchestrator.storage.run_folder import open_folder
 
@@ -41,7 +42,7 @@ def test_run_resumes_from_nothing_but_the_store(project, s3, undisturbed, stagin
 def test_absent_bucket_is_refused_before_training(project, s3, staging):
     project.plan(2, "raise")
 
-    with pytest.raises(ConfigError, match=r"Cannot (open|write to) s3://") as caught:
+    with pytest.raises(InputError, match=r"Cannot (read|write to) s3://") as caught:
         project.train_here(s3("absent/run"))
 
     assert "s3cret" not in str(caught.value)

@@ -124,17 +124,18 @@ def test_a_trial_on_another_node_keeps_its_home_folder_up_to_date(ray_cluster, t
     import ray
 
     from analysis.io.atomic import atomic_write
-    from orchestrator.cluster.driver_sync import DriverSync
+    from orchestrator.cluster.driver_sync import DriverFolder
+    from orchestrator.storage.remote_sync import RemoteSync
 
     home, away = tmp_path / "home", tmp_path / "away"
     atomic_write(home / "run.json", b"running")
     atomic_write(home / "checkpoints/step-1/manifest.json", b"old")
-    courier = DriverSync(home, ray.get_runtime_context().get_node_id(), timeout=120)
+    store = DriverFolder(home, ray.get_runtime_context().get_node_id(), timeout=120)
 
-    courier.pull(away)
+    sync = RemoteSync(store, away)
     (away / "checkpoints/step-1").rename(away / "checkpoints/step-2")
     atomic_write(away / "run.json", b"finished")
-    courier.push(away)
+    sync.push()
 
     found = {str(f.relative_to(home)): f.read_bytes() for f in home.rglob("*") if f.is_file()}
     assert found == {"run.json": b"finished", "checkpoints/step-2/manifest.json": b"old"}
