@@ -51,10 +51,10 @@ class RunFolder:
         record = {"format": FORMAT} | self.record() | fields
         atomic_write(self.path / RUN_FILE, json.dumps(record, indent=1).encode())
 
-    def start(self, config: Config, fingerprint: str, **fields: Any) -> None:
+    def start(self, config: Config, fingerprint: str, name: str = "", **fields: Any) -> None:
         """Stores the config and marks the run as running. A resumed run keeps its id and name."""
         record = self.record()
-        name = self.location.partition("?")[0].rstrip("/").rpartition("/")[2]
+        name = name or self.location.partition("?")[0].rstrip("/").rpartition("/")[2]
         atomic_write(self.path / CONFIG_FILE, dump_config(config).encode())
         self.update(
             id=record.get("id", uuid.uuid4().hex),
