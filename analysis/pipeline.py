@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from analysis.baselines import compare
 from analysis.bounds import certificates
 from analysis.decomposition import pairwise_diversity
 from analysis.diagnostics import find_warnings
@@ -91,6 +92,7 @@ def analyze_source(source: Source, options: Options) -> EnsembleAnalysis:
     )
     of_subsets = subset_losses(scores)
     best = scores.example_losses(np.array([losses[loss].best]))
+    trained = scores.size * (source.folds if predictions.split == "validation" else 1)
     results = Results(
         name=source.name,
         task=predictions.task,
@@ -99,6 +101,7 @@ def analyze_source(source: Source, options: Options) -> EnsembleAnalysis:
         size=scores.size,
         examples=scores.examples,
         members=predictions.members,
+        folds=source.folds,
         names=predictions.names,
         loss=loss,
         losses=losses,
@@ -106,9 +109,10 @@ def analyze_source(source: Source, options: Options) -> EnsembleAnalysis:
         against_best_member=paired(outcomes["uniform"][loss], best),
         delta=options.delta,
         certificates=certificates.summarise(issued, withheld, repeats),
-        predictors=predictors,
+        predictors={name: each.repeated(trained) for name, each in predictors.items()},
         decisions=decided,
         metrics=measure(seen, outcomes["uniform"], disagreement),
+        baselines=compare(source.baselines, outcomes["uniform"]) if source.baselines else {},
         leave_one_out=leave_one_out(of_subsets, scores.size),
         size_curve=size_curve(of_subsets, scores.size),
         pairwise=Pairwise(diversity.tolist(), disagreement.tolist()),
@@ -137,7 +141,8 @@ def _on_train(source: Source, analysed: Scores) -> TrainResults | None:
         return None
     losses = scores.decompose(scores.uniform)
     expression = None
-    if train.weight_norms is not None and train.l2 is not None:
+    # With folds, each member trained on only some of these examples.
+    if train.weight_norms is not None and train.l2 is not None and source.folds == 1:
         # A Gaussian prior of variance 2 / (n * l2) makes 2 KL / n equal the L2 penalty.
         complexity = train.l2 / 2 * float(np.mean(train.weight_norms))
         if scores.loss == "squared":  # Training weighs L2 against standardised targets.

@@ -1,7 +1,7 @@
 """Every member's outputs on one set of examples, wherever they are kept."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -33,6 +33,7 @@ class Predictions:
         weight_norms: Squared L2 norm of each member's weights, if known.
         l2: The L2 coefficient they were trained with, if known.
         grouped: True if the examples are not independent draws.
+        ordered: True if the splits are in time order.
         input_ids: [N] equal for equal inputs, and -1 for the inputs of a training or validation
             example, if known.
     """
@@ -47,6 +48,7 @@ class Predictions:
     weight_norms: list[float] | None = None
     l2: float | None = None
     grouped: bool = False
+    ordered: bool = False
     input_ids: np.ndarray | None = None
 
     @property
@@ -71,6 +73,12 @@ class Predictions:
                 chunk = block[:, start : start + step]
                 yield slice(done, done + chunk.shape[1]), chunk
                 done += chunk.shape[1]
+
+    def first_members(self, count: int) -> "Predictions":
+        def blocks() -> Iterator[np.ndarray]:
+            return (block[:count] for block in self.blocks())
+
+        return replace(self, members=self.members[:count], blocks=blocks, weight_norms=None)
 
     def outputs(self) -> np.ndarray:
         """All outputs as one array: [M, N, C], [M, N, D] or, for votes, [M, N]."""

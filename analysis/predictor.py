@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -106,6 +106,11 @@ class Predictor:
         prediction = fractions.argmax(axis=1)
         log_fractions = np.log(fractions, out=np.full_like(fractions, -np.inf), where=fractions > 0)
         return Combined(prediction, log_fractions, np.array(self.weights) @ (votes != prediction))
+
+    def repeated(self, size: int) -> Self:
+        """The same for `size` members, which are several folds of members like these."""
+        folds = size // len(self.weights)
+        return replace(self, weights=tuple(weight / folds for weight in self.weights) * folds)
 
     def to_dict(self) -> dict[str, Any]:
         clip = None if self.clip is None else list(self.clip)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
+from analysis.baselines import Baseline
 from analysis.bounds.certificates import Certificates
 from analysis.decomposition import Decomposition
 from analysis.intervals import Difference
@@ -45,6 +46,7 @@ class Results:
     size: int
     examples: int
     members: list[str]
+    folds: int
     names: list[Any]
     loss: str
     losses: dict[str, Decomposition]
@@ -55,6 +57,7 @@ class Results:
     predictors: dict[str, Predictor]
     decisions: Decisions | None
     metrics: Metrics
+    baselines: dict[str, Baseline]
     leave_one_out: list[float] | None
     size_curve: SizeCurve
     pairwise: Pairwise
@@ -65,6 +68,18 @@ class Results:
     def main(self) -> Decomposition:
         """The decomposition of the main loss."""
         return self.losses[self.loss]
+
+    @property
+    def point_loss(self) -> str:
+        """The loss on which the ensemble is compared with the baselines."""
+        return "squared" if self.task == "regression" else self.loss
+
+    @property
+    def fitted_on(self) -> str:
+        """The examples that decisions were fitted on, in words."""
+        if self.decisions is None or self.decisions.fitted_on == "fifth":
+            return "a fifth of the examples"
+        return "validation" if self.folds == 1 else "the out-of-fold predictions"
 
 
 def to_json(results: Results) -> dict[str, Any]:

@@ -33,6 +33,7 @@ class PredictionWriter:
         weight_norms: Squared L2 norm of each member's weights.
         l2: The L2 coefficient of training.
         grouped: True if the examples are not independent draws.
+        ordered: True if the splits are in time order.
         input_ids: [N] for all the rows to come: equal for equal inputs, and -1 for the inputs
             of a training or validation example.
     """
@@ -48,6 +49,7 @@ class PredictionWriter:
         weight_norms: Sequence[float] | None = None,
         l2: float | None = None,
         grouped: bool = False,
+        ordered: bool = False,
         input_ids: np.ndarray | None = None,
     ) -> None:
         self._path = Path(path)
@@ -60,6 +62,7 @@ class PredictionWriter:
             "weight_norms": None if weight_norms is None else [float(x) for x in weight_norms],
             "l2": None if l2 is None else float(l2),
             "grouped": bool(grouped),
+            "ordered": bool(ordered),
         }
         _check_header(self._header, self._path)
         self._pending: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
@@ -195,6 +198,7 @@ def read_predictions(path: str | os.PathLike[str]) -> Predictions:
         weight_norms=header.get("weight_norms"),
         l2=header.get("l2"),
         grouped=bool(header.get("grouped")),
+        ordered=bool(header.get("ordered")),
         input_ids=input_ids,
     )
 

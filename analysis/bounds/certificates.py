@@ -106,12 +106,21 @@ class Certificates:
         }
 
 
-def reason_to_withhold(predictions: Predictions, options: Options) -> str | None:
+def why_not_a_sample(predictions: Predictions) -> str | None:
+    """Why these examples are not independent draws of new data, if they are not."""
     if predictions.split != "test":
         role = "trained the ensemble" if predictions.split == "train" else "may have chosen it"
         return f"the {predictions.split} examples {role}, and only a test split can certify."
     if predictions.grouped:
         return "the test rows come in groups, and every bound needs independent examples."
+    if predictions.ordered:
+        return "the rows are split in time order, and later data need not be like the test rows."
+    return None
+
+
+def reason_to_withhold(predictions: Predictions, options: Options) -> str | None:
+    if reason := why_not_a_sample(predictions):
+        return reason
     if predictions.task == "regression" and options.target_range is None:
         return (
             "squared loss has no bound until the target's range is known. Run ensemblage analyze "

@@ -14,10 +14,11 @@ CONFIG_FILE = "config.yaml"
 HISTORY_FILE = "history.jsonl"
 ANALYSIS_FILE = "analysis.json"
 REPORT_FILE = "report.html"
+BASELINES_FILE, FOLDS_FILE = "baselines.parquet", "folds.parquet"
 PREDICTIONS_DIR = "predictions"
 MODEL_DIR, MODEL_FILE = "model", "model.json"
 CHECKPOINTS_DIR, MANIFEST_FILE = "checkpoints", "manifest.json"
-ANALYSIS_INPUTS = (RUN_FILE, CONFIG_FILE, HISTORY_FILE, PREDICTIONS_DIR)
+ANALYSIS_INPUTS = (RUN_FILE, CONFIG_FILE, HISTORY_FILE, PREDICTIONS_DIR, BASELINES_FILE)
 
 SWEEP_FILE = "sweep.json"
 POINTS_TABLE, TRIALS_TABLE = "points.parquet", "trials.parquet"

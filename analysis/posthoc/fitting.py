@@ -95,7 +95,10 @@ def scan_and_set_aside(
 def fit(
     rows: FitSet, uniform: Predictor, tolerance: float, delta: float
 ) -> tuple[dict[str, Predictor], Decisions]:
-    """The fitted predictors by name, and their description, which awaits `evaluate`."""
+    """The fitted predictors by name, and their description, which awaits `evaluate`.
+
+    Out-of-fold `rows` have one fold's members, and every fold then gets the same weights.
+    """
     scores, losses = rows.scores, subset_losses(rows.scores)
     chosen, exhaustive = smallest_subset(scores, losses, tolerance)
     weighted = replace(uniform, weights=tuple(fit_weights(scores, delta)))
@@ -104,19 +107,22 @@ def fit(
         "subset": replace(uniform, weights=tuple(chosen / chosen.sum())),
     }
     if rows.sample is not None:
-        for name, predictor in (("weighted", weighted), ("calibrated", uniform)):
+        equal = replace(uniform, weights=tuple(scores.uniform))
+        for name, predictor in (("weighted", weighted), ("calibrated", equal)):
             pooled = predictor.combine(rows.sample).log_probabilities
             assert pooled is not None
             temperature = fit_temperature(pooled, rows.sample_labels)
             predictors[name] = replace(predictor, temperature=temperature)
+    size = len(uniform.weights)
+    predictors = {name: each.repeated(size) for name, each in predictors.items()}
     return predictors, Decisions(
         fitted_on=rows.origin,
         fitted_examples=scores.examples,
         judged_examples=len(rows.held_out),
-        weights=list(weighted.weights),
+        weights=list(predictors["weighted"].weights),
         temperature=predictors["calibrated"].temperature if rows.sample is not None else None,
-        subset=Subset(np.flatnonzero(chosen).tolist(), tolerance, exhaustive),
-        leave_one_out=leave_one_out(losses, scores.size),
+        subset=Subset(np.flatnonzero(predictors["subset"].weights).tolist(), tolerance, exhaustive),
+        leave_one_out=leave_one_out(losses, size) if scores.size == size else None,
         judged={},
     )
 

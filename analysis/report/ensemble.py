@@ -12,6 +12,7 @@ from analysis.schema import Results
 from analysis.wording import LOSS_NAMES, confidence, number, percent
 
 QUESTIONS = {
+    "baselines": "Does it beat simpler models?",
     "risk": "How bad can it be?",
     "gain": "Does it beat one model?",
     "members": "Which members matter?",
@@ -27,6 +28,7 @@ def report_page(
     tables = every_table(results)
     certified = [plots.certificates(results, loss) for loss in reversed(results.losses)]
     sections = [
+        Section("Baselines", tables=[tables.get("baselines")]),
         Section(
             "Where the gain comes from",
             charts=[plots.decomposition(results), plots.pairwise(results)],

@@ -156,7 +156,7 @@ def contributions(results: Results) -> Chart | None:
         colours = [GREEN if rise > 0 else ORANGE for rise in rises[order]]
         axes.barh(range(len(order)), rises[order], 0.62, color=colours)
         axes.axvline(0, color=INK, linewidth=0.8)
-        if decided := results.decisions:
+        if (decided := results.decisions) and decided.leave_one_out:
             fitted = np.array(decided.leave_one_out)[order]
             where = "validation" if decided.fitted_on == "validation" else "the fitted fifth"
             axes.plot(fitted, range(len(order)), "D", color=INK, mec="white", label=f"on {where}")

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from analysis.io.text import counted, printable
+from analysis.report import units
 from analysis.schema import Results
 from analysis.wording import LOSS_NAMES, confidence, loss_change, loss_value, number, percent
 
@@ -20,6 +21,11 @@ BOUND_NAMES = {
     "cctnd": "CCTND",
     "split_kl": "split-kl",
     "ccpbb": "CCPBB",
+}
+_BASELINES = {
+    "constant": "the constant prediction",
+    "linear": "a linear model",
+    "boosting": "gradient boosting",
 }
 _METRICS = {
     "accuracy": "accuracy",
@@ -40,6 +46,27 @@ class Table:
     rows: list[list[str]]
     note: str = ""
     text_columns: int = 1
+
+
+def baseline_name(name: str) -> str:
+    return _BASELINES.get(name) or printable(name, 40)
+
+
+def baselines(results: Results) -> Table | None:
+    if not results.baselines:
+        return None
+    loss, own = results.point_loss, results.metrics.ensemble
+    keys = [key for key in _METRICS if key in own]
+    rows = [["ensemble", *(_metric(key, own) for key in keys), ""]]
+    for name, each in results.baselines.items():
+        cells = [_metric(key, each.metrics) for key in keys]
+        rows.append([baseline_name(name), *cells, units.difference_text(loss, each.difference)])
+    return Table(
+        f"Against the baselines, on {counted(results.examples, 'test example')}",
+        ["model", *(_METRICS[key] for key in keys), "difference (95%)"],
+        rows,
+        f"Difference: the ensemble's {units.name(loss)} minus the baseline's.",
+    )
 
 
 def decomposition(results: Results) -> Table:
@@ -185,12 +212,11 @@ def decisions(results: Results) -> Table | None:
         rows.append(
             [label, _metric(score, evaluated.metrics), loss_value(loss, evaluated.loss), difference]
         )
-    origin = "validation" if decided.fitted_on == "validation" else "randomly set aside"
     return Table(
         f"Decisions, evaluated on {counted(decided.judged_examples, 'held-out example')}",
         ["predictor", _METRICS[score], LOSS_NAMES[loss], "change (95%)"],
         rows,
-        f"Fitted on {decided.fitted_examples:,} other examples ({origin}).",
+        f"Fitted on {decided.fitted_examples:,} other examples ({results.fitted_on}).",
     )
 
 
@@ -241,6 +267,7 @@ def targets(results: Results) -> Table | None:
 def every_table(results: Results) -> dict[str, Table]:
     """The tables that apply, in reading order."""
     makers = (
+        baselines,
         decomposition,
         targets,
         against_best_member,

@@ -5,12 +5,20 @@ import math
 from analysis.intervals import Difference
 from analysis.io.text import counted, listed, printable
 from analysis.predictions import MIN_FIT_EXAMPLES
+from analysis.report import units
+from analysis.report.tables import baseline_name
 from analysis.schema import Results
 from analysis.wording import LOSS_NAMES, confidence, loss_value, number, percent
 
 
 def verdict(results: Results) -> dict[str, str]:
-    return {"risk": _risk(results), "gain": _gain(results), "members": _members(results)}
+    sentences = {
+        "baselines": _baselines(results),
+        "risk": _risk(results),
+        "gain": _gain(results),
+        "members": _members(results),
+    }
+    return {key: sentence for key, sentence in sentences.items() if sentence}
 
 
 def headline(results: Results) -> str:
@@ -19,6 +27,28 @@ def headline(results: Results) -> str:
     if "rmse" in metrics:
         return f"{results.split.capitalize()} RMSE {number(metrics['rmse'])}"
     return f"{results.split.capitalize()} accuracy {percent(metrics['accuracy'])}"
+
+
+def _baselines(results: Results) -> str | None:
+    if not results.baselines:
+        return None
+    loss = results.point_loss
+    name, best = min(results.baselines.items(), key=lambda item: item[1].loss)
+    # A baseline that wins beyond noise is named, even if a noisier one has a lower loss.
+    winners = [item for item in results.baselines.items() if item[1].difference.sign > 0]
+    name, best = min(winners, key=lambda item: item[1].loss, default=(name, best))
+    name = baseline_name(name)
+    own, other = (units.text(loss, each) for each in (results.losses[loss].ensemble, best.loss))
+    if best.difference.sign > 0:
+        return (
+            f"{name[0].upper()}{name[1:]} beats the ensemble by more than noise: "
+            f"{units.name(loss)} {other} against {own}."
+        )
+    relation = "beats" if best.difference.sign < 0 else "is within noise of"
+    return (
+        f"The ensemble {relation} the best baseline, {name}: {units.name(loss)} {own} against "
+        f"{other}."
+    )
 
 
 def _risk(results: Results) -> str:
@@ -99,7 +129,7 @@ def _members(results: Results) -> str:
         )
     kept = [results.members[index] for index in decisions.subset.members]
     tolerance = f"{100 * decisions.subset.tolerance:g}%"
-    place = "validation" if decisions.fitted_on == "validation" else "a fifth of the examples"
+    place = results.fitted_on
     if len(kept) == size:
         sentences = [
             f"Keep all {size}: no smaller set was clearly within {tolerance} of them on {place}."

@@ -6,9 +6,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from analysis.bounds.repeats import Repeats
 from analysis.io.errors import InputError
 from analysis.io.run_folder import (
+    BASELINES_FILE,
     CONFIG_FILE,
     RUN_FILE,
     predictions_file,
@@ -16,6 +19,7 @@ from analysis.io.run_folder import (
     read_record,
 )
 from analysis.predictions import SPLITS, Predictions
+from analysis.scores import scan
 from analysis.sources.arrays import INPUT_KINDS, from_arrays, from_mapping, read_npz
 from analysis.sources.equal_outputs import find_repeats
 from analysis.sources.member_files import files_in, read_labels, read_member_files
@@ -32,6 +36,9 @@ class Source:
 
     Attributes:
         validation: Examples to fit decisions on; given only beside test predictions.
+        baselines: Simple models' predictions on the same examples, as one member each.
+        folds: With over 1, the members are so many groups, and a run's validation predictions
+            are those of one group: for each row, the one that held it out.
         history: The lines of a run's history.jsonl.
         run: A run's run.json, and under "config" the text of its config.yaml.
         notes: Warnings from reading.
@@ -42,6 +49,8 @@ class Source:
     predictions: Predictions
     validation: Predictions | None = None
     train: Predictions | None = None
+    baselines: Predictions | None = None
+    folds: int = 1
     history: list[dict[str, Any]] = field(default_factory=list)
     run: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
@@ -76,6 +85,8 @@ def open_source(
     if opened.predictions.split == "train":
         raise InputError("--validation needs held-out predictions to evaluate on, not train.")
     fit = _open(validation, "validation", None, kind)
+    if opened.folds > 1:
+        raise InputError("A run with folds has its out-of-fold predictions: drop --validation.")
     _check_companion(fit.predictions, opened.predictions, "validation")
     notes = opened.notes + fit.notes + check_overlap(fit.predictions, opened.predictions)
     return replace(opened, validation=fit.predictions, notes=notes)
@@ -156,16 +167,39 @@ def open_run(folder: Path, split: str) -> Source:
     if split == "test" and splits[split].input_ids is None and "fingerprint" in run:
         input_ids, repeats = find_repeats(splits, run.get("warnings"))
         splits[split] = replace(splits[split], input_ids=input_ids)
+    folds = run["folds"] if type(run.get("folds")) is int else 1
+    if folds < 1 or splits[split].size % folds:
+        raise InputError(f"{RUN_FILE} counts {folds} folds for {splits[split].size} members.")
+    if folds > 1 and "validation" in splits:  # The file repeats one fold's members.
+        splits["validation"] = splits["validation"].first_members(splits[split].size // folds)
     return Source(
         name=str(run.get("name") or folder.resolve().name),
         predictions=splits[split],
         validation=splits.get("validation") if split == "test" else None,
         train=splits.get("train"),
+        baselines=_open_baselines(folder, splits[split], notes) if split == "test" else None,
+        folds=folds,
         history=read_history(folder, notes),
         run=run,
         notes=notes,
         inferred_repeats=repeats,
     )
+
+
+def _open_baselines(folder: Path, test: Predictions, notes: list[str]) -> Predictions | None:
+    """The analysis stands without them, so a faulty file costs a note and no more."""
+    if not (file := folder / BASELINES_FILE).is_file():
+        return None
+    try:
+        baselines = read_predictions(file)
+        same = np.array_equal(baselines.rows, test.rows) and baselines.names == test.names
+        if not (same and np.array_equal(baselines.labels, test.labels)):
+            raise InputError(f"{file} is not about the test examples.")
+        scan(baselines)
+    except InputError as error:
+        notes.append(f"The baselines are left out. {error}")
+        return None
+    return baselines
 
 
 def _check_companion(other: Predictions, main: Predictions, split: str) -> None:

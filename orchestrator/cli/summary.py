@@ -19,11 +19,12 @@ def print_analysis(result: "Analysis", brief: bool = False) -> None:
     results, console = result.results, _console()
     shown = tables.every_table(results)
     for name, table in shown.items():
-        if not brief or name in ("decomposition", "targets"):
+        if not brief or name in ("baselines", "decomposition", "targets"):
             print_table(table)
     console.print(Text(headline(results), style="bold"))
-    for sentence in [result.verdict["risk"]] if brief else result.verdict.values():
-        console.print(Text(sentence), soft_wrap=not console.is_terminal)
+    for key, sentence in result.verdict.items():
+        if not brief or key in ("baselines", "risk"):
+            console.print(Text(sentence), soft_wrap=not console.is_terminal)
     # Training has already said what it found in the data.
     print_warnings(result, without="training_data" if brief else None)
 
