@@ -41,7 +41,8 @@ def analyze(
         split: Which of a run's splits to analyse, or what other predictions are. Only "test"
             is certified.
         labels: The true labels, as an array or a file, where the source has none.
-        kind: "probs", "logits", "log_probs", "votes" or "values"; inferred where it is plain.
+        kind: "probs", "logits", "log_probs", "votes", "values" or "gaussian"; inferred where it
+            is plain.
         validation: A source, with its own labels, to fit weights, temperature and subset on.
             Without one they are fitted on a fifth of the examples and evaluated on the rest.
         delta: The chance that a certificate fails.

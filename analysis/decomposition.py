@@ -4,7 +4,7 @@ From Ortega, Cabañas and Masegosa (AISTATS 2022, arXiv:2110.13786). Diversity i
 examples of the rho-weighted variance over members of a feature f, which depends on the loss.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -24,10 +24,12 @@ class Decomposition:
     mean_covariance: float
     alpha: int = 1
     diversity_tight: float | None = None
+    least: float = 0.0
+    """The lowest value that the loss can take."""
 
     @property
     def bound(self) -> float:
-        return self.alpha * max(0.0, self.member_mean - self.diversity)
+        return self.alpha * max(self.least, self.member_mean - self.diversity)
 
     @property
     def bound_tight(self) -> float | None:
@@ -40,7 +42,7 @@ class Decomposition:
 
     def beats_best(self, loss: float) -> bool:
         # Identical members must not beat each other by a rounding error.
-        return bool(loss < self.members.min() * (1 - 1e-9))
+        return bool(loss < self.members.min() - 1e-9 * abs(self.members.min()))
 
     def to_dict(self) -> dict[str, Any]:
         tight = {"diversity_tight": self.diversity_tight, "bound_tight": self.bound_tight}
@@ -74,11 +76,12 @@ def squared(residuals: np.ndarray, rho: np.ndarray) -> Decomposition:
     return _decompose(float(np.mean((rho @ flat) ** 2)), (flat**2).mean(axis=1), flat, rho)
 
 
-def cross_entropy(true_logs: np.ndarray, rho: np.ndarray) -> Decomposition:
+def cross_entropy(true_logs: np.ndarray, rho: np.ndarray, densities: bool = False) -> Decomposition:
     """Cross-entropy of the averaged probabilities, from [M, N] true-class log-probabilities.
 
     With q_i = p_i / max_j p_j over the members that have weight, f_i = q_i / sqrt(2). The tight
-    term is E[g(t) Var(q)], where t is the weighted mean of q.
+    term is E[g(t) Var(q)], where t is the weighted mean of q. Both depend only on ratios of
+    the p_i, so they hold for `densities` too, whose loss can be negative.
     """
     peak = true_logs[rho > 0].max(axis=0)
     scaled = np.exp(np.minimum(true_logs - peak, 0))
@@ -86,7 +89,9 @@ def cross_entropy(true_logs: np.ndarray, rho: np.ndarray) -> Decomposition:
     tight = float(np.mean(_tight_term(mean, rho @ (scaled - mean) ** 2)))
     ensemble = -float(np.mean(np.log(mean) + peak))
     losses = -true_logs.mean(axis=1)
-    return _decompose(max(0.0, ensemble), losses, scaled / np.sqrt(2), rho, tight=tight)
+    least = -np.inf if densities else 0.0
+    parts = _decompose(max(least, ensemble), losses, scaled / np.sqrt(2), rho)
+    return replace(parts, diversity_tight=tight, least=least)
 
 
 def zero_one(votes: np.ndarray, labels: np.ndarray, rho: np.ndarray) -> Decomposition:
@@ -132,7 +137,6 @@ def _decompose(
     features: np.ndarray,
     rho: np.ndarray,
     alpha: int = 1,
-    tight: float | None = None,
 ) -> Decomposition:
     mean = rho @ features
     return Decomposition(
@@ -144,5 +148,4 @@ def _decompose(
         # sum_ij rho_i rho_j Cov(f_i, f_j) is the variance of the weighted mean.
         mean_covariance=float(mean.var()),
         alpha=alpha,
-        diversity_tight=tight,
     )

@@ -21,7 +21,7 @@ def find_warnings(
     results: Results, scan: Scan, notes: list[str], from_training: Any
 ) -> list[dict[str, str]]:
     """Each warning's stable `code` and its `message`. `from_training` is as run.json has it."""
-    scores = scan.scores
+    scores = scan.scores.of_means
     found = [("input", note) for note in notes]
     if isinstance(from_training, list):
         found += [("training_data", printable(message)) for message in from_training]
@@ -30,7 +30,7 @@ def find_warnings(
         found += [
             *_at_chance(results, scores),
             *_cancelling(results, scores),
-            *_lost_diversity(results),
+            *_lost_diversity(results, scores),
         ]
     found += _about_the_data(results, scan)
     return [{"code": code, "message": message} for code, message in found]
@@ -38,7 +38,7 @@ def find_warnings(
 
 def _at_chance(results: Results, scores: Scores) -> Found:
     constant = scores.constant_loss(scores.loss)
-    useless = results.main.members >= 0.98 * constant
+    useless = results.losses[scores.loss].members >= 0.98 * constant
     guess = "the mean"
     if scores.loss != "squared":
         guess = "the commonest class"
@@ -92,7 +92,7 @@ def _identical(results: Results, scores: Scores) -> Found:
 
 
 def _cancelling(results: Results, scores: Scores) -> Found:
-    parts = results.main
+    parts = results.losses[scores.loss]
     typical, whole = float(np.median(parts.members)), parts.ensemble
     cancels = typical > 2 * whole and typical > scores.constant_loss(scores.loss) / 2
     if scores.loss == "squared":
@@ -112,11 +112,11 @@ def _cancelling(results: Results, scores: Scores) -> Found:
         yield "cancelling_members", message
 
 
-def _lost_diversity(results: Results) -> Found:
+def _lost_diversity(results: Results, scores: Scores) -> Found:
     if results.train is None:
         return
-    loss = results.loss
-    train, held_out = results.train.losses[loss], results.main
+    loss = scores.loss
+    train, held_out = results.train.losses[loss], results.losses[scores.loss]
     if train.diversity > max(2 * held_out.diversity, 0.02 * held_out.member_mean):
         message = (
             f"Diversity is {loss_value(loss, train.diversity)} on train but only "
@@ -141,7 +141,7 @@ def _about_the_data(results: Results, scan: Scan) -> Found:
             "but not exactly, 1."
         )
         yield "rescaled", message
-    if scores.loss != "squared":
+    if not scores.is_regression:
         absent = np.flatnonzero(np.bincount(scores.labels, minlength=len(results.names)) == 0)
         if len(absent):
             message = (

@@ -25,7 +25,7 @@ def summarise(outcome: Outcome) -> dict[str, Any]:
     """The metrics that an outcome supports."""
     if "residuals" in outcome:
         residuals = outcome["residuals"]
-        return {
+        return ({"nll": float(outcome["nll"].mean())} if "nll" in outcome else {}) | {
             "rmse": float(np.sqrt(np.mean(residuals**2))),
             "mae": float(np.abs(residuals).mean()),
             "rmse_per_target": np.sqrt((residuals**2).mean(axis=0)).tolist(),
@@ -52,17 +52,19 @@ def measure(scan: Scan, ensemble: Outcome, differences: np.ndarray) -> Metrics:
     members = []
     for index in range(scores.size):
         outcome = {name: values[index] for name, values in scan.statistics.items()}
-        outcome["residuals" if scores.loss == "squared" else "zero_one"] = errors[index]
-        outcome["cross_entropy"] = -scores.true_logs[index]
+        outcome["residuals" if scores.is_regression else "zero_one"] = errors[index]
+        if scores.has_likelihood:
+            outcome[scores.loss] = -scores.true_logs[index]
         apart = float(differences[index].sum() / max(1, scores.size - 1))
         members.append({**summarise(outcome), "disagreement": apart})
     whole = summarise(ensemble)
     whole["disagreement"] = float(np.mean([member["disagreement"] for member in members]))
     if scores.loss == "zero_one":
         return Metrics(whole, members)
-    if scores.loss == "squared":
+    if scores.is_regression:
         variances = scores.predictions.var(axis=0).mean(axis=1)
-        parts = _parts(float(ensemble["squared"].mean()), float(variances.mean()))
+        noise = scan.statistics.get("variance", ensemble["squared"])
+        parts = _parts(float(noise.mean()), float(variances.mean()))
         return Metrics(whole, members, parts, None, error_by_spread(variances, ensemble["squared"]))
     aleatoric = float(np.mean([member["entropy"] for member in members]))
     curves = {

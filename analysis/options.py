@@ -30,7 +30,7 @@ class Options:
             raise InputError(f"--tolerance is {self.tolerance}, but must be 0 or more.")
         classes = len(predictions.names)
         if self.floor is not None:
-            if predictions.kind in ("votes", "values"):
+            if predictions.kind not in ("probs", "log_probs"):
                 raise InputError(f"--floor needs probabilities, not {predictions.kind}.")
             if not 0 < self.floor < 1 / classes:
                 raise InputError(f"--floor is {self.floor}, not between 0 and 1/{classes}.")

@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
+from scipy.special import logsumexp
 
 from analysis.decomposition import vote_winners
 from analysis.predictions import Predictions
@@ -20,7 +21,7 @@ def evaluate(
     """Each predictor's outcome on every example, in one pass over the outputs."""
     # A floor changes only the last step, so it shares the work of its unfloored predictor.
     distinct = list(dict.fromkeys(replace(each, floor=0.0) for each in predictors.values()))
-    if scores.loss == "squared":
+    if scores.is_regression:
         found = {each: _of_values(each, scores) for each in distinct}
     else:
         averages = [each for each in distinct if each.rule == "average"]
@@ -39,7 +40,11 @@ def evaluate(
 
 def _of_values(predictor: Predictor, scores: Scores) -> Outcome:
     residuals = predictor.combine(scores.predictions).prediction - scores.labels
-    return {"squared": (residuals**2).mean(axis=1), "residuals": residuals}
+    outcome = {"squared": (residuals**2).mean(axis=1), "residuals": residuals}
+    if scores.loss == "nll":
+        weights = np.array(predictor.weights)[:, None]
+        outcome["nll"] = -logsumexp(scores.true_logs, axis=0, b=weights)
+    return outcome
 
 
 def _of_probabilities(

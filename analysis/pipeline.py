@@ -69,7 +69,9 @@ def analyze_source(source: Source, options: Options) -> EnsembleAnalysis:
     claims = []
     if withheld is None:
         held_out = None if fit is None else fit.held_out
-        claims = certificates.plan(scores, len(predictions.names), predictors, held_out, options)
+        claims = certificates.plan(
+            scores.of_means, len(predictions.names), predictors, held_out, options
+        )
         if repeats is not None and repeats.are_many:
             unseen = certificates.for_unseen_inputs(claims[0], predictions.input_ids)
             claims = claims if unseen is None else [unseen, *claims]
@@ -86,10 +88,10 @@ def analyze_source(source: Source, options: Options) -> EnsembleAnalysis:
 
     losses = scores.decompose(scores.uniform)
     diversity = pairwise_diversity(scores.features())
-    regression = loss == "squared"
-    disagreement = (
-        np.sqrt(2 * diversity) if regression else pairwise_disagreement(scores.predictions)
-    )
+    if scores.is_regression:
+        disagreement = np.sqrt(2 * pairwise_diversity(scores.of_means.features()))
+    else:
+        disagreement = pairwise_disagreement(scores.predictions)
     of_subsets = subset_losses(scores)
     best = scores.example_losses(np.array([losses[loss].best]))
     trained = scores.size * (source.folds if predictions.split == "validation" else 1)
@@ -109,12 +111,15 @@ def analyze_source(source: Source, options: Options) -> EnsembleAnalysis:
         against_best_member=paired(outcomes["uniform"][loss], best),
         delta=options.delta,
         certificates=certificates.summarise(issued, withheld, repeats),
-        predictors={name: each.repeated(trained) for name, each in predictors.items()},
+        predictors={
+            name: replace(each.repeated(trained), gaussian=loss == "nll")
+            for name, each in predictors.items()
+        },
         decisions=decided,
         metrics=measure(seen, outcomes["uniform"], disagreement),
         baselines=compare(source.baselines, outcomes["uniform"]) if source.baselines else {},
         leave_one_out=leave_one_out(of_subsets, scores.size),
-        size_curve=size_curve(of_subsets, scores.size),
+        size_curve=size_curve(of_subsets, scores.size, losses[loss].least),
         pairwise=Pairwise(diversity.tolist(), disagreement.tolist()),
         train=_on_train(source, scores),
         zero_probabilities=seen.zeros,
@@ -141,8 +146,9 @@ def _on_train(source: Source, analysed: Scores) -> TrainResults | None:
         return None
     losses = scores.decompose(scores.uniform)
     expression = None
-    # With folds, each member trained on only some of these examples.
-    if train.weight_norms is not None and train.l2 is not None and source.folds == 1:
+    # With folds, a member trained on only some of these examples; a density has no least loss.
+    applies = source.folds == 1 and scores.loss != "nll"
+    if applies and train.weight_norms is not None and train.l2 is not None:
         # A Gaussian prior of variance 2 / (n * l2) makes 2 KL / n equal the L2 penalty.
         complexity = train.l2 / 2 * float(np.mean(train.weight_norms))
         if scores.loss == "squared":  # Training weighs L2 against standardised targets.

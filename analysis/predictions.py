@@ -6,9 +6,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-Kind = Literal["probs", "log_probs", "votes", "values"]
+Kind = Literal["probs", "log_probs", "votes", "values", "gaussian"]
 Split = Literal["train", "validation", "test"]
-KINDS = ("probs", "log_probs", "votes", "values")
+KINDS = ("probs", "log_probs", "votes", "values", "gaussian")
+REGRESSION_KINDS = ("values", "gaussian")
 SPLITS = ("train", "validation", "test")
 
 # The fewest examples that weights, a temperature or a subset are fitted on.
@@ -17,13 +18,18 @@ MIN_FIT_EXAMPLES = 8
 CHUNK_VALUES = 1 << 20
 
 
+def output_width(kind: str, names: list[Any]) -> int:
+    """The numbers that one member gives for one example."""
+    return {"votes": 1, "gaussian": 2 * len(names)}.get(kind, len(names))
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Predictions:
     """Outputs of M members on N examples. Big ones stay on disk until asked for.
 
     Attributes:
         kind: What the outputs are: [M, N, C] "probs" or "log_probs", [M, N] "votes",
-            or [M, N, D] "values".
+            [M, N, D] "values", or [M, N, 2D] "gaussian": means, then standard deviations.
         members: The M members' names.
         names: The C class labels, or the D targets' names.
         labels: [N] class indices, or [N, D] targets.
@@ -61,12 +67,15 @@ class Predictions:
 
     @property
     def task(self) -> Literal["classification", "regression"]:
-        return "regression" if self.kind == "values" else "classification"
+        return "regression" if self.kind in REGRESSION_KINDS else "classification"
+
+    @property
+    def width(self) -> int:
+        return output_width(self.kind, self.names)
 
     def chunks(self) -> Iterator[tuple[slice, np.ndarray]]:
         """Yields (which examples, their outputs) in order, in bounded memory."""
-        width = 1 if self.kind == "votes" else len(self.names)
-        step = max(1, CHUNK_VALUES // (self.size * width))
+        step = max(1, CHUNK_VALUES // (self.size * self.width))
         done = 0
         for block in self.blocks():
             for start in range(0, block.shape[1], step):
@@ -81,10 +90,10 @@ class Predictions:
         return replace(self, members=self.members[:count], blocks=blocks, weight_norms=None)
 
     def outputs(self) -> np.ndarray:
-        """All outputs as one array: [M, N, C], [M, N, D] or, for votes, [M, N]."""
+        """All outputs as one array: [M, N, width] or, for votes, [M, N]."""
         blocks = list(self.blocks())
         if not blocks:
-            return np.empty((self.size, 0, *(() if self.kind == "votes" else (len(self.names),))))
+            return np.empty((self.size, 0, *(() if self.kind == "votes" else (self.width,))))
         return np.concatenate(blocks, axis=1)
 
     def __repr__(self) -> str:

@@ -46,6 +46,7 @@ class Predictor:
         rule: "average" the probabilities or values, or take a hard "vote".
         floor: Mixes in a uniform guess so that no class gets less than this probability.
         clip: (low, high) that each member's values are held to, before they are averaged.
+        gaussian: The outputs are means and then standard deviations, and the means are combined.
     """
 
     task: Literal["classification", "regression"]
@@ -54,6 +55,7 @@ class Predictor:
     rule: Literal["average", "vote"] = "average"
     floor: float = 0.0
     clip: tuple[float, float] | None = None
+    gaussian: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "weights", tuple(float(weight) for weight in self.weights))
@@ -88,6 +90,7 @@ class Predictor:
         if not weights.all():
             outputs, weights = outputs[weights > 0], weights[weights > 0]
         if self.task == "regression":
+            outputs = np.split(outputs, 2, axis=2)[0] if self.gaussian else outputs
             return self._average_values(outputs.astype(np.float64, copy=False), weights)
         pooled = _log_mean_probabilities(outputs, weights)
         prediction = pooled.argmax(axis=1)
@@ -114,7 +117,9 @@ class Predictor:
 
     def to_dict(self) -> dict[str, Any]:
         clip = None if self.clip is None else list(self.clip)
-        return {**asdict(self), "weights": list(self.weights), "clip": clip}
+        values = {**asdict(self), "weights": list(self.weights), "clip": clip}
+        # Left out where unused, so that older versions still read the predictor.
+        return {key: each for key, each in values.items() if each or key != "gaussian"}
 
     def _average_values(self, values: np.ndarray, weights: np.ndarray) -> Combined:
         if self.clip is not None:

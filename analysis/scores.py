@@ -1,6 +1,6 @@
 """One checked pass over the predictions, keeping a few numbers per member and example."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -23,10 +23,12 @@ class Scores:
     """What the losses depend on.
 
     Attributes:
-        loss: The main loss: "cross_entropy", "zero_one" (only votes are known) or "squared".
+        loss: The main loss: "cross_entropy", "zero_one" (only votes are known), "squared", or
+            "nll" for Gaussian members.
         labels: [N] class indices or [N, D] targets.
-        predictions: [M, N] each member's top class, or [M, N, D] its values.
-        true_logs: [M, N] log-probabilities of the true class; [M, 0] without probabilities.
+        predictions: [M, N] each member's top class, or [M, N, D] its values or means.
+        true_logs: [M, N] log-probabilities of the true class, or log densities of the targets;
+            [M, 0] without either.
     """
 
     loss: str
@@ -47,11 +49,24 @@ class Scores:
         return np.full(self.size, 1 / self.size)
 
     @property
+    def is_regression(self) -> bool:
+        return self.loss in ("squared", "nll")
+
+    @property
+    def has_likelihood(self) -> bool:
+        return self.loss in ("cross_entropy", "nll")
+
+    @property
+    def of_means(self) -> Self:
+        """Gaussian members as if they gave only their means. Others stay as they are."""
+        return replace(self, loss="squared") if self.loss == "nll" else self
+
+    @property
     def errors(self) -> np.ndarray:
         """[M, N] whether each member is wrong, or [M, N, D] by how much."""
         return (
             self.predictions - self.labels
-            if self.loss == "squared"
+            if self.is_regression
             else self.predictions != self.labels
         )
 
@@ -63,13 +78,13 @@ class Scores:
 
     def features(self) -> np.ndarray:
         """The f whose variance over members is the main loss's diversity, one row per member."""
-        if self.loss == "cross_entropy":
+        if self.has_likelihood:
             return decomposition.cross_entropy_features(self.true_logs)
         return self.errors.reshape(self.size, -1).astype(np.float64)
 
     def example_losses(self, members: np.ndarray) -> np.ndarray:
         """[N] main losses of the equally weighted ensemble of the members at these positions."""
-        if self.loss == "cross_entropy":
+        if self.has_likelihood:
             return np.log(len(members)) - logsumexp(self.true_logs[members], axis=0)
         if self.loss == "squared":
             return ((self.predictions[members].mean(axis=0) - self.labels) ** 2).mean(axis=1)
@@ -87,12 +102,13 @@ class Scores:
 
     def decompose(self, rho: np.ndarray) -> dict[str, decomposition.Decomposition]:
         """Every loss that applies, the main one first."""
-        if self.loss == "squared":
-            return {"squared": decomposition.squared(self.errors, rho)}
         losses = {}
-        if self.loss == "cross_entropy":
-            losses["cross_entropy"] = decomposition.cross_entropy(self.true_logs, rho)
-        losses["zero_one"] = decomposition.zero_one(self.predictions, self.labels, rho)
+        if self.has_likelihood:
+            losses[self.loss] = decomposition.cross_entropy(self.true_logs, rho, self.is_regression)
+        if self.is_regression:
+            losses["squared"] = decomposition.squared(self.errors, rho)
+        else:
+            losses["zero_one"] = decomposition.zero_one(self.predictions, self.labels, rho)
         return losses
 
 
@@ -101,7 +117,8 @@ class Scan:
     """The scores, and what else the pass learned from the members' probabilities.
 
     Attributes:
-        statistics: "confidence", "brier" and "entropy", each [M, N].
+        statistics: "confidence", "brier" and "entropy", or Gaussian members' "variance", each
+            [M, N].
         kept: [M, n, C] log-probabilities of the examples that were asked for.
         zeros: How many true-class probabilities were exactly 0.
         rescaled: How many rows had to be rescaled to sum to 1.
@@ -118,9 +135,11 @@ def scan(predictions: Predictions, keep: np.ndarray | None = None) -> Scan:
     """Checks and summarises the predictions; `keep` is a sorted array of example positions."""
     _check_labels(predictions)
     size, labels = predictions.size, predictions.labels
-    if predictions.kind in ("votes", "values"):
+    if predictions.kind not in ("probs", "log_probs"):
         outputs = predictions.outputs()
         _refuse(~(np.abs(outputs) < LARGEST_VALUE), "is NaN, infinite or huge", predictions)
+        if predictions.kind == "gaussian":
+            return _scan_gaussian(outputs, predictions)
         if predictions.kind == "values":
             return Scan(Scores("squared", labels, outputs.astype(np.float64), np.empty((size, 0))))
         classes = len(predictions.names)
@@ -148,6 +167,16 @@ def scan(predictions: Predictions, keep: np.ndarray | None = None) -> Scan:
     result.zeros = int(np.isneginf(scores.true_logs).sum())
     scores.true_logs[:] = finite_logs(scores.true_logs)
     return result
+
+
+def _scan_gaussian(outputs: np.ndarray, predictions: Predictions) -> Scan:
+    means, stds = np.split(outputs.astype(np.float64), 2, axis=2)
+    _refuse(stds < 1 / LARGEST_VALUE, "has a standard deviation of 0 or less", predictions)
+    squares = np.minimum(((predictions.labels - means) / stds) ** 2, LARGEST_VALUE)
+    true_logs = -(squares / 2 + np.log(stds) + np.log(2 * np.pi) / 2).sum(axis=2)
+    return Scan(
+        Scores("nll", predictions.labels, means, true_logs), {"variance": (stds**2).mean(2)}
+    )
 
 
 def probabilities(

@@ -14,7 +14,15 @@ import pyarrow.parquet as pq
 
 from analysis.io.atomic import partial_path
 from analysis.io.errors import InputError
-from analysis.predictions import KINDS, SPLITS, Kind, Predictions, Split
+from analysis.predictions import (
+    KINDS,
+    REGRESSION_KINDS,
+    SPLITS,
+    Kind,
+    Predictions,
+    Split,
+    output_width,
+)
 
 FORMAT = 1
 METADATA_KEY = b"ensemblage"
@@ -26,7 +34,7 @@ class PredictionWriter:
     """Streams predictions to `path`, which appears only when the `with` block succeeds.
 
     Args:
-        kind: "probs", "log_probs", "votes" or "values".
+        kind: "probs", "log_probs", "votes", "values" or "gaussian".
         members: One name per member.
         names: The class labels in index order, or the regression targets' names.
         split: "train", "validation" or "test". Only "test" is ever certified.
@@ -81,12 +89,13 @@ class PredictionWriter:
         Args:
             rows: [n] positions in the user's data.
             labels: [n] class indices, or [n, D] targets.
-            outputs: [M, n, C] or [M, n, D]; [M, n] for votes or a single target.
+            outputs: [M, n, C] or [M, n, D]; [M, n] for votes or a single target; [M, n, 2D] means
+                and then standard deviations for Gaussian members.
         """
         rows, labels, outputs = np.asarray(rows), np.asarray(labels), np.asarray(outputs)
         kind, size = self._header["kind"], len(self._header["members"])
-        width = 1 if kind == "votes" else len(self._header["names"])
-        label_width = width if kind == "values" else 1
+        width = output_width(kind, self._header["names"])
+        label_width = len(self._header["names"]) if kind in REGRESSION_KINDS else 1
         count = len(rows)
         if outputs.ndim == 2:
             outputs = outputs[:, :, None]
@@ -100,7 +109,7 @@ class PredictionWriter:
         if self._dtype is None:
             floats = np.float32 if outputs.dtype in (np.float16, np.float32) else np.float64
             self._dtype = np.int64 if kind == "votes" else floats
-        labels = labels.astype(np.float64 if kind == "values" else np.int64)
+        labels = labels.astype(np.float64 if kind in REGRESSION_KINDS else np.int64)
         step = max(1, ROW_GROUP_BYTES // (size * width * np.dtype(self._dtype).itemsize))
         for start in range(0, count, step):
             part = slice(start, start + step)
@@ -173,11 +182,11 @@ def read_predictions(path: str | os.PathLike[str]) -> Predictions:
                 raise InputError(f"{path} has no column {column!r}.")
         table = file.read(["row", "label"], use_threads=False)
         rows = _matrix(table["row"], 1)[:, 0]
-        labels = _matrix(table["label"], len(names) if kind == "values" else 1)
+        labels = _matrix(table["label"], len(names) if kind in REGRESSION_KINDS else 1)
         input_ids = None
         if "input_id" in file.schema_arrow.names:
             input_ids = _matrix(file.read(["input_id"], use_threads=False)["input_id"], 1)[:, 0]
-    width = 1 if kind == "votes" else len(names)
+    width = output_width(kind, names)
 
     def blocks() -> Iterator[np.ndarray]:
         step = max(1, ROW_GROUP_BYTES // (4 * len(columns) * width))
@@ -191,7 +200,7 @@ def read_predictions(path: str | os.PathLike[str]) -> Predictions:
         kind=kind,
         members=header["members"],
         names=names,
-        labels=labels if kind == "values" else labels[:, 0],
+        labels=labels if kind in REGRESSION_KINDS else labels[:, 0],
         rows=rows,
         blocks=blocks,
         split=header["split"],

@@ -1,6 +1,11 @@
 """How numbers are written, in every output."""
 
-LOSS_NAMES = {"cross_entropy": "cross-entropy", "zero_one": "error rate", "squared": "squared loss"}
+LOSS_NAMES = {
+    "cross_entropy": "cross-entropy",
+    "zero_one": "error rate",
+    "squared": "squared loss",
+    "nll": "NLL",
+}
 
 
 def number(value: float | None, signed: bool = False) -> str:

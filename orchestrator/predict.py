@@ -61,7 +61,7 @@ class Ensemble:
                 "weighted", "calibrated", "subset" or "vote", or `analysis.predictor(name)`.
             keep: Columns of the input to copy in front, such as an ID.
         """
-        chosen = self._predictor(predictor)
+        chosen = replace(self._predictor(predictor), gaussian=self._trained.task.kind == "gaussian")
         prepared = self._prepare(inputs)
         columns = answer_columns(self.task, self.names)
         kept = prepared.kept([keep] if isinstance(keep, str) else keep)

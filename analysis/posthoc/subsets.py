@@ -41,8 +41,9 @@ class SizeCurve:
 
 
 def subset_losses(scores: Scores) -> SubsetLosses:
-    makers = {"squared": _squared, "cross_entropy": _cross_entropy, "zero_one": _zero_one}
-    return makers[scores.loss](scores)
+    if scores.has_likelihood:
+        return _cross_entropy(scores)
+    return _squared(scores) if scores.is_regression else _zero_one(scores)
 
 
 def leave_one_out(losses: SubsetLosses, size: int) -> list[float] | None:
@@ -65,7 +66,9 @@ def smallest_subset(
     """
     size = scores.size
     everyone = np.ones(size, bool)
-    allowed = scores.example_losses(np.arange(size)) * (1 + tolerance + 1e-9)
+    allowed = scores.example_losses(np.arange(size))
+    # A change of unit shifts the NLL of a density, so there the tolerance is in nats.
+    allowed = allowed + (tolerance + 1e-9) * (1 if scores.loss == "nll" else allowed)
     best, exhaustive = ~everyone, True
     for count in range(1, size):
         if math.comb(size, count) <= EXHAUSTIVE_SUBSETS:
@@ -81,22 +84,22 @@ def smallest_subset(
     return everyone, exhaustive
 
 
-def size_curve(losses: SubsetLosses, size: int) -> SizeCurve:
+def size_curve(losses: SubsetLosses, size: int, least: float = 0.0) -> SizeCurve:
     spaced = np.geomspace(1, size, CURVE_SIZES).round() if size > CURVE_SIZES else range(1, size)
     sizes = sorted({int(count) for count in spaced} | {size})
     rng = np.random.default_rng(0)
     found = [losses(_balanced_masks(size, count, rng)) for count in sizes]
     means = [float(each.mean()) for each in found]
     lowest, highest = [float(each.min()) for each in found], [float(each.max()) for each in found]
-    return SizeCurve(sizes, means, lowest, highest, forecast(sizes, means))
+    return SizeCurve(sizes, means, lowest, highest, forecast(sizes, means, least))
 
 
-def forecast(sizes: list[int], means: list[float]) -> Forecast | None:
+def forecast(sizes: list[int], means: list[float], least: float) -> Forecast | None:
     """Extends the curve as limit + slope / size, which is exact for squared loss.
 
     The line passes through the whole ensemble's loss, and its slope is fitted on the larger half
     of the sizes, where higher powers of 1 / size matter least. None for one member, or when the
-    limit is negative: such members are not like independent draws.
+    limit is below the `least` possible loss: such members are not like independent draws.
     """
     size = sizes[-1]
     if size == 1:
@@ -105,7 +108,7 @@ def forecast(sizes: list[int], means: list[float]) -> Forecast | None:
     steps = 1 / np.array(sizes)[larger] - 1 / size
     slope = float(steps @ (np.array(means)[larger] - means[-1]) / (steps @ steps))
     limit = means[-1] - slope / size
-    if limit < 0:
+    if limit < least:
         return None
     further = [size * factor for factor in (2, 4, 8)]
     return Forecast(limit, slope, further, [limit + slope / count for count in further])
@@ -155,7 +158,8 @@ def _cross_entropy(scores: Scores) -> SubsetLosses:
                 chosen = np.where(masks[subset], relative, -np.inf)
                 pooled[subset, example] = np.logaddexp.reduce(chosen, axis=1)
             totals += pooled.sum(axis=1)
-        return np.maximum(np.log(masks.sum(axis=1)) - peak.mean() - totals / scores.examples, 0)
+        means = np.log(masks.sum(axis=1)) - peak.mean() - totals / scores.examples
+        return means if scores.is_regression else np.maximum(means, 0)
 
     return losses
 

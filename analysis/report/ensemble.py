@@ -81,7 +81,7 @@ def _key_figures(results: Results) -> list[tuple[str, str]]:
     sure = f"at {confidence(results.delta)} confidence"
     if results.certificates.many_repeats:
         sure = f"on unseen inputs, {sure}"
-    if loss == "squared":
+    if results.task == "regression":
         figures = [
             (number(metrics.ensemble["rmse"]), f"{results.split} RMSE"),
             (number(min(each["rmse"] for each in metrics.members)), "best single member"),
@@ -95,7 +95,8 @@ def _key_figures(results: Results) -> list[tuple[str, str]]:
         ]
         if lead:
             figures.append((f"≤ {percent(lead.bound)}", f"error rate, {sure}"))
-    parts = results.main
+    loss = results.point_loss
+    parts = results.losses[loss]
     if results.size > 1 and parts.member_mean > 0:
         change = parts.ensemble / parts.member_mean - 1
         figures.append((f"{change:+z.1%}", f"{LOSS_NAMES[loss]} vs mean member"))

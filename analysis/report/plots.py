@@ -27,8 +27,8 @@ from analysis.wording import LOSS_NAMES, confidence, loss_value
 
 
 def decomposition(results: Results) -> Chart:
-    loss = results.loss
-    parts = results.main
+    loss = results.point_loss
+    parts = results.losses[loss]
     mean, whole = parts.member_mean, parts.ensemble
     diversity = parts.diversity_tight or parts.diversity
     term = "diversity" if parts.diversity_tight is None else "tight diversity"
@@ -191,7 +191,12 @@ def training(
             # The first epochs can be so high that they flatten the rest.
             later = max(points[len(points) // 10 :, 1].max() for *_, points in series)
             top = min(1.5 * later, 1.05 * max(points[:, 1].max() for *_, points in series))
-            axes.set(ylim=(0, top if top > 0 else 1), xlabel="epoch", ylabel=unit)
+            low = min(0, 1.1 * min(points[:, 1].min() for *_, points in series))
+            axes.set(
+                ylim=(low, max(top, later) if max(top, later) > low else 1),
+                xlabel="epoch",
+                ylabel=unit,
+            )
             axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
             axes.yaxis.set_major_formatter(tick_format())
             axes.grid(axis="y")

@@ -56,7 +56,7 @@ def baselines(results: Results) -> Table | None:
     if not results.baselines:
         return None
     loss, own = results.point_loss, results.metrics.ensemble
-    keys = [key for key in _METRICS if key in own]
+    keys = [key for key in _METRICS if key in own and (key, results.loss) != ("nll", "nll")]
     rows = [["ensemble", *(_metric(key, own) for key in keys), ""]]
     for name, each in results.baselines.items():
         cells = [_metric(key, each.metrics) for key in keys]
@@ -194,7 +194,7 @@ def decisions(results: Results) -> Table | None:
     decided, loss = results.decisions, results.loss
     if decided is None:
         return None
-    score = "rmse" if loss == "squared" else "accuracy"
+    score = "rmse" if results.task == "regression" else "accuracy"
     rows = []
     for name, evaluated in decided.judged.items():
         predictor, change = results.predictors[name], evaluated.change
@@ -242,12 +242,12 @@ def members(results: Results) -> Table:
         apart = metrics.ensemble["disagreement"]
         notes.append(
             f"Two members typically differ by {number(apart)}."
-            if loss == "squared"
+            if results.task == "regression"
             else f"Two members disagree on {percent(apart)} of the examples."
         )
     if split := metrics.uncertainty:
         notes.append(
-            f"Uncertainty ({'variance' if loss == 'squared' else 'nats'}): "
+            f"Uncertainty ({'variance' if results.task == 'regression' else 'nats'}): "
             f"{number(split['aleatoric'])} aleatoric, {number(split['epistemic'])} epistemic."
         )
     whole = ["ensemble", *(_metric(key, metrics.ensemble) for key in keys)]

@@ -59,7 +59,9 @@ def split(results: Results) -> Chart | None:
         return None
     names = ["aleatoric", "epistemic", "total"]
     unit, aleatoric = "entropy (nats)", "each member's own uncertainty"
-    if results.loss == "squared":
+    if results.loss == "nll":
+        unit, aleatoric = "variance", "the noise that the members predict"
+    elif results.loss == "squared":
         unit, aleatoric = "variance", "the error that the members share, noise and bias alike"
 
     def paint(axes: Axes) -> None:

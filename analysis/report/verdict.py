@@ -107,7 +107,7 @@ def _gain(results: Results) -> str:
             "difference"
         ),
         "zero_one": f", with diversity {diversity}",
-    }[loss]
+    }["cross_entropy" if loss == "nll" else loss]
     name = printable(results.members[parts.best], 40)
     best = f"its best member ({name}, {LOSS_NAMES[loss]} {single})"
     if gap.sign < 0:

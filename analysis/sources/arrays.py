@@ -15,9 +15,9 @@ from scipy.special import log_expit, log_softmax
 
 from analysis.io.errors import InputError
 from analysis.io.text import listed
-from analysis.predictions import CHUNK_VALUES, Kind, Predictions
+from analysis.predictions import CHUNK_VALUES, REGRESSION_KINDS, Kind, Predictions
 
-INPUT_KINDS = ("probs", "logits", "log_probs", "votes", "values")
+INPUT_KINDS = ("probs", "logits", "log_probs", "votes", "values", "gaussian")
 _KEYS = (*INPUT_KINDS, "labels", "names", "classes")
 
 
@@ -53,11 +53,16 @@ def from_arrays(
     names = None if classes is None else _names(classes)
 
     stored: Kind
-    if kind == "values":
-        stored = "values"
+    if kind in REGRESSION_KINDS:
+        stored = "values" if kind == "values" else "gaussian"
         outputs = _numbers(outputs, "predictions").reshape(size, examples, -1)
         labels = _numbers(labels, "labels").reshape(examples, -1).astype(np.float64)
-        if labels.shape[1] != outputs.shape[2]:
+        if kind == "gaussian" and 2 * labels.shape[1] != outputs.shape[2]:
+            raise InputError(
+                f"Gaussian members give {2 * labels.shape[1]} numbers for an example, the means "
+                f"and then the standard deviations, but these give {outputs.shape[2]}."
+            )
+        if kind == "values" and labels.shape[1] != outputs.shape[2]:
             raise InputError(
                 f"The labels have {labels.shape[1]} targets and the values {outputs.shape[2]}."
             )

@@ -41,7 +41,7 @@ def _input_ids(splits: Mapping[str, Predictions]) -> np.ndarray | None:
     points = _project(test)
     spread = float(points.std(axis=0).max())
     # Members compute standardised targets, or logits of size 1 and up.
-    unit = float(test.labels.std(axis=0).max()) if test.kind == "values" else 1.0
+    unit = float(test.labels.std(axis=0).max()) if test.task == "regression" else 1.0
     radius = _TOLERANCE * max(unit, spread)
     if not spread > 100 * radius:
         return None
@@ -57,7 +57,7 @@ def _input_ids(splits: Mapping[str, Predictions]) -> np.ndarray | None:
 
 def _project(predictions: Predictions) -> np.ndarray:
     """[N, _DIMENSIONS] random projections of all members' outputs, which keep their scale."""
-    width = predictions.size * len(predictions.names)
+    width = predictions.size * predictions.width
     directions = np.random.default_rng(0).normal(size=(width, _DIMENSIONS)) / np.sqrt(width)
     points = np.empty((predictions.examples, _DIMENSIONS))
     for part, chunk in predictions.chunks():

@@ -206,7 +206,7 @@ def _check_companion(other: Predictions, main: Predictions, split: str) -> None:
     def outline(each: Predictions) -> str:
         if each.kind == "votes":
             return f"{each.size} members' votes"
-        what = "targets" if each.kind == "values" else "classes"
+        what = {"values": "targets", "gaussian": "Gaussian targets"}.get(each.kind, "classes")
         return f"{each.size} members and {len(each.names)} {what}"
 
     if outline(other) != outline(main):

@@ -34,7 +34,9 @@ def analyze(
     ] = None,
     kind: Annotated[
         str | None,
-        typer.Option(help="What per-member files hold: probs, logits, log_probs, votes or values."),
+        typer.Option(
+            help="probs, logits, log_probs, votes, values or gaussian."
+        ),
     ] = None,
     validation: Annotated[
         Path | None,

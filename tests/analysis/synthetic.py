@@ -25,6 +25,16 @@ def regressors(size=4, examples=300, targets=1, seed=0):
     return shared + 0.7 * rng.normal(size=(size, examples, targets)), truth
 
 
+def gaussians(size=4, examples=300, targets=1, seed=0):
+    """[M, N, 2D] means and standard deviations, and [N, D] targets whose noise grows with them."""
+    rng = np.random.default_rng(seed)
+    centres = rng.uniform(0, 10, size=(examples, targets))
+    noise = 0.2 + centres / 5
+    means = centres + 0.3 * noise * rng.normal(size=(size, examples, targets))
+    stds = noise * rng.lognormal(0, 0.1, size=means.shape)
+    return np.concatenate([means, stds], axis=2), rng.normal(centres, noise)
+
+
 def store(path, outputs, labels, kind="probs", **header):
     header = {
         "members": [f"member {index}" for index in range(len(outputs))],
