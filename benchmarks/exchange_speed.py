@@ -18,7 +18,7 @@ from turns import Figures, in_turns, options, paired_ratio, time_in_turns
 
 from members.data.loading import load_data
 from members.diversity import DiversityTerm
-from orchestrator.cluster.connections import Address
+from orchestrator.cluster.connections import ServerAddress
 from orchestrator.cluster.parameter_server import ParameterServer
 from orchestrator.config.files import load_config
 from orchestrator.progress import Reporter
@@ -107,7 +107,7 @@ def _train_when_told(data: Path, layout: dict[str, Any], pipe: Connection) -> No
 
 
 @contextmanager
-def running_server(count: int) -> Iterator[tuple[Address, int]]:
+def running_server(count: int) -> Iterator[tuple[ServerAddress, int]]:
     here, there = multiprocessing.Pipe()
     process = multiprocessing.Process(target=_serve, args=(count, there), daemon=True)
     process.start()
@@ -124,18 +124,18 @@ def _serve(count: int, pipe: Connection) -> None:
 def simulate(count: int) -> Figures:
     """The real server in its own process; this one plays `count` workers of one member each."""
     with running_server(count) as (address, pid):
-        links = [address.connect(rank, timeout=60) for rank in range(count)]
+        connections = [address.connect(rank, timeout=60) for rank in range(count)]
         scores = -np.random.default_rng(0).exponential(size=(count, BATCH)).astype(np.float32)
         messages = [row.tobytes() for row in scores]
         busy_before, began = sum(psutil.Process(pid).cpu_times()[:2]), time.perf_counter()
         for _ in range(STEPS):
-            for link, message in zip(links, messages, strict=True):
-                link.send_bytes(message)
-            answers = [link.recv_bytes() for link in links]
+            for connection, message in zip(connections, messages, strict=True):
+                connection.send_bytes(message)
+            answers = [connection.recv_bytes() for connection in connections]
         round_trip = (time.perf_counter() - began) / STEPS
         busy = (sum(psutil.Process(pid).cpu_times()[:2]) - busy_before) / STEPS
-        for link in links:
-            link.close()
+        for connection in connections:
+            connection.close()
     return {"server": busy, "round trip": round_trip, "bytes": len(messages[0]) + len(answers[0])}
 
 

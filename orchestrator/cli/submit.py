@@ -12,13 +12,13 @@ from orchestrator.errors import ConfigError
 if TYPE_CHECKING:
     from orchestrator.cluster.jobs.client import JobServer
 
-Address = Annotated[
+DashboardOption = Annotated[
     str | None,
     typer.Option(
         metavar="URL", help="The cluster's dashboard, as in http://HEAD:8265; else RAY_ADDRESS."
     ),
 ]
-Job = Annotated[str, typer.Argument(metavar="JOB", help="The id that submit printed.")]
+JobId = Annotated[str, typer.Argument(metavar="JOB", help="The id that submit printed.")]
 
 
 def submit(
@@ -26,7 +26,7 @@ def submit(
     words: Annotated[
         list[str], typer.Argument(metavar="-- train|sweep ...", help="The command to run there.")
     ],
-    address: Address = None,
+    address: DashboardOption = None,
     detach: Annotated[
         bool, typer.Option("--detach", help="Print the job's id and return at once.")
     ] = False,
@@ -69,9 +69,9 @@ def submit(
 
 def status(
     job: Annotated[str | None, typer.Argument(metavar="[JOB]", help="By default, all.")] = None,
-    address: Address = None,
+    address: DashboardOption = None,
 ) -> None:
-    """Show how a submitted job stands. Exits as submit would if it failed or was stopped."""
+    """Show a submitted job's status. Exits as submit would if it failed or was stopped."""
     from analysis.io.text import printable_lines
     from orchestrator.cluster.jobs.client import JobServer
 
@@ -85,14 +85,14 @@ def status(
         print(printable_lines(f"{state.id}  {state.status:9}  {started}  {state.command}"))
 
 
-def logs(job: Job, address: Address = None) -> None:
+def logs(job: JobId, address: DashboardOption = None) -> None:
     """Follow a submitted job's log from its start, and exit with its result."""
     from orchestrator.cluster.jobs.client import JobServer
 
     _follow(JobServer(address), job)
 
 
-def stop(job: Job, address: Address = None) -> None:
+def stop(job: JobId, address: DashboardOption = None) -> None:
     """Stop a submitted job at a checkpoint, from which --resume goes on."""
     from analysis.io.text import printable_lines
     from orchestrator.cluster.jobs.client import JobServer

@@ -1,47 +1,48 @@
 """Gathers every member's scores at each step and answers each worker with its gradient."""
 
 import os
-from contextlib import suppress
+import socket
+from contextlib import ExitStack, suppress
+from multiprocessing.connection import Connection
+from secrets import token_bytes
 
 import numpy as np
 
 from members.diversity import DiversityTerm
-from orchestrator.cluster.connections import Address, Link, Listener, set_timeout
+from orchestrator.cluster.connections import ServerAddress, accept
 
 
 class ParameterServer:
-    """Runs as a Ray actor, but serves over plain sockets, and needs no torch."""
+    """Runs as a Ray actor, and needs no torch.
+
+    It serves over plain sockets, since an actor call for each step costs several times as much:
+    see `benchmarks/exchange_speed.py transport`.
+    """
 
     def __init__(self, term: DiversityTerm, size: int, workers: int) -> None:
         self._term, self._size, self._workers = term, size, workers
+        self._key = token_bytes(32)
 
-    def listen(self, host: str) -> tuple[Address, int]:
-        self._listener = Listener(host)
-        return self._listener.address, os.getpid()
+    def listen(self, host: str) -> tuple[ServerAddress, int]:
+        """Opens a port, and returns its address and this process's id."""
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        self._listener = socket.create_server((host, 0), family=family, backlog=1024)
+        return ServerAddress(host, self._listener.getsockname()[1], self._key), os.getpid()
 
     def serve(self) -> None:
-        """Serves until a worker leaves, then hangs up on all, so that none waits for it."""
-        links: dict[int, Link] = {}
-        try:
-            while len(links) < self._workers:
-                if arrival := self._listener.accept(patience=60):
-                    links[arrival[0]] = arrival[1]
-                    # Workers and driver hold the deadlines: only they know when a pause is due.
-                    set_timeout(arrival[1], None)
+        """Serves until a worker leaves, then disconnects all, so that none waits for it."""
+        with self._listener, ExitStack() as stack:
+            by_rank = dict(accept(self._listener, self._key) for _ in range(self._workers))
+            connections = [stack.enter_context(by_rank[rank]) for rank in range(self._workers)]
             with suppress(EOFError, OSError), np.errstate(all="ignore"):
-                ordered = [links[rank] for rank in range(self._workers)]
                 while True:
-                    self._step(ordered)
-        finally:
-            self._listener.close()
-            for link in links.values():
-                link.close()
+                    self._step(connections)
 
-    def _step(self, links: list[Link]) -> None:
-        shares = [np.frombuffer(link.recv_bytes(), np.float32) for link in links]
-        scores = np.empty((self._size, sum(map(len, shares)) // self._size))
-        for rank, share in enumerate(shares):
-            scores[rank :: self._workers] = share.reshape(-1, scores.shape[1])
+    def _step(self, connections: list[Connection]) -> None:
+        parts = [np.frombuffer(connection.recv_bytes(), np.float32) for connection in connections]
+        scores = np.empty((self._size, sum(map(len, parts)) // self._size))
+        for rank, part in enumerate(parts):
+            scores[rank :: self._workers] = part.reshape(-1, scores.shape[1])
         gradient = self._term.gradient(scores)
-        for rank, link in enumerate(links):
-            link.send_bytes(gradient[rank :: self._workers].tobytes())
+        for rank, connection in enumerate(connections):
+            connection.send_bytes(gradient[rank :: self._workers].tobytes())

@@ -64,34 +64,34 @@ def check_this_machine(cluster: ClusterSettings) -> None:
         )
 
 
-def wait_for_room(cluster: ClusterSettings, needs: Resources, reporter: Reporter) -> None:
+def wait_for_resources(cluster: ClusterSettings, needs: Resources, reporter: Reporter) -> None:
     """Returns once every worker fits, and fails fast unless told to wait."""
     if not cluster.wait:
         _check_fits(cluster.workers, needs, live_nodes(), "the cluster")
-    elif capacity(needs, _free_by_node()) < cluster.workers:
-        reporter.note(f"Waiting up to {cluster.wait:g} s for room on the cluster.")
-    patience = max(cluster.wait, _GRACE_SECONDS)
-    if not _can_reserve(cluster.workers, needs, patience):
+    elif _free_capacity(needs) < cluster.workers:
+        reporter.note(f"Waiting up to {cluster.wait:g} s for resources on the cluster.")
+    timeout = max(cluster.wait, _GRACE_SECONDS)
+    if not _can_reserve(cluster.workers, needs, timeout):
         raise RunError(
-            f"Room for cluster.workers={cluster.workers} of {describe(needs)} each did not come "
-            f"free within {patience:g} s. Raise cluster.wait to wait longer, and pass --resume."
+            f"Resources for cluster.workers={cluster.workers} of {describe(needs)} each did not "
+            f"come free within {timeout:g} s. Raise cluster.wait to wait longer, and pass --resume."
         )
 
 
-def room_that_is_left(cluster: ClusterSettings, needs: Resources, reporter: Reporter) -> int:
+def workers_after_failure(cluster: ClusterSettings, needs: Resources, reporter: Reporter) -> int:
     """How many workers can start after a failure. Ray may still count a node that is gone."""
-    patience = max(cluster.wait, _RECOVERY_SECONDS)
-    deadline, most, told = time.monotonic() + patience, cluster.workers, False
+    timeout = max(cluster.wait, _RECOVERY_SECONDS)
+    deadline, most, told = time.monotonic() + timeout, cluster.workers, False
     while time.monotonic() < deadline:
         fitting = capacity(needs, live_nodes())
         if not fitting and not told:
-            reporter.note(f"Waiting up to {patience:g} s for a node with {describe(needs)}.")
+            reporter.note(f"Waiting up to {timeout:g} s for a node with {describe(needs)}.")
             told = True
         count = max(1, min(most, fitting))
         if _can_reserve(count, needs, _GRACE_SECONDS, while_it_fits=fitting > 0):
             return count
         # Other jobs may have taken what was freed.
-        most = min(count - 1, capacity(needs, _free_by_node())) or cluster.workers
+        most = min(count - 1, _free_capacity(needs)) or cluster.workers
     raise RunError(f"No node has {describe(needs)} left. Pass --resume when one has.")
 
 
@@ -100,20 +100,21 @@ def describe(resources: Resources) -> str:
 
 
 def _check_fits(workers: int, needs: Resources, nodes: Sequence[Resources], where: str) -> None:
-    room = capacity(needs, nodes)
-    if room < workers:
+    fitting = capacity(needs, nodes)
+    if fitting < workers:
         total = {name: sum(node.get(name, 0) for node in nodes) for name in needs}
         waiting = ", or set cluster.wait for an autoscaler" if where == "the cluster" else ""
         raise ConfigError(
             f"cluster.workers={workers} needs {describe(needs)} each, but {where} has "
-            f"{describe(total)}, room for {room}. Ask for fewer or smaller workers{waiting}."
+            f"{describe(total)}, enough for {fitting}. Ask for fewer or smaller workers{waiting}."
         )
 
 
-def _free_by_node() -> list[Resources]:
-    from ray._private.state import available_resources_per_node
+def _free_capacity(needs: Resources) -> int:
+    """At most this many workers could start now. Ray gives only the sum of what is free."""
+    import ray
 
-    return list(available_resources_per_node().values())
+    return min(capacity(needs, live_nodes()), capacity(needs, [ray.available_resources()]))
 
 
 def _can_reserve(count: int, needs: Resources, seconds: float, while_it_fits: bool = False) -> bool:

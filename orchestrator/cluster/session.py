@@ -12,7 +12,14 @@ import tempfile
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import chdir, contextmanager, suppress
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    chdir,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +36,8 @@ REAL_HOME = "ENSEMBLAGE_REAL_HOME"
 _DEFAULTS = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "1",
+    # A worker answers no health check during a call, which may be long. cluster.timeout applies.
+    "RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S": "1e9",
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -41,15 +50,16 @@ _LESS_POLLING = {
     "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
     "LOG_NAME_UPDATE_INTERVAL_S": "2",
 }
-_STAY_HOME = {
+_LOOPBACK_ONLY = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # Even with statistics off Ray posts once; a word that is no URL fails before any socket opens.
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
 }
-# A socket's path may have 107 bytes, and Ray appends about 65 to its folder.
+# A socket's path may have 107 bytes, and Ray appends about 70 to its folder.
 _LONGEST_TEMPORARY_FOLDER = 22
+_TOKEN = secrets.token_hex(32)
 
 
 def is_embedded(cluster: ClusterSettings) -> bool:
@@ -78,7 +88,7 @@ def ray_session(cluster: ClusterSettings, verbose: bool = False) -> Iterator[Non
         if not verbose:
             warnings.filterwarnings("ignore", module=r"ray(\.|$)")
         if is_embedded(cluster):
-            with _embedded(verbose), _notices_sifted(verbose):
+            with _embedded(verbose), _quiet(verbose):
                 yield
             return
         import ray
@@ -93,12 +103,12 @@ def ray_session(cluster: ClusterSettings, verbose: bool = False) -> Iterator[Non
             # analysis.py or members.py would hide our packages.
             with tempfile.TemporaryDirectory() as empty, chdir(empty):
                 _init(verbose, address=address)
-                _let_neighbours_unpack()
+                _unpack_on_this_host()
         except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
             cause = " ".join(str(error).split())[:300]
             raise ConfigError(f"Cannot join the Ray cluster at {address}: {cause}") from None
         try:
-            with _notices_sifted(verbose):
+            with _quiet(verbose):
                 yield
         finally:
             ray.shutdown()
@@ -124,29 +134,26 @@ def _embedded(verbose: bool) -> Iterator[None]:
     folder = Path(tempfile.mkdtemp(prefix="ray-", dir=None if short else "/tmp"))
     # Without this file in its home, a Ray head asks cloud metadata addresses where it runs.
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
-    private_home = {"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase()}
+    private = {"HOME": str(folder), "RAY_TMPDIR": str(folder), "PYTHONUSERBASE": site.getuserbase()}
     # Ray keeps the first token it reads, so every session of this process uses the same one.
     token = {"RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN", _TOKEN)}
     with (
         watchdog(folder, keep_folder=verbose) as watched,
-        environment(_STAY_HOME | token | {REAL_HOME: str(Path.home())}),
+        environment(_LOOPBACK_ONLY | token | {REAL_HOME: str(Path.home())}),
+        ExitStack() as stack,
     ):
         earlier = set(psutil.Process().children(recursive=True))
         import ray
-        from ray._private import ray_constants
 
-        # In case the user imported Ray before the variable was set.
-        reaches_out, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+        from orchestrator.cluster.ray_internals import loopback_only
+
+        stack.enter_context(loopback_only())
         heads: set[psutil.Process] = set()
         try:
-            with environment(private_home | watched), chdir(folder):
+            with environment(private | watched), chdir(folder):
                 try:
                     _init(
-                        verbose,
-                        address="local",
-                        num_cpus=available_cpus(),
-                        include_dashboard=False,
-                        _temp_dir=str(folder),
+                        verbose, address="local", num_cpus=available_cpus(), include_dashboard=False
                     )
                 finally:
                     heads = set(psutil.Process().children()) - earlier
@@ -161,12 +168,8 @@ def _embedded(verbose: bool) -> Iterator[None]:
                 with suppress(psutil.Error):
                     process.kill()
             psutil.wait_procs([p for p in started if _is_running(p)], timeout=0.5)
-            ray_constants.ENABLE_RAY_CLUSTER = reaches_out
             if not verbose:
                 shutil.rmtree(folder, ignore_errors=True)
-
-
-_TOKEN = secrets.token_hex(32)
 
 
 def _init(verbose: bool, **options: Any) -> None:
@@ -182,24 +185,13 @@ def _init(verbose: bool, **options: Any) -> None:
         signal.signal(signal.SIGTERM, handler)
 
 
-@contextmanager
-def _notices_sifted(verbose: bool) -> Iterator[None]:
-    """Ray prints a paragraph to stdout for each process that dies, which our own line says too."""
-    from ray._private import worker
+def _quiet(verbose: bool) -> AbstractContextManager[None]:
+    from orchestrator.cluster.ray_internals import hiding_error_notices
 
-    def sift(data: Mapping[str, Any], ignore_prefix: bool) -> None:
-        if any("killed due to memory pressure" in line for line in data["lines"]):
-            print("Warning: Ray killed a process, as its node ran out of memory.", file=sys.stderr)
-
-    usual = worker.print_to_stdstream
-    worker.print_to_stdstream = usual if verbose else sift
-    try:
-        yield
-    finally:
-        worker.print_to_stdstream = usual
+    return nullcontext() if verbose else hiding_error_notices()
 
 
-def _let_neighbours_unpack() -> None:
+def _unpack_on_this_host() -> None:
     """Nodes on one machine share a job's folder, and each deletes it to unpack it anew.
 
     Better now, while this process stands outside it, than in the middle of the run.
@@ -212,8 +204,8 @@ def _let_neighbours_unpack() -> None:
         return
     nothing: Any = ray.remote(num_cpus=0)(lambda: None)
     for node in ray.nodes():
-        is_neighbour = node["Alive"] and node["NodeManagerHostname"] == socket.gethostname()
-        if is_neighbour and node["NodeID"] != context.get_node_id():
+        is_on_this_host = node["Alive"] and node["NodeManagerHostname"] == socket.gethostname()
+        if is_on_this_host and node["NodeID"] != context.get_node_id():
             there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
             ray.wait([nothing.options(scheduling_strategy=there).remote()], timeout=120)
 

@@ -39,19 +39,19 @@ class LocalExchange:
 class ServerExchange:
     """Sends 4 bytes per own member and score to the parameter server, and gets as many back."""
 
-    def __init__(self, link: Connection) -> None:
-        self._link = link
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
 
     def send(self, scores: Tensor) -> None:
         self._like = scores
         try:
-            self._link.send_bytes(scores.cpu().numpy().tobytes())
+            self._connection.send_bytes(scores.cpu().numpy().tobytes())
         except OSError as error:
             raise PeerLostError from error
 
     def receive(self) -> Tensor:
         try:
-            answer = bytearray(self._link.recv_bytes())
+            answer = bytearray(self._connection.recv_bytes())
         except (OSError, EOFError) as error:
             raise PeerLostError from error
         gradient = np.frombuffer(answer, np.float32).reshape(self._like.shape)
@@ -83,7 +83,7 @@ class CollectiveExchange:
             self._pending.wait()
         except RuntimeError as error:
             raise PeerLostError from error
-        # Members are dealt out in turn, so this puts them in order and the padding last.
+        # Members are assigned round-robin, so this puts them in order and the padding last.
         scores = self._gathered.transpose(0, 1).flatten(0, 1)[: self._size]
         return _gradient(scores, self._term)[self._rank :: self._workers].to(self._device)
 

@@ -26,7 +26,7 @@ def invoke(tmp_path, monkeypatch):
         ("quickstart data.source=gone.csv", "gone.csv"),
         ("quickstart data.source=table.csv data.target=prize", "prize"),
         ("quickstart cluster.workers=5", "every worker needs a member"),
-        ("quickstart cluster.workers=1000 ensemble.size=1000", "room for"),
+        ("quickstart cluster.workers=1000 ensemble.size=1000", "enough for"),
         ("quickstart --out taken", "already holds a run"),
         ("quickstart --out .", "not empty"),
         ("quickstart --resume", "needs --out"),

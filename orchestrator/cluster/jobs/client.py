@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 
 import requests
 from ray.exceptions import AuthenticationError
-from ray.job_submission import JobSubmissionClient
 
 from analysis.io.redaction import redact
+from orchestrator.cluster.ray_internals import job_client
 from orchestrator.cluster.session import environment
 from orchestrator.errors import ConfigError, RunError
 
@@ -61,11 +61,8 @@ class _UnreachableError(RunError):
     pass
 
 
-class _Client(JobSubmissionClient):
-    def _do_request(self, method: str, endpoint: str, **options: Any) -> Any:
-        upload = _UPLOAD_SECONDS if method == "PUT" else 0
-        timeout = upload or _CONNECT_SECONDS, upload or _ANSWER_SECONDS
-        return super()._do_request(method, endpoint, timeout=timeout, **options)
+def _timeouts(method: str) -> tuple[float, float]:
+    return (_UPLOAD_SECONDS,) * 2 if method == "PUT" else (_CONNECT_SECONDS, _ANSWER_SECONDS)
 
 
 class JobServer:
@@ -77,7 +74,7 @@ class JobServer:
         try:
             # Ray would prefer its variables to the address that it is given.
             with environment({"RAY_API_SERVER_ADDRESS": self._url}), self._explained():
-                self._client = _Client(self._url)
+                self._client = job_client(self._url, _timeouts)
         except RunError as error:
             raise ConfigError(f"{error} Is that the dashboard's port, by default 8265?") from None
 
@@ -108,8 +105,8 @@ class JobServer:
         shown = 0
         while True:
             # The state comes first, so that the log of a job that has ended is whole.
-            state = self._patiently(self.state, job)
-            log = self._patiently(self._log, state)
+            state = self._retrying(self.state, job)
+            log = self._retrying(self._log, state)
             if log[shown:]:
                 write(log[shown:])
             shown = max(shown, len(log))
@@ -122,7 +119,7 @@ class JobServer:
         with self._explained(job):
             self._client.stop_job(state.id)
         deadline = time.monotonic() + STOP_SECONDS + _ANSWER_SECONDS
-        while not (state := self._patiently(self.state, job)).has_ended:
+        while not (state := self._retrying(self.state, job)).has_ended:
             if time.monotonic() > deadline:
                 raise RunError(f"Job {job} was told to stop, and is still {state.status}.")
             time.sleep(_POLL_SECONDS)
@@ -137,7 +134,7 @@ class JobServer:
         except RunError:  # The log went with its node; the state still tells how the job ended.
             return ""
 
-    def _patiently(self, ask: Callable[[Any], T], about: Any) -> T:
+    def _retrying(self, ask: Callable[[Any], T], about: Any) -> T:
         deadline = time.monotonic() + _OUTAGE_SECONDS
         while True:
             try:

@@ -93,7 +93,9 @@ def _read_config(command: Command) -> Config:
             f"Name the run to resume by its absolute path on the cluster, not {source}."
         )
     if isinstance(source, str) and os.path.isfile(source):
-        source = os.path.relpath(source)  # What lies beside it is then relative, and so travels.
+        source = os.path.relpath(
+            source
+        )  # What lies beside it is then relative, and so is uploaded.
     if command.options.get("--resume") and not command.options.get("--out"):
         raise ConfigError("--resume needs --out, or the run's folder in place of the config.")
     config = load_config(source, parse_overrides(words))

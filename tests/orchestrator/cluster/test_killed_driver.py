@@ -27,7 +27,7 @@ def alive(processes):
 @pytest.mark.parametrize(
     ("words", "sign"),
     [
-        (TRAIN, "ray-*/session_*/logs/raylet.out"),
+        (TRAIN, "ray-*/ray/session_*/logs/raylet.out"),
         (TRAIN, "run/history.jsonl"),
         (SWEEP, "run/trials/*/run.json"),
     ],

@@ -1,4 +1,4 @@
-"""What workers ask for, and what happens when there is no room."""
+"""What workers ask for, and what happens when the cluster lacks it."""
 
 import pytest
 
@@ -57,7 +57,9 @@ def test_container_limits_the_cores(tmp_path, monkeypatch, files, cores):
 
 
 def test_request_that_cannot_be_met_fails_at_once(ray_cluster, project):
-    with pytest.raises(ConfigError, match=r"needs 9999 CPU each, .* room for 0\. .* cluster\.wait"):
+    with pytest.raises(
+        ConfigError, match=r"needs 9999 CPU each, .* enough for 0\. .* cluster\.wait"
+    ):
         project.train_here(overrides={"cluster.workers": 1, "cluster.cpus_per_worker": 9999})
 
 

@@ -92,8 +92,8 @@ def two_actors(ray_cluster):
     @ray.remote(num_cpus=0)
     class Holder:
         def step(self, spec, rank, server):
-            with server.connect(rank, timeout=120) as link:
-                worker = Worker(spec, rank, 2, torch.device("cpu"), ServerExchange(link))
+            with server.connect(rank, timeout=120) as connection:
+                worker = Worker(spec, rank, 2, torch.device("cpu"), ServerExchange(connection))
                 worker.train(0, 1)
             return {s.index: worker.export(k)[0] for k, s in enumerate(spec.members[rank::2])}
 
@@ -109,12 +109,14 @@ def test_gradients_through_the_parameter_server_equal_autograd(
 ):
     import ray
 
-    from orchestrator.cluster.worker_group import _parameter_server
+    from orchestrator.cluster.parameter_server import ParameterServer
 
     folder = fit(ONE_PLAIN_STEP | {"data.source": source, "objective.measure": measure})
     spec = starting_point(folder)[1]
-    with _parameter_server(spec, 2, "127.0.0.1") as (server, _):
-        first, second = ray.get([a.step.remote(spec, r, server) for r, a in enumerate(two_actors)])
+    actor = ray.remote(ParameterServer).remote(spec.objective.term, len(spec.members), 2)
+    server, _ = ray.get(actor.listen.remote("127.0.0.1"))
+    actor.serve.remote()
+    first, second = ray.get([a.step.remote(spec, r, server) for r, a in enumerate(two_actors)])
     assert (list(first), list(second)) == ([0, 2], [1])
     assert_stepped_by_autograd(folder, lambda _, k: safetensors.torch.load((first | second)[k]))
 

@@ -1,6 +1,7 @@
 import threading
 from contextlib import ExitStack
 from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import torch
 from members.data.base import DataInfo
 from members.diversity import DiversityTerm, diversity_gradient
 from members.task import make_task
-from orchestrator.cluster.connections import Address
+from orchestrator.cluster.connections import ServerAddress
 from orchestrator.cluster.parameter_server import ParameterServer
 from orchestrator.training.exchange import ServerExchange
 
@@ -17,15 +18,15 @@ BATCH = 7
 
 
 class Metered:
-    def __init__(self, link):
-        self.link, self.moved = link, 0
+    def __init__(self, connection):
+        self.connection, self.moved = connection, 0
 
     def send_bytes(self, message):
         self.moved += len(message)
-        self.link.send_bytes(message)
+        self.connection.send_bytes(message)
 
     def recv_bytes(self):
-        message = self.link.recv_bytes()
+        message = self.connection.recv_bytes()
         self.moved += len(message)
         return message
 
@@ -45,19 +46,21 @@ def test_a_worker_moves_eight_bytes_per_own_member_and_example(size, workers, cl
     scores = task.scores(task.outputs(logits), torch.arange(BATCH) % classes)
     expected = diversity_gradient(scores.numpy(), "tight")
     with ExitStack() as stack:
-        links = [Metered(stack.enter_context(address.connect(r, 30))) for r in range(workers)]
-        exchanges = [ServerExchange(link) for link in links]
+        connections = [Metered(stack.enter_context(address.connect(r, 30))) for r in range(workers)]
+        exchanges = [ServerExchange(connection) for connection in connections]
         for rank, exchange in enumerate(exchanges):
             exchange.send(scores[rank::workers])
         for rank, exchange in enumerate(exchanges):
             np.testing.assert_array_equal(exchange.receive(), expected[rank::workers])
-            assert links[rank].moved == 8 * BATCH * len(range(rank, size, workers))
+            assert connections[rank].moved == 8 * BATCH * len(range(rank, size, workers))
 
 
-def test_a_wrong_key_is_turned_away_and_the_server_goes_on():
+def test_a_wrong_key_is_refused_and_the_server_goes_on_without_pickle(monkeypatch):
+    for name in ("send", "recv"):
+        monkeypatch.setattr(Connection, name, None)
     address = start(size=1, workers=1)
     with pytest.raises(AuthenticationError):
-        Address(address.host, address.port, b"wrong").connect(0, 30)
-    with address.connect(0, 30) as link:
-        link.send_bytes(np.zeros(3, np.float32).tobytes())
-        assert link.recv_bytes() == np.zeros(3, np.float32).tobytes()
+        ServerAddress(address.host, address.port, b"wrong").connect(0, 30)
+    with address.connect(0, 30) as connection:
+        connection.send_bytes(np.zeros(3, np.float32).tobytes())
+        assert connection.recv_bytes() == np.zeros(3, np.float32).tobytes()

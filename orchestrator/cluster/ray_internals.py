@@ -1,0 +1,84 @@
+"""Every name of Ray's that is private or a DeveloperAPI, each with the reason for using it.
+
+Run tests/orchestrator/cluster/test_ray_internals.py before raising the cap on Ray's version.
+"""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from ray._private import auto_init_hook, ray_constants, worker
+
+A = TypeVar("A")
+R = TypeVar("R")
+
+
+def call_on(actor: Any, function: Callable[[A], R], argument: A) -> Future[R]:
+    """Runs a function in an actor. The class of Ray Train's workers cannot be given methods."""
+    return actor.__ray_call__.remote(_apply, function, argument).future()
+
+
+def _apply(_actor: object, function: Callable[[A], R], argument: A) -> R:
+    return function(argument)
+
+
+def trainer_without_process_group(*args: Any, **options: Any) -> Any:
+    """TorchTrainer's base class. TorchTrainer always opens a process group, and starts slower."""
+    from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+    return DataParallelTrainer(*args, **options)
+
+
+def skip_ray_data(trainer: Any) -> None:
+    """Spares every start an actor and seconds of imports, for datasets that we never pass."""
+    usual = trainer._create_default_callbacks
+    trainer._create_default_callbacks = lambda: [
+        callback for callback in usual() if type(callback).__name__ != "DatasetsCallback"
+    ]
+
+
+def prevent_auto_init(until: Future[Any]) -> None:
+    """Keeps a thread that outlives its Ray from starting another with its next call.
+
+    RAY_ENABLE_AUTO_CONNECT is read once, so it would last for the rest of the user's process.
+    """
+    usual, auto_init_hook.enable_auto_connect = auto_init_hook.enable_auto_connect, False
+    until.add_done_callback(lambda _: setattr(auto_init_hook, "enable_auto_connect", usual))
+
+
+@contextmanager
+def loopback_only() -> Iterator[None]:
+    """Makes a new Ray listen on loopback. Ray reads the variable for that only on import."""
+    usual, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+    try:
+        yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = usual
+
+
+@contextmanager
+def hiding_error_notices() -> Iterator[None]:
+    """Whatever its options, Ray prints a paragraph to stdout for each process that dies."""
+
+    def show(data: Mapping[str, Any], ignore_prefix: bool) -> None:
+        if any("killed due to memory pressure" in line for line in data["lines"]):
+            print("Warning: Ray killed a process, as its node ran out of memory.", file=sys.stderr)
+
+    usual, worker.print_to_stdstream = worker.print_to_stdstream, show
+    try:
+        yield
+    finally:
+        worker.print_to_stdstream = usual
+
+
+def job_client(url: str, timeout: Callable[[str], tuple[float, float]]) -> Any:
+    """A JobSubmissionClient with a timeout for each HTTP method. Ray's own waits for ever."""
+    from ray.job_submission import JobSubmissionClient
+
+    class Client(JobSubmissionClient):
+        def _do_request(self, method: str, endpoint: str, **options: Any) -> Any:
+            return super()._do_request(method, endpoint, timeout=timeout(method), **options)
+
+    return Client(url)
