@@ -1,5 +1,6 @@
-"""What the exchange costs two workers, and how the parameter server's time grows with workers."""
+"""What the exchange costs two workers, how it grows with workers, and what Ray calls would cost."""
 
+import asyncio
 import functools
 import multiprocessing
 import os
@@ -20,7 +21,9 @@ from members.data.loading import load_data
 from members.diversity import DiversityTerm
 from orchestrator.cluster.connections import ServerAddress
 from orchestrator.cluster.parameter_server import ParameterServer
+from orchestrator.cluster.session import ray_session
 from orchestrator.config.files import load_config
+from orchestrator.config.schema import ClusterSettings
 from orchestrator.progress import Reporter
 from orchestrator.run import Run
 from orchestrator.storage.run_folder import open_folder
@@ -151,9 +154,60 @@ def server(rounds: int) -> None:
         )
 
 
+class ActorServer:
+    """The parameter server as it would be with an actor call for each worker and step."""
+
+    def __init__(self, count: int) -> None:
+        self._term, self._scores = DiversityTerm("tight"), np.empty((count, BATCH))
+        self._arrived, self._gradient = 0, asyncio.Future[np.ndarray]()
+
+    async def exchange(self, rank: int, message: bytes) -> bytes:
+        self._scores[rank], gradient = np.frombuffer(message, np.float32), self._gradient
+        self._arrived += 1
+        if self._arrived == len(self._scores):
+            gradient.set_result(self._term.gradient(self._scores))
+            self._arrived, self._gradient = 0, asyncio.Future()
+        return (await gradient)[rank].tobytes()
+
+
+def transport(rounds: int, count: int = 2, steps: int = 100) -> None:
+    """This process plays the workers, against the real server and against an ActorServer."""
+    scores = -np.random.default_rng(0).exponential(size=(count, BATCH)).astype(np.float32)
+    messages = [row.tobytes() for row in scores]
+    with ExitStack() as stack:
+        stack.enter_context(ray_session(ClusterSettings(address="local")))
+        import ray
+
+        real = ray.remote(ParameterServer).remote(DiversityTerm("tight"), count, count)
+        address, _ = ray.get(real.listen.remote("127.0.0.1"))
+        real.serve.remote()
+        connections = [stack.enter_context(address.connect(rank, 60)) for rank in range(count)]
+        actor = ray.remote(num_cpus=0)(ActorServer).remote(count)
+
+        def over_sockets() -> list[bytes]:
+            for connection, message in zip(connections, messages, strict=True):
+                connection.send_bytes(message)
+            return [connection.recv_bytes() for connection in connections]
+
+        def over_ray() -> list[bytes]:
+            return ray.get([actor.exchange.remote(*each) for each in enumerate(messages)])
+
+        assert over_sockets() == over_ray()
+        contenders = {
+            name: lambda step=step: [step() for _ in range(steps)]
+            for name, step in {"sockets": over_sockets, "actor calls": over_ray}.items()
+        }
+        seconds = time_in_turns(contenders, 10 * rounds, warm_up=2)
+    for name, own in seconds.items():
+        ratio = paired_ratio(own, seconds["sockets"])
+        print(f"{name:12} {np.median(own) / steps * 1e3:.2f} ms a step  {ratio:.1f} times sockets")
+
+
 if __name__ == "__main__":
-    arguments = options(__doc__, "workers", "server")
+    arguments = options(__doc__, "workers", "server", "transport")
     if "workers" in arguments.cases:
         workers(arguments.data.resolve(), arguments.rounds)
     if "server" in arguments.cases:
         server(arguments.rounds)
+    if "transport" in arguments.cases:
+        transport(arguments.rounds)
