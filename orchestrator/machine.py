@@ -1,13 +1,16 @@
-"""What this machine offers."""
+"""What this machine offers, and where on it results last."""
 
 import ctypes
 import importlib.metadata
+import json
 import os
 import platform
+import sys
 from contextlib import suppress
 from pathlib import Path
 
 _CGROUP = Path("/sys/fs/cgroup")
+_JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 
 
 def available_cpus(cgroup: Path = _CGROUP, membership: Path = Path("/proc/self/cgroup")) -> int:
@@ -39,15 +42,42 @@ def keep_freed_memory() -> None:
         mallopt(mmap_threshold, 32 << 20)
 
 
+def in_ray_job() -> bool:
+    """Whether Ray's Jobs server started this process, or one of its ancestors."""
+    return _JOB_CONFIG in os.environ
+
+
 def in_temporary_copy(path: Path) -> bool:
-    """Whether the path lies in Ray's copy of a job's folder, which ends with the job."""
-    return {"runtime_resources", "working_dir_files"} <= set(path.resolve().parts)
+    """Whether the path lies in Ray's copy of an uploaded `working_dir`, which Ray will delete."""
+    copy = _ray_working_dir()
+    return copy is not None and path.resolve().is_relative_to(copy.resolve())
 
 
-def lasting(path: str | Path) -> Path:
-    """The absolute path for a result. Inside a Ray job, relative means under ~/ensemblage."""
+def persistent_path(path: str | Path) -> Path:
+    """The absolute path for a result. In such a copy, relative means under ~/ensemblage."""
     base = Path.home() / "ensemblage" if in_temporary_copy(Path.cwd()) else Path.cwd()
     return (base / Path(path).expanduser()).resolve()
+
+
+def _ray_working_dir() -> Path | None:
+    runtime_env, ray = {}, sys.modules.get("ray")
+    if in_ray_job():
+        runtime_env = json.loads(os.environ[_JOB_CONFIG]).get("runtime_env", {})
+    elif ray and ray.is_initialized() and "RAY_JOB_ID" in os.environ:  # In a task or an actor.
+        runtime_env = ray.get_runtime_context().runtime_env
+    if (runtime_env.get("working_dir") or "local:").startswith("local:"):
+        return None
+    if not in_ray_job():
+        search_path = os.environ["PYTHONPATH"].split(os.pathsep)
+        return Path(search_path[len(runtime_env.get("py_modules") or ())])
+    import psutil
+
+    # The entrypoint may change folder and search path, but what started it stays in the copy.
+    with suppress(psutil.Error):
+        for parent in psutil.Process().parents():
+            if _JOB_CONFIG not in parent.environ():
+                return Path(parent.cwd())
+    return Path.cwd()
 
 
 def version_of(distribution: str) -> str | None:

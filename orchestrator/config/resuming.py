@@ -40,7 +40,7 @@ def check_continues(config: Config, stored: Config, same_data: bool) -> None:
 
 
 def _same(key: str, value: Any, old: Any) -> bool:
-    # Each Ray job unpacks the user's files into a folder of another name.
+    # Files may move, as uploaded ones do with each Ray job, so only their names are compared.
     if key.endswith((".model", ".weights")) and isinstance(value, str) and isinstance(old, str):
         return value.rpartition("/")[2] == old.rpartition("/")[2]
     return bool(value == old)

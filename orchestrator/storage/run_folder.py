@@ -26,7 +26,7 @@ from analysis.io.uris import is_uri
 from orchestrator.config.files import dump_config
 from orchestrator.config.schema import Config
 from orchestrator.errors import ConfigError, RunError
-from orchestrator.machine import in_temporary_copy, lasting, version_of
+from orchestrator.machine import in_temporary_copy, persistent_path, version_of
 from orchestrator.storage.remote_sync import RemoteSync
 
 
@@ -103,7 +103,7 @@ def check_destination(out: str | Path, resume: bool) -> None:
     """Refuses a local folder that holds anything but a run to resume."""
     if is_uri(out):
         return
-    path = lasting(out)
+    path = persistent_path(out)
     if in_temporary_copy(path):
         raise ConfigError(f"--out {out} would be deleted with the job. Name a shared path or URI.")
     if path.is_file():
@@ -143,7 +143,7 @@ def _staged(uri: str, resume: bool, existing: bool) -> Iterator[RunFolder]:
 
 @contextmanager
 def _locked(out: str | Path, resume: bool, existing: bool) -> Iterator[RunFolder]:
-    path = lasting(out)
+    path = persistent_path(out)
     if existing and not (path / RUN_FILE).is_file():
         raise ConfigError(f"{out} holds no run.")
     check_destination(out, resume)
@@ -171,7 +171,7 @@ def _new_folder(stem: str) -> str:
     name = base = f"runs/{stem}-{time.strftime('%Y%m%d-%H%M%S')}"
     for number in range(2, 10_000):
         try:
-            lasting(name).mkdir(parents=True)
+            persistent_path(name).mkdir(parents=True)
             break
         except FileExistsError:
             name = f"{base}-{number}"

@@ -11,7 +11,7 @@ from analysis.io.redaction import redact
 from analysis.io.sqlite_uris import sqlite_file, sqlite_uri
 from orchestrator.config.schema import TrackingSettings
 from orchestrator.errors import ConfigError
-from orchestrator.machine import lasting
+from orchestrator.machine import persistent_path
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def find_target(settings: TrackingSettings) -> TrackingTarget | None:
     if uri.lower() == "none":
         return None
     if (file := sqlite_file(uri)) is not None:
-        uri = sqlite_uri(lasting(file), uri.partition("?")[2])
+        uri = sqlite_uri(persistent_path(file), uri.partition("?")[2])
     elif ":/" not in uri and uri != "databricks" and settings.uri:
         raise ConfigError(
             f"tracking.uri={redact(uri)} is no store. "

@@ -55,13 +55,15 @@ def test_one_that_cannot_start_names_the_cause(fit, store, tmp_path, monkeypatch
         MlflowUploader(folder, store, verbose=False).finish()
 
 
-def test_logging_goes_on_while_ray_unpacks_the_jobs_folder_anew(fit, store, tmp_path):
-    copy = tmp_path / "runtime_resources" / "working_dir_files" / "job"
+def test_logging_goes_on_while_ray_unpacks_the_jobs_folder_anew(fit, store, tmp_path, monkeypatch):
+    copy = tmp_path / "job"
     for package in OUR_PACKAGES:
         shutil.copytree(ROOT / package, copy / package)
     command = [sys.executable, "-c", REMOVES_ITS_OWN_FOLDER, copy, fit().path, store.uri]
+    monkeypatch.chdir(copy)
+    monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", '{"runtime_env": {"working_dir": "gcs://a"}}')
 
-    done = subprocess.run(command, cwd=copy, capture_output=True, text=True)
+    done = subprocess.run(command, capture_output=True, text=True)
 
     assert done.returncode == 0, done.stderr
     assert MlflowClient(store.uri).get_run(done.stdout.strip()).info.status == "FINISHED"

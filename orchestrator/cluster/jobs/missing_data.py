@@ -1,11 +1,11 @@
 """Tells the user of a Ray job where its data was looked for."""
 
-import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from analysis.io.errors import InputError
+from orchestrator.machine import in_ray_job
 
 
 @contextmanager
@@ -13,7 +13,7 @@ def naming_the_cluster() -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        if "RAY_JOB_CONFIG_JSON_ENV_VAR" not in os.environ:
+        if not in_ray_job():
             raise
         raise InputError(
             f"{error} This job runs on the cluster, on {socket.gethostname()}. Give a path that is "
