@@ -19,8 +19,7 @@ from turns import Figures, in_turns, options, paired_ratio, time_in_turns
 
 from members.data.loading import load_data
 from members.diversity import DiversityTerm
-from orchestrator.cluster.connections import ServerAddress
-from orchestrator.cluster.parameter_server import ParameterServer
+from orchestrator.cluster.parameter_server import ParameterServer, ServerAddress
 from orchestrator.cluster.session import ray_session
 from orchestrator.config.files import load_config
 from orchestrator.config.schema import ClusterSettings

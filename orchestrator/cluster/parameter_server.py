@@ -2,20 +2,40 @@
 
 import os
 import socket
+import struct
 from contextlib import ExitStack, suppress
-from multiprocessing.connection import Connection
+from dataclasses import dataclass
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from secrets import token_bytes
 
 import numpy as np
 
 from members.diversity import DiversityTerm
-from orchestrator.cluster.connections import ServerAddress, accept
+
+_HANDSHAKE_SECONDS = 30.0
+
+
+@dataclass(frozen=True)
+class ServerAddress:
+    host: str
+    port: int
+    key: bytes
+
+    def connect(self, rank: int, timeout: float) -> Connection:
+        connection = _wrap(socket.create_connection((self.host, self.port), _HANDSHAKE_SECONDS))
+        _set_timeout(connection, max(timeout, 10 * _HANDSHAKE_SECONDS))
+        answer_challenge(connection, self.key)
+        deliver_challenge(connection, self.key)
+        connection.send_bytes(rank.to_bytes(4))
+        _set_timeout(connection, timeout)
+        return connection
 
 
 class ParameterServer:
     """Runs as a Ray actor, and needs no torch.
 
-    It serves over plain sockets, since an actor call for each step costs several times as much:
+    It serves raw bytes over authenticated sockets, since actor calls cost several times as much:
     see `benchmarks/exchange_speed.py transport`.
     """
 
@@ -32,11 +52,27 @@ class ParameterServer:
     def serve(self) -> None:
         """Serves until a worker leaves, then disconnects all, so that none waits for it."""
         with self._listener, ExitStack() as stack:
-            by_rank = dict(accept(self._listener, self._key) for _ in range(self._workers))
-            connections = [stack.enter_context(by_rank[rank]) for rank in range(self._workers)]
+            by_rank: dict[int, Connection] = {}
+            while len(by_rank) < self._workers:
+                connection = stack.enter_context(_wrap(self._listener.accept()[0]))
+                try:
+                    by_rank[self._handshake(connection)] = connection
+                except (OSError, EOFError, AuthenticationError):
+                    connection.close()
+            connections = [by_rank[rank] for rank in range(self._workers)]
             with suppress(EOFError, OSError), np.errstate(all="ignore"):
                 while True:
                     self._step(connections)
+
+    def _handshake(self, connection: Connection) -> int:
+        """Checks the key, and returns the worker's rank."""
+        _set_timeout(connection, _HANDSHAKE_SECONDS)
+        deliver_challenge(connection, self._key)
+        answer_challenge(connection, self._key)
+        rank = int.from_bytes(connection.recv_bytes(4))
+        # Workers and driver hold the deadlines: only they know when a pause is due.
+        _set_timeout(connection, 0)
+        return rank
 
     def _step(self, connections: list[Connection]) -> None:
         parts = [np.frombuffer(connection.recv_bytes(), np.float32) for connection in connections]
@@ -46,3 +82,25 @@ class ParameterServer:
         gradient = self._term.gradient(scores)
         for rank, connection in enumerate(connections):
             connection.send_bytes(gradient[rank :: self._workers].tobytes())
+
+
+def _set_timeout(connection: Connection, seconds: float) -> None:
+    """After this long without a byte moving, reads and writes raise OSError. 0 means never."""
+    whole, part = divmod(min(seconds, 2**30), 1)
+    with socket.socket(fileno=socket.dup(connection.fileno())) as view:
+        view.setblocking(True)
+        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+            view.setsockopt(
+                socket.SOL_SOCKET, option, struct.pack("ll", int(whole), int(part * 1e6))
+            )
+
+
+def _wrap(connected: socket.socket) -> Connection:
+    connected.setblocking(True)
+    connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # Notices a peer whose machine vanished, also on connections that idle for long.
+    connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in (("TCP_KEEPIDLE", 10), ("TCP_KEEPINTVL", 5), ("TCP_KEEPCNT", 4)):
+        if hasattr(socket, name):
+            connected.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    return Connection(connected.detach())

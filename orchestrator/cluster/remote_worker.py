@@ -11,7 +11,7 @@ import ray.train
 import torch
 
 from analysis.io.errors import InputError
-from orchestrator.cluster.connections import ServerAddress
+from orchestrator.cluster.parameter_server import ServerAddress
 from orchestrator.cluster.shipping import CodeSnapshot, SharedRef
 from orchestrator.config.schema import ClusterSettings
 from orchestrator.errors import RunError

@@ -3,7 +3,6 @@
 import logging
 import os
 import secrets
-import shutil
 import signal
 import site
 import socket
@@ -14,16 +13,12 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import (
     AbstractContextManager,
-    ExitStack,
     chdir,
     contextmanager,
     nullcontext,
-    suppress,
 )
 from pathlib import Path
 from typing import Any
-
-import psutil
 
 from analysis.io.redaction import redact
 from orchestrator.cluster.watchdog import watchdog
@@ -140,36 +135,17 @@ def _embedded(verbose: bool) -> Iterator[None]:
     with (
         watchdog(folder, keep_folder=verbose) as watched,
         environment(_LOOPBACK_ONLY | token | {REAL_HOME: str(Path.home())}),
-        ExitStack() as stack,
     ):
-        earlier = set(psutil.Process().children(recursive=True))
         import ray
 
         from orchestrator.cluster.ray_internals import loopback_only
 
-        stack.enter_context(loopback_only())
-        heads: set[psutil.Process] = set()
         try:
-            with environment(private | watched), chdir(folder):
-                try:
-                    _init(
-                        verbose, address="local", num_cpus=available_cpus(), include_dashboard=False
-                    )
-                finally:
-                    heads = set(psutil.Process().children()) - earlier
+            with loopback_only(), environment(private | watched), chdir(folder):
+                _init(verbose, address="local", num_cpus=available_cpus(), include_dashboard=False)
             yield
         finally:
-            started = set(heads)
-            for head in heads:
-                with suppress(psutil.Error):
-                    started.update(head.children(recursive=True))
             ray.shutdown()
-            for process in started:
-                with suppress(psutil.Error):
-                    process.kill()
-            psutil.wait_procs([p for p in started if _is_running(p)], timeout=0.5)
-            if not verbose:
-                shutil.rmtree(folder, ignore_errors=True)
 
 
 def _init(verbose: bool, **options: Any) -> None:
@@ -224,10 +200,3 @@ def _check_address(address: str) -> None:
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
         except (OSError, OverflowError) as error:
             raise ConfigError(f"No Ray head answers at {address}: {error}.") from None
-
-
-def _is_running(process: psutil.Process) -> bool:
-    try:
-        return bool(process.status() != psutil.STATUS_ZOMBIE)
-    except psutil.Error:
-        return False

@@ -1,4 +1,4 @@
-"""Ends an embedded Ray whose driver was killed. Runs as a script, in a process of its own."""
+"""Ends what is left of an embedded Ray. As a script, it does so when the driver is killed."""
 
 import os
 import shutil
@@ -16,7 +16,7 @@ _POLL_SECONDS = 0.5
 
 @contextmanager
 def watchdog(folder: Path, keep_folder: bool) -> Iterator[dict[str, str]]:
-    """Yields variables. If this process dies, so does every process that started with them."""
+    """Yields variables. Every process that starts with them ends with the block, or the driver."""
     process = subprocess.Popen(
         [sys.executable, "-P", __file__, str(os.getpid()), str(folder), str(keep_folder)],
         stdin=subprocess.DEVNULL,
@@ -28,6 +28,7 @@ def watchdog(folder: Path, keep_folder: bool) -> Iterator[dict[str, str]]:
         # Without SPT_NOENV, a worker that sets its title overwrites the environment that we read.
         yield {_MARKER: str(folder), "SPT_NOENV": "1"}
     finally:
+        _clean_up(str(folder), keep_folder, pause=0.01)
         process.kill()
         process.wait()
 
@@ -37,11 +38,15 @@ def _main(driver: int, folder: str, keep_folder: bool) -> None:
     # A pipe would not tell: a forked child of the driver may hold it open.
     while os.getppid() == driver:
         time.sleep(_POLL_SECONDS)
+    _clean_up(folder, keep_folder, pause=_POLL_SECONDS)
+
+
+def _clean_up(folder: str, keep_folder: bool, pause: float) -> None:
     # A process that is just starting may show its variables only in the next round.
     quiet_rounds, deadline = 0, time.monotonic() + 20
     while quiet_rounds < 2 and time.monotonic() < deadline:
         quiet_rounds = 0 if _kill_marked(folder) else quiet_rounds + 1
-        time.sleep(_POLL_SECONDS)
+        time.sleep(pause)
     if not keep_folder:
         shutil.rmtree(folder, ignore_errors=True)
 

@@ -23,8 +23,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from analysis.io.errors import InputError
 from orchestrator.cluster import ray_internals
-from orchestrator.cluster.connections import ServerAddress
-from orchestrator.cluster.parameter_server import ParameterServer
+from orchestrator.cluster.parameter_server import ParameterServer, ServerAddress
 from orchestrator.cluster.registry import WorkerRegistry, train_loop_per_worker
 from orchestrator.cluster.remote_worker import build, execute, result_or_error
 from orchestrator.cluster.resources import (

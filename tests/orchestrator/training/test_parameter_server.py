@@ -10,8 +10,7 @@ import torch
 from members.data.base import DataInfo
 from members.diversity import DiversityTerm, diversity_gradient
 from members.task import make_task
-from orchestrator.cluster.connections import ServerAddress
-from orchestrator.cluster.parameter_server import ParameterServer
+from orchestrator.cluster.parameter_server import ParameterServer, ServerAddress
 from orchestrator.training.exchange import ServerExchange
 
 BATCH = 7
