@@ -65,7 +65,7 @@ def analyze(
                 "A sweep takes no --split, --labels, --kind, --validation or --weights. To analyse "
                 "its winner alone, name the folder best in it."
             )
-        from analysis.sweep.result import analyze_sweep
+        from analysis.sweep.api import analyze_sweep
 
         return analyze_sweep(Path(opened).expanduser(), options)
 

@@ -10,7 +10,7 @@ import pandas as pd
 from scipy.stats import spearmanr
 
 from analysis.intervals import over_seeds
-from analysis.sweep.measures import member_scores
+from analysis.sweep.metrics import member_scores
 
 WEIGHT, MEASURE = "objective.diversity", "objective.measure"
 

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 from analysis.io.errors import InputError
 from analysis.io.redaction import redact
+from analysis.io.run_folder import SWEEP_FILE, TRIAL_NAME, is_sweep
 from analysis.io.sqlite_uris import sqlite_file, sqlite_uri
 from analysis.predictor import ANALYSIS_FILE
 from analysis.sources.source import SIDE_FILES
-from analysis.sweep.stored import SWEEP_FILE, TRIAL_NAME, is_sweep
 
 if TYPE_CHECKING:
     from analysis.result import Analysis

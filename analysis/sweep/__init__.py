@@ -1,1 +1,1 @@
-"""Picks a sweep's winner and judges it, from the trials' stored predictions."""
+"""Picks a sweep's winner and evaluates it, from the trials' stored predictions."""

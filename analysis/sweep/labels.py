@@ -1,4 +1,4 @@
-"""How a sweep's keys, values and intervals are written."""
+"""How a sweep's keys, values and errors are written."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -6,7 +6,6 @@ from typing import Any
 
 from analysis.io.text import printable
 from analysis.sweep.stored import DIVERSITY, MEASURE, Settings
-from analysis.wording import loss_value
 
 
 def shown_keys(keys: Sequence[str]) -> list[str]:
@@ -43,26 +42,6 @@ def method(settings: Settings, keys: Sequence[str]) -> str:
     return measure + value_text(settings[DIVERSITY])
 
 
-def with_margin(loss: str, figure: dict[str, Any] | None) -> str:
-    if figure is None:
-        return "-"
-    text = loss_value(loss, figure["mean"])
-    if figure["interval"] is None:
-        return text
-    return f"{text} ± {loss_value(loss, figure['interval'][1] - figure['mean'])}"
-
-
-def span(loss: str, change: dict[str, Any]) -> str:
-    if change["interval"] is None:
-        return "-"
-    return " to ".join(loss_value(loss, end, signed=True) for end in change["interval"])
-
-
 def last_line(error: Any) -> str:
     """A traceback ends with its cause."""
     return printable(str(error).strip().rpartition("\n")[2], 300)
-
-
-def outcome(change: dict[str, Any]) -> str:
-    low, high = change["interval"] or (-1, 1)
-    return "better" if high < 0 else "worse" if low > 0 else "within noise"

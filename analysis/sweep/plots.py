@@ -1,6 +1,7 @@
 """The charts of a sweep's report."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -8,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.ticker import LogLocator, NullLocator
 
+from analysis.intervals import Difference
 from analysis.report.charts import (
     BLUE,
     GREEN,
@@ -20,8 +22,8 @@ from analysis.report.charts import (
     tick_format,
 )
 from analysis.report.page import Chart
-from analysis.sweep.facts import Facts, point_of
 from analysis.sweep.labels import method, short_names, value_text
+from analysis.sweep.results import Estimate, SweepResults
 from analysis.sweep.stored import DIVERSITY, MEASURE, SIZE
 from analysis.sweep.tables import diversity_figure
 from analysis.wording import LOSS_NAMES, number
@@ -30,25 +32,25 @@ _MOST_LEVELS = 8
 _MOST_METHODS = 16
 
 
-def by_method(facts: Facts) -> list[Chart | None]:
+def by_method(results: SweepResults) -> list[Chart | None]:
     """The paper's comparison: ensemble loss, member loss and diversity of each method."""
-    split, loss = facts["split"], facts["loss"]
-    points = [point_of(facts, at) for at in facts["family"]]
-    points.sort(key=lambda p: (p["point"] != facts["control"], _validation_loss(p)))
+    split, loss = results.split, results.loss
+    points = [results.point(at) for at in results.family]
+    points.sort(key=lambda p: (p.point != results.control, p.validation_loss))
     points = sorted(
         points[:_MOST_METHODS],
-        key=lambda p: (p["settings"].get(MEASURE, ""), p["settings"][DIVERSITY]),
+        key=lambda p: (p.settings.get(MEASURE, ""), p.settings[DIVERSITY]),
     )
-    names = [method(point["settings"], facts["keys"]) for point in points]
+    names = [method(point.settings, results.keys) for point in points]
     height = max(2.2, 1.1 + 0.38 * len(points))
 
     def chart(title: str, name: str, unit: str, colour: str, caption: str) -> Chart:
         def paint(axes: Axes) -> None:
             for row, point in enumerate(points):
-                runs = [t[name] for t in facts["trials"] if t["point"] == point["point"]]
+                runs = [t[name] for t in results.trials if t["point"] == point.point]
                 axes.plot(runs, [row] * len(runs), "|", color=INK, ms=9, mew=0.9, zorder=4)
-            figures = [point["figures"][name] for point in points]
-            _scale(axes, axes.xaxis, np.array([figure["mean"] for figure in figures]))
+            figures = [point.figures[name] for point in points]
+            _scale(axes, axes.xaxis, np.array([figure.mean for figure in figures]))
             # No loss is negative, however far an interval reaches.
             least = axes.get_xlim()[0] / 2 if axes.get_xscale() == "log" else 0
             _intervals(axes, names, figures, colour, least)
@@ -57,32 +59,32 @@ def by_method(facts: Facts) -> list[Chart | None]:
         return Chart(title, draw(paint, height, label_room(names)), caption)
 
     def paint_changes(axes: Axes) -> None:
-        none = {"loss": {"mean": 0, "interval": None}}
+        none = {"loss": Difference(0, 0, None)}
         axes.axvline(0, color=INK, linewidth=0.8)
-        _intervals(axes, names, [(p["against_control"] or none)["loss"] for p in points], BLUE)
+        _intervals(axes, names, [(p.against_control or none)["loss"] for p in points], BLUE)
         axes.set_xlabel(f"change in {split} {LOSS_NAMES[loss]}")
 
     paired = None
-    if facts["control"] is not None and len(points) > 1:
+    if results.control is not None and len(points) > 1:
         caption = "Left of zero is better. A 95% interval that crosses zero is within noise."
         image = draw(paint_changes, height, label_room(names))
         paired = Chart("Against independent training", image, caption)
     marks = "Ticks are seeds, dots their mean, and bars its 95% interval over seeds."
-    marks = marks if len(facts["seeds"]) > 1 else "One seed, so there are no intervals."
+    marks = marks if len(results.seeds) > 1 else "One seed, so there are no intervals."
     term = "diversity" if loss == "squared" else "diversity (tight term)"
     alone = "The mean member on its own. Joint training may give some of this up."
     return [
         chart("Ensemble loss", f"{split}_loss", LOSS_NAMES[loss], BLUE, marks),
         paired,
         chart("Member loss", f"{split}_member_loss", LOSS_NAMES[loss], ORANGE, alone),
-        chart("Diversity", diversity_figure(facts), term, GREEN, "How much the members differ."),
+        chart("Diversity", diversity_figure(results), term, GREEN, "How much the members differ."),
     ]
 
 
-def diversity_against_gap(facts: Facts) -> list[Chart | None]:
+def diversity_against_gap(results: SweepResults) -> list[Chart | None]:
     """The paper's check of the decomposition, with a dot per finished trial."""
-    split, loss = facts["split"], facts["loss"]
-    trials = [t for t in facts["trials"] if t["status"] == "finished" and t[SIZE] > 1]
+    split, loss = results.split, results.loss
+    trials = [t for t in results.trials if t["status"] == "finished" and t[SIZE] > 1]
     if not trials:
         return []
     groups, names = _levels([trial[DIVERSITY] for trial in trials])
@@ -103,7 +105,7 @@ def diversity_against_gap(facts: Facts) -> list[Chart | None]:
 
         return Chart(f"Diversity against the gap in {LOSS_NAMES[kind]}", draw(paint), caption)
 
-    diversity = column(diversity_figure(facts))
+    diversity = column(diversity_figure(results))
     gap = column(f"{split}_member_loss") - column(f"{split}_loss")
     if loss == "squared":
         return [chart(loss, diversity, gap, "The two are equal, so every trial is on the line.")]
@@ -118,60 +120,54 @@ def diversity_against_gap(facts: Facts) -> list[Chart | None]:
     ]
 
 
-def against_diversity(facts: Facts, key: str) -> Chart | None:
+def against_diversity(results: SweepResults, key: str) -> Chart | None:
     """A heat map of validation loss, with `key` down and diversity across."""
-    points = [point for point in facts["points"] if point["status"] == "finished"]
-    rows, row_names = _levels([point["settings"][key] for point in points])
-    columns, column_names = _levels([point["settings"][DIVERSITY] for point in points])
+    points = [point for point in results.points if point.status == "finished"]
+    rows, row_names = _levels([point.settings[key] for point in points])
+    columns, column_names = _levels([point.settings[DIVERSITY] for point in points])
     if key != SIZE and len(row_names) < 2:
         return None
     values = np.full((len(row_names), len(column_names)), np.nan)
-    np.fmin.at(values, (rows, columns), [_validation_loss(point) for point in points])
+    np.fmin.at(values, (rows, columns), [point.validation_loss for point in points])
     name = "members" if key == SIZE else short_names([key])[key]
 
     def paint(axes: Axes) -> None:
         heat_map(axes, values, row_names, column_names, number)
-        at = [point["point"] for point in points].index(facts["winner"])
+        at = [point.point for point in points].index(results.winner)
         corner = (columns[at] - 0.48, rows[at] - 0.48)
         axes.add_patch(
             matplotlib.patches.Rectangle(corner, 0.96, 0.96, fill=False, ec=ORANGE, lw=2)
         )
         axes.set(xlabel="diversity weight", ylabel=name)
 
-    caption = (
-        f"Validation {LOSS_NAMES[facts['loss']]}: lighter is better, and the winner is framed."
-    )
+    caption = f"Validation {LOSS_NAMES[results.loss]}: lighter is better, and the winner is framed."
     if np.isfinite(values).sum() < len(points):
         caption += " Each cell shows its best point."
     title = f"{'Size' if key == SIZE else name.upper()} against diversity"
     return Chart(title, draw(paint, left=0.3 + label_room(row_names)), caption)
 
 
-def loss_against_compute(facts: Facts) -> Chart | None:
-    points = [p for p in facts["points"] if p["status"] == "finished" and p["worker_seconds"]]
+def loss_against_compute(results: SweepResults) -> Chart | None:
+    points = [p for p in results.points if p.status == "finished" and p.worker_seconds]
     if not points:
         return None
-    points.sort(key=lambda point: point["worker_seconds"])
-    seconds = np.array([point["worker_seconds"] for point in points])
-    losses = np.array([_validation_loss(point) for point in points])
+    points.sort(key=lambda point: point.worker_seconds or 0)
+    seconds = np.array([point.worker_seconds for point in points])
+    losses = np.array([point.validation_loss for point in points])
 
     def paint(axes: Axes) -> None:
         axes.step(seconds, np.minimum.accumulate(losses), where="post", color=GREY, lw=1, zorder=1)
-        _scatter(axes, seconds, losses, *_levels([p["settings"][SIZE] for p in points]), "members")
+        _scatter(axes, seconds, losses, *_levels([p.settings[SIZE] for p in points]), "members")
         best = losses.argmin()
         axes.plot(seconds[best], losses[best], "o", ms=13, mfc="none", mec=ORANGE, mew=1.5)
         _scale(axes, axes.xaxis, seconds)
         _scale(axes, axes.yaxis, losses)
         axes.set_xlabel("training seconds per seed, times workers")
-        axes.set_ylabel(f"validation {LOSS_NAMES[facts['loss']]}")
+        axes.set_ylabel(f"validation {LOSS_NAMES[results.loss]}")
         axes.grid()
 
     caption = "The line is the best loss within each cost, and the winner is circled."
     return Chart("Loss against compute", draw(paint), caption)
-
-
-def _validation_loss(point: Facts) -> float:
-    return float(point["figures"]["validation_loss"]["mean"])
 
 
 def _levels(values: Sequence[float]) -> tuple[np.ndarray, list[str]]:
@@ -203,16 +199,25 @@ def _scatter(
 
 
 def _intervals(
-    axes: Axes, names: list[str], figures: list[Facts], colour: str, least: float = -np.inf
+    axes: Axes,
+    names: list[str],
+    figures: Sequence[Estimate | Difference],
+    colour: str,
+    least: float = -np.inf,
 ) -> None:
     for row, figure in enumerate(figures):
-        if figure["interval"]:
-            ends = np.maximum(figure["interval"], least)
+        if figure.interval:
+            ends = np.maximum(figure.interval, least)
             axes.plot(ends, [row, row], color=colour, lw=5, alpha=0.3, solid_capstyle="butt")
-        above: Facts = {"xytext": (0, 7), "textcoords": "offset points", "ha": "center", "size": 8}
+        above: dict[str, Any] = {
+            "xytext": (0, 7),
+            "textcoords": "offset points",
+            "ha": "center",
+            "size": 8,
+        }
         above["bbox"] = {"facecolor": "white", "linewidth": 0, "pad": 0.5}
-        axes.annotate(number(figure["mean"]), (figure["mean"], row), **above)
-        axes.plot(figure["mean"], row, "o", color=colour, ms=7)
+        axes.annotate(number(figure.mean), (figure.mean, row), **above)
+        axes.plot(figure.mean, row, "o", color=colour, ms=7)
     axes.set_yticks(range(len(names)), names)
     axes.set_ylim(len(names) - 0.5, -0.7)
     axes.xaxis.set_major_formatter(tick_format())

@@ -5,8 +5,7 @@ from collections import Counter
 from analysis.io.text import counted, printable
 from analysis.report.page import Section, render_page
 from analysis.sweep import plots, tables
-from analysis.sweep.facts import Facts, point_of
-from analysis.sweep.labels import outcome
+from analysis.sweep.results import SweepResults
 from analysis.sweep.stored import L2, SIZE
 from analysis.sweep.verdict import QUESTIONS
 from analysis.wording import LOSS_NAMES, number, percent
@@ -14,56 +13,57 @@ from analysis.wording import LOSS_NAMES, number, percent
 _MOST_ROWS = 100
 
 
-def report_page(facts: Facts, config: str) -> str:
+def report_page(
+    results: SweepResults, verdict: dict[str, str], warnings: list[str], config: str
+) -> str:
     sections = [
         Section(
             "Joint against independent training",
             "Every method has the winner's other settings, the same seeds and the same examples.",
-            charts=plots.by_method(facts),
-            tables=[tables.comparisons(facts)],
+            charts=plots.by_method(results),
+            tables=[tables.comparisons(results)],
         ),
         Section(
             "The whole sweep",
             charts=[
-                plots.against_diversity(facts, SIZE),
-                plots.against_diversity(facts, L2),
-                plots.loss_against_compute(facts),
-                *plots.diversity_against_gap(facts),
+                plots.against_diversity(results, SIZE),
+                plots.against_diversity(results, L2),
+                plots.loss_against_compute(results),
+                *plots.diversity_against_gap(results),
             ],
-            tables=[tables.ranking(facts, _MOST_ROWS), tables.failures(facts)],
+            tables=[tables.ranking(results, _MOST_ROWS), tables.failures(results)],
         ),
     ]
-    statuses = Counter(trial["status"] for trial in facts["trials"])
+    statuses = Counter(trial["status"] for trial in results.trials)
     odd = ", ".join(f"{count} {name}" for name, count in statuses.items() if name != "finished")
-    trials = counted(len(facts["trials"]), "trial") + (f" ({odd})" if odd else "")
-    examples = " and ".join(f"{count:,} {split}" for split, count in facts["examples"].items())
+    trials = counted(len(results.trials), "trial") + (f" ({odd})" if odd else "")
+    examples = " and ".join(f"{count:,} {split}" for split, count in results.examples.items())
     return render_page(
-        title=printable(facts["name"], 120),
-        subtitle=f"A sweep of {counted(len(facts['points']), 'point')} and "
-        f"{counted(len(facts['seeds']), 'seed')}: {trials}, {examples} examples",
-        figures=_key_figures(facts),
-        verdict=[(question, facts["verdict"][key]) for key, question in QUESTIONS.items()],
-        warnings=[warning["message"] for warning in facts["warnings"]],
+        title=printable(results.name, 120),
+        subtitle=f"A sweep of {counted(len(results.points), 'point')} and "
+        f"{counted(len(results.seeds), 'seed')}: {trials}, {examples} examples",
+        figures=_key_figures(results),
+        verdict=[(question, verdict[key]) for key, question in QUESTIONS.items()],
+        warnings=warnings,
         sections=sections,
         config=config,
     )
 
 
-def _key_figures(facts: Facts) -> list[tuple[str, str]]:
-    split, own = facts["split"], point_of(facts, facts["winner"])["figures"]
-    figures = [
-        (number(own[f"{split}_loss"]["mean"]), f"winner's {split} {LOSS_NAMES[facts['loss']]}")
-    ]
+def _key_figures(results: SweepResults) -> list[tuple[str, str]]:
+    split, own = results.split, results.point(results.winner).figures
+    figures = [(number(own[f"{split}_loss"].mean), f"winner's {split} {LOSS_NAMES[results.loss]}")]
     if accuracy := own.get(f"{split}_accuracy"):
-        figures.append((percent(accuracy["mean"]), f"winner's {split} accuracy"))
-    joint = facts["best_joint"]
+        figures.append((percent(accuracy.mean), f"winner's {split} accuracy"))
+    joint = results.best_joint
     comparisons = {
-        "joint against independent": joint is not None
-        and point_of(facts, joint)["against_control"],
-        "against the best single member": facts["against_best_member"],
+        "joint against independent": None
+        if joint is None
+        else results.point(joint).against_control,
+        "against the best single member": results.against_best_member,
     }
     for label, changes in comparisons.items():
-        if changes and (change := changes["loss"])["reference"] > 0:
-            share = change["mean"] / change["reference"]
-            figures.append((f"{share:+.1%}", f"loss, {label}: {outcome(change)}"))
+        if changes and (change := changes["loss"]).reference > 0:
+            fraction = change.mean / change.reference
+            figures.append((f"{fraction:+.1%}", f"loss, {label}: {tables.outcome(change)}"))
     return figures

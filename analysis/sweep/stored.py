@@ -1,68 +1,98 @@
-"""The sweep folder's format: points in run.json, and a run folder per trial (docs/sweeps.md)."""
+"""A sweep as its folder holds it: the points, each trial's state, and the winner."""
 
-import itertools
-import json
-import re
 import statistics
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from analysis.io.errors import InputError
+from analysis.io.run_folder import RUN_FILE, TRIALS_DIR, read_record, trial_name
 
 FORMAT = 1
-SWEEP_FILE = "sweep.json"
 SIZE, L2 = "ensemble.size", "objective.l2"
 DIVERSITY, MEASURE = "objective.diversity", "objective.measure"
 ALWAYS_STORED = (SIZE, DIVERSITY, MEASURE, L2)
-TRIAL_NAME = re.compile(r"p\d+-s\d+")
-Settings = Mapping[str, Any]
+Settings = dict[str, Any]
 """A point: the swept keys and ALWAYS_STORED, but no measure where diversity is 0."""
 
 
-def trial_name(point: int, seed: int) -> str:
-    return f"p{point:03d}-s{seed}"
-
-
-def control_of(settings: Settings) -> dict[str, Any]:
-    """The same settings, with the members trained alone."""
+def control_of(settings: Settings) -> Settings:
+    """The same settings, with the members trained independently."""
     return {key: value for key, value in settings.items() if key != MEASURE} | {DIVERSITY: 0.0}
 
 
-def best_point(losses: Mapping[int, float], points: list[dict[str, Any]]) -> int | None:
-    """The lowest mean validation loss. A tie goes to independent training, then to the first."""
-    return min(losses, key=lambda at: (losses[at], points[at][DIVERSITY] != 0, at), default=None)
+@dataclass(eq=False)
+class Trial:
+    """A point trained with one seed. `loss` is the latest on validation."""
 
-
-@dataclass(frozen=True)
-class StoredTrial:
     point: int
     seed: int
-    folder: Path
-    status: str
-    error: str | None
-    epochs: int | None
-    seconds: float | None
-    """The median epoch's time, times the epochs: a process's first step also pays for imports."""
-    workers: int
+    settings: Settings
+    path: Path
+    status: str = "waiting"
+    error: str | None = None
+    epochs: int | None = None
+    loss: float | None = None
+    workers: int = 1
+
+    @property
+    def name(self) -> str:
+        return self.path.name
 
 
-@dataclass(frozen=True)
 class StoredSweep:
-    name: str
-    status: str
-    keys: list[str]
-    seeds: list[int]
-    points: list[dict[str, Any]]
-    trials: list[StoredTrial]
+    """The driver schedules from this state, and the analysis reports on it."""
 
+    def __init__(self, path: Path, keys: list[str], seeds: list[int], points: list[Settings]):
+        self.path, self.keys, self.seeds = path, keys, seeds
+        self.points: list[Settings] = []
+        self.trials: list[list[Trial]] = []
+        """By point, then by seed."""
+        for settings in points:
+            self._append(settings)
 
-def is_sweep(folder: Path) -> bool:
-    try:
-        return "sweep" in json.loads((folder / "run.json").read_bytes())
-    except (OSError, ValueError, TypeError):
-        return False
+    def __iter__(self) -> Iterator[Trial]:
+        return (trial for trials in self.trials for trial in trials)
+
+    def add(self, settings: Settings) -> int:
+        """Adds the point unless it is known, and returns its number."""
+        if settings not in self.points:
+            self._append(settings)
+        return self.points.index(settings)
+
+    def read(self, trial: Trial) -> None:
+        """Updates the trial from its run.json."""
+        record = read_record(trial.path)
+        trial.status, trial.error = record.get("status", "waiting"), record.get("error")
+        trial.epochs = record.get("epochs", trial.epochs)
+        trial.loss = record.get("results", {}).get("final/validation_loss", trial.loss)
+        trial.workers = len(record.get("workers") or [None])
+
+    def complete(self) -> dict[int, float]:
+        """The mean validation loss of each point that finished on all its seeds."""
+        return {
+            point: statistics.fmean(trial.loss or 0 for trial in trials)
+            for point, trials in enumerate(self.trials)
+            if all(trial.status == "finished" for trial in trials)
+        }
+
+    def winner(self, among: list[int] | None = None) -> int | None:
+        """The best complete point. A tie goes to independent training, then to the first."""
+        losses = self.complete()
+        return min(
+            losses if among is None else among,
+            key=lambda point: (losses[point], self.points[point][DIVERSITY] != 0, point),
+            default=None,
+        )
+
+    def _append(self, settings: Settings) -> None:
+        point, root = len(self.points), self.path / TRIALS_DIR
+        trials = [Trial(point, s, settings, root / trial_name(point, s)) for s in self.seeds]
+        for trial in trials:
+            self.read(trial)
+        self.points.append(settings)
+        self.trials.append(trials)
 
 
 def check_format(record: Mapping[str, Any], folder: Path) -> None:
@@ -71,44 +101,12 @@ def check_format(record: Mapping[str, Any], folder: Path) -> None:
 
 
 def read_sweep(folder: Path) -> StoredSweep:
-    file = folder / "run.json"
+    record = read_record(folder)
     try:
-        record = json.loads(file.read_bytes())
         check_format(record, folder)
         keys, seeds, points = (list(record["sweep"][key]) for key in ("keys", "seeds", "points"))
-        if not all({SIZE, DIVERSITY, L2} <= point.keys() for point in points):
-            raise KeyError
-        name, status, trials = str(record["name"]), str(record["status"]), []
-        for point in range(len(points)):
-            for seed in seeds:
-                file = folder / "trials" / trial_name(point, seed) / "run.json"
-                if file.is_file():
-                    trials.append(_trial(point, seed, file))
-    except InputError:
-        raise
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        raise InputError(f"{file} is damaged.") from None
-    return StoredSweep(name, status, keys, seeds, points, trials)
-
-
-def _trial(point: int, seed: int, file: Path) -> StoredTrial:
-    record = json.loads(file.read_bytes())
-    return StoredTrial(
-        point,
-        seed,
-        file.parent,
-        record["status"],
-        record.get("error"),
-        record.get("epochs"),
-        _steady_seconds(file.with_name("history.jsonl")),
-        len(record.get("workers") or [None]),
-    )
-
-
-def _steady_seconds(history: Path) -> float | None:
-    try:
-        clock = [json.loads(line)["seconds"] for line in history.read_bytes().split(b"\n")[:-1]]
-        epochs = [end - start for start, end in itertools.pairwise([0, *clock])]
-        return float(statistics.median_low(epochs) * len(epochs))
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
+        if seeds and all({SIZE, DIVERSITY, L2} <= point.keys() for point in points):
+            return StoredSweep(folder, keys, seeds, points)
+    except (KeyError, TypeError, AttributeError):
+        pass
+    raise InputError(f"{folder / RUN_FILE} is damaged.")

@@ -1,4 +1,4 @@
-"""A sweep's facts as tables: of text for people, and of columns for their code."""
+"""A sweep's results as tables: of text for people, and of columns for their code."""
 
 import json
 from collections.abc import Iterator
@@ -6,125 +6,153 @@ from typing import Any
 
 import pyarrow as pa
 
+from analysis.intervals import Difference
 from analysis.io.text import counted
 from analysis.report.tables import Table
-from analysis.sweep.facts import Facts, point_of
 from analysis.sweep.labels import (
     cells,
     last_line,
     method,
-    outcome,
     short_names,
     shown_keys,
-    span,
-    with_margin,
 )
+from analysis.sweep.results import Estimate, PointResults, Row, SweepResults
 from analysis.sweep.stored import ALWAYS_STORED
 from analysis.wording import LOSS_NAMES, loss_value
 
 
-def ranking(facts: Facts, most: int, brief: bool = False) -> Table:
+def outcome(change: Difference) -> str:
+    return {-1: "better", 0: "within noise", 1: "worse"}[change.sign]
+
+
+def span(loss: str, change: Difference) -> str:
+    return " to ".join(loss_value(loss, end, signed=True) for end in change.interval or []) or "-"
+
+
+def _with_margin(loss: str, figure: Estimate | None) -> str:
+    if figure is None:
+        return "-"
+    margin = f" ± {loss_value(loss, figure.interval[1] - figure.mean)}" if figure.interval else ""
+    return loss_value(loss, figure.mean) + margin
+
+
+def ranking(results: SweepResults, most: int, brief: bool = False) -> Table:
     """The points, those that may win first, by validation loss."""
 
-    def rank(point: Facts) -> tuple[bool, bool, float]:
-        loss = point["figures"].get("validation_loss", {"mean": float("inf")})["mean"]
-        return point["point"] != facts["winner"], point["status"] != "finished", loss
+    def rank(point: PointResults) -> tuple[bool, bool, float]:
+        return point.point != results.winner, point.status != "finished", point.validation_loss
 
-    loss, split = facts["loss"], facts["split"]
-    roles = {facts["control"]: "control", facts["winner"]: "winner"}
+    loss, split = results.loss, results.split
+    roles = {results.control: "control", results.winner: "winner"}
     columns = {
         "validation loss": ("validation_loss", loss),
         f"{split} loss": (f"{split}_loss", loss),
     }
     if loss != "squared":
         columns[f"{split} accuracy"] = (f"{split}_accuracy", "zero_one")
-    means = {"member loss": f"{split}_member_loss", "diversity D": diversity_figure(facts)}
+    means = {"member loss": f"{split}_member_loss", "diversity D": diversity_figure(results)}
     if brief:
         means = {}
-    ordered = sorted(facts["points"], key=rank)
+    ordered = sorted(results.points, key=rank)
     rows = [
         [
-            f"p{point['point']:03d}",
-            roles.get(point["point"], "" if point["status"] == "finished" else point["status"]),
-            *cells(point["settings"], facts["keys"]),
-            *(with_margin(kind, point["figures"].get(name)) for name, kind in columns.values()),
-            *(loss_value(loss, point["figures"].get(n, {}).get("mean")) for n in means.values()),
+            f"p{point.point:03d}",
+            roles.get(point.point, "" if point.status == "finished" else point.status),
+            *cells(point.settings, results.keys),
+            *(_with_margin(kind, point.figures.get(name)) for name, kind in columns.values()),
+            *(
+                loss_value(loss, point.figures[n].mean if point.figures else None)
+                for n in means.values()
+            ),
         ]
         for position, point in enumerate(ordered)
-        if position < most or point["point"] in roles
+        if position < most or point.point in roles
     ]
     notes = []
     if len(rows) < len(ordered):
         notes.append(f"{len(rows)} of {len(ordered)} points; points.parquet holds all.")
-    if len(facts["seeds"]) > 1:
-        notes.append(f"Means of {len(facts['seeds'])} seeds, ± a 95% interval over seeds.")
+    if len(results.seeds) > 1:
+        notes.append(f"Means of {len(results.seeds)} seeds, ± a 95% interval over seeds.")
     if any(row[1] == "stopped" for row in rows):
         notes.append("A stopped point shows its first seed, as ASHA left it.")
     if split == "test":
         notes.append("Choosing by the columns after validation would void the certificate.")
-    names = list(short_names(shown_keys(facts["keys"])).values())
+    names = list(short_names(shown_keys(results.keys)).values())
     headings = ["point", "", *names, *columns, *means]
     return Table(f"Points by validation {LOSS_NAMES[loss]}", headings, rows, " ".join(notes), 2)
 
 
-def diversity_figure(facts: Facts) -> str:
+def diversity_figure(results: SweepResults) -> str:
     """For cross-entropy, the term that accounts for more of the gain."""
-    return f"{facts['split']}_diversity{'' if facts['loss'] == 'squared' else '_tight'}"
+    return f"{results.split}_diversity{'' if results.loss == 'squared' else '_tight'}"
 
 
-def comparisons(facts: Facts) -> Table:
+def comparisons(results: SweepResults) -> Table:
     pairs = [
-        (method(point["settings"], facts["keys"]), "independent", point["against_control"])
-        for point in (point_of(facts, number) for number in facts["family"])
-        if point["against_control"]
+        (method(point.settings, results.keys), "independent", point.against_control)
+        for point in (results.point(number) for number in results.family)
+        if point.against_control
     ]
-    pairs.append(("winner", "best single member", facts["against_best_member"]))
+    pairs.append(("winner", "best single member", results.against_best_member))
     rows = [
         [
             name,
-            rival,
+            baseline,
             LOSS_NAMES[loss],
-            loss_value(loss, change["reference"] + change["mean"]),
-            loss_value(loss, change["reference"]),
-            loss_value(loss, change["mean"], signed=True),
+            loss_value(loss, change.reference + change.mean),
+            loss_value(loss, change.reference),
+            loss_value(loss, change.mean, signed=True),
             span(loss, change),
             outcome(change),
         ]
-        for key, loss in (("loss", facts["loss"]), ("error", "zero_one"))
-        for name, rival, changes in pairs
+        for key, loss in (("loss", results.loss), ("error", "zero_one"))
+        for name, baseline, changes in pairs
         if (change := changes.get(key))
     ]
-    examples = counted(facts["examples"][facts["split"]], f"{facts['split']} example")
+    examples = counted(results.examples[results.split], f"{results.split} example")
     note = (
         f"At the winner's other settings, paired over {examples} and "
-        f"{counted(len(facts['seeds']), 'seed')}. Each interval holds on its own, not all at "
+        f"{counted(len(results.seeds), 'seed')}. Each interval holds on its own, not all at "
         "once. The best single member is chosen on validation, from the winner and the control."
     )
-    headings = ["method", "rival", "loss", "value", "rival's", "difference", "95% interval", ""]
+    headings = [
+        "method",
+        "baseline",
+        "loss",
+        "value",
+        "baseline's",
+        "difference",
+        "95% interval",
+        "",
+    ]
     return Table("Paired differences", headings, rows, note, text_columns=3)
 
 
-def failures(facts: Facts) -> Table | None:
-    failed = [trial for trial in facts["trials"] if trial["status"] == "failed"]
+def failures(results: SweepResults) -> Table | None:
+    failed = [trial for trial in results.trials if trial["status"] == "failed"]
     rows = [[trial["trial"], last_line(trial["error"])] for trial in failed[:50]]
     return Table("Failed trials", ["trial", "cause"], rows, text_columns=2) if rows else None
 
 
-def point_rows(facts: Facts) -> Iterator[Facts]:
-    for point in facts["points"]:
-        row = {"point": point["point"]}
-        row |= {key: point["settings"].get(key) for key in (*facts["keys"], *ALWAYS_STORED)}
-        row |= {key: point[key] for key in ("status", "seeds", "worker_seconds")}
-        row |= {role: point["point"] == facts[role] for role in ("winner", "control")}
-        changes = (point["against_control"] or {}).items()
-        figures = point["figures"] | {f"{name}_change": change for name, change in changes}
+def point_rows(results: SweepResults) -> Iterator[Row]:
+    for point in results.points:
+        row: Row = {"point": point.point}
+        row |= {key: point.settings.get(key) for key in (*results.keys, *ALWAYS_STORED)}
+        row |= {
+            "status": point.status,
+            "seeds": point.seeds,
+            "worker_seconds": point.worker_seconds,
+        }
+        row |= {"winner": point.point == results.winner, "control": point.point == results.control}
+        changes = (point.against_control or {}).items()
+        figures = point.figures | {f"{name}_change": change for name, change in changes}
         for name, figure in figures.items():
-            low, high = figure["interval"] or (None, None)
-            row |= {name: figure["mean"], f"{name}_low": low, f"{name}_high": high}
+            low, high = figure.interval or (None, None)
+            row |= {name: figure.mean, f"{name}_low": low, f"{name}_high": high}
         yield row
 
 
-def as_columns(rows: list[Facts]) -> pa.Table:
+def as_columns(rows: list[Row]) -> pa.Table:
     names = dict.fromkeys(name for row in rows for name in row)
     return pa.table({name: _column(name, [row.get(name) for row in rows]) for name in names})
 

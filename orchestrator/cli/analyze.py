@@ -79,7 +79,7 @@ def analyze(
     }
 
     from analysis import api
-    from analysis.sweep.result import SweepAnalysis
+    from analysis.sweep.api import SweepAnalysis
     from orchestrator.cli.summary import print_analysis, print_warnings
     from orchestrator.cli.sweep_summary import print_verdict
 

@@ -5,14 +5,15 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.text import Text
 
+from analysis.io.run_folder import trial_name
 from analysis.io.text import counted
 from analysis.report.tables import Table
 from analysis.sweep.labels import cells, short_names, shown_keys
-from analysis.sweep.stored import DIVERSITY, trial_name
+from analysis.sweep.stored import DIVERSITY
 from orchestrator.cli.summary import print_table, print_warnings
 
 if TYPE_CHECKING:
-    from analysis.sweep.result import SweepAnalysis
+    from analysis.sweep.api import SweepAnalysis
     from orchestrator.sweep.placement import Placement
     from orchestrator.sweep.space import Space
 
@@ -25,7 +26,7 @@ def print_verdict(result: "SweepAnalysis", without: str | None = None) -> None:
     from analysis.sweep.verdict import QUESTIONS
 
     console = Console(highlight=False)
-    print_table(ranking(result.to_dict(), _MOST_ROWS, brief=True))
+    print_table(ranking(result.results, _MOST_ROWS, brief=True))
     for key, question in QUESTIONS.items():
         answer = Text.assemble((question, "bold"), " ", result.verdict[key])
         console.print(answer, soft_wrap=not console.is_terminal)
@@ -34,18 +35,18 @@ def print_verdict(result: "SweepAnalysis", without: str | None = None) -> None:
 
 def print_plan(space: "Space", placement: "Placement") -> None:
     sweep, seeds = space.sweep, space.seeds
-    shapes = dict.fromkeys(placement.shape(point) for point in space.extremes)
+    kinds = dict.fromkeys(placement.resources(point) for point in space.extremes)
     points = len(space.points) or sweep.sample_count
     title = f"{counted(points * len(seeds), 'trial')}: {counted(points, 'point')} and "
     title += counted(len(seeds), "seed")
-    notes = [f"Up to {placement.slots(shape)} at once of {shape}." for shape in shapes]
+    notes = [f"Up to {placement.slots(resources)} at once of {resources}." for resources in kinds]
     if sweep.asha:
-        notes.append("ASHA judges each point's first seed; the others run if it finishes.")
+        notes.append("ASHA compares each point's first seed; the others run if it finishes.")
     diversities = space.dimensions.get(DIVERSITY)
     if not (sweep.strategy == "grid" and 0 in (diversities or [space.points[0][DIVERSITY]])):
         notes.append(f"The winner's independent control may add {counted(len(seeds), 'trial')}.")
     rows = [
-        [trial_name(number, seed), str(placement.shape(point)), *cells(point, space.keys)]
+        [trial_name(number, seed), str(placement.resources(point)), *cells(point, space.keys)]
         for number, point in enumerate(space.points)
         for seed in seeds
     ]

@@ -1,14 +1,15 @@
-"""Runs a sweep: from a config to a finished, judged and logged sweep folder."""
+"""Runs a sweep: from a config to a finished, analysed and logged sweep folder."""
 
 import importlib.util
 import os
-import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+import shutil
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from analysis.io.atomic import atomic_write
+from analysis.io.run_folder import BEST_CONFIG_FILE, BEST_DIR, CONFIG_FILE, TRIALS_TABLE
+from analysis.sweep.labels import last_line
 from analysis.sweep.stored import check_format
 from members import references
 from orchestrator.cluster.resources import live_nodes, this_machine
@@ -18,7 +19,6 @@ from orchestrator.config.resuming import check_continues
 from orchestrator.config.schema import Config
 from orchestrator.errors import ConfigError, RunError
 from orchestrator.interrupts import Interrupts
-from orchestrator.machine import version_of
 from orchestrator.progress import ConsoleReporter, Reporter
 from orchestrator.storage.run_folder import RunFolder, open_folder
 from orchestrator.sweep.placement import Placement
@@ -31,7 +31,7 @@ from orchestrator.tracking.tracker import tracking
 from orchestrator.train import Result, default_name, load_and_tell, prepare, telling_how_to_resume
 
 if TYPE_CHECKING:
-    from analysis.sweep.result import SweepAnalysis
+    from analysis.sweep.api import SweepAnalysis
     from members.data.loading import Data
 
 
@@ -53,7 +53,7 @@ def sweep(
     quiet: bool = False,
     verbose: bool = False,
 ) -> SweepResult:
-    """Trains the points of `sweep.space` and judges the best, as `ensemblage sweep` does.
+    """Trains the points of `sweep.space` and evaluates the best, as `ensemblage sweep` does.
 
     The arguments are those of `train`.
 
@@ -69,27 +69,28 @@ def sweep(
     name = f"{default_name(settings)}-sweep"
     with interrupts.handled(), open_folder(place, resume, name=name) as folder:
         with tracking(folder, destination, reporter, verbose) as begin_logging:
-            from orchestrator.sweep.conclusion import conclude
             from orchestrator.sweep.datasets import DatasetCache
+            from orchestrator.training.spec import resolve
 
             placement = place_trials(settings, space, verbose)
             loaded = load_and_tell(settings, data, reporter)
             _check_continues(folder, settings, loaded)
-            supplies = DatasetCache(space, settings, loaded, data)
-            ledger = SweepState(folder, space)
-            _begin(ledger, settings, loaded)
-            agenda, board = TrialQueue(ledger), SweepProgress(ledger, quiet)
+            space = Space(settings, lambda each: resolve(each, loaded))
+            datasets = DatasetCache(space, settings, loaded, data)
+            state = SweepState(folder, space)
+            folder.start(settings, loaded.fingerprint, sweep=state.record())
+            queue, progress = TrialQueue(state), SweepProgress(state, quiet)
             begin_logging()
-            with telling_how_to_resume(folder, reporter), _recording_the_end(ledger):
-                if agenda.ready():
+            with telling_how_to_resume(folder, reporter), folder.recording_end():
+                if queue.ready():
                     with ray_session(settings.cluster, verbose):
                         from orchestrator.sweep.tuning import Dispatcher
 
-                        with board.showing(), interrupts.deferred():
+                        with progress.showing(), interrupts.deferred():
                             Dispatcher(
-                                ledger, agenda, placement, supplies, board, interrupts, verbose
+                                state, queue, placement, datasets, progress, interrupts, verbose
                             ).run()
-                analysis = conclude(ledger)
+                analysis = _finish(state)
         return SweepResult(
             folder.location, analysis, folder.record().get("mlflow", {}).get("run_id")
         )
@@ -118,7 +119,7 @@ def _check_continues(folder: RunFolder, config: Config, data: "Data") -> None:
     if "sweep" not in record:
         raise ConfigError(f"{folder.location} holds one run, not a sweep. Choose another --out.")
     check_format(record, folder.path)
-    stored = load_config(folder.path / "config.yaml")
+    stored = load_config(folder.path / CONFIG_FILE)
     check_continues(config, stored, record["fingerprint"] == data.fingerprint)
     for key in ("space", "strategy"):
         now, before = getattr(config.sweep, key), getattr(stored.sweep, key)
@@ -131,31 +132,33 @@ def _check_continues(folder: RunFolder, config: Config, data: "Data") -> None:
         raise ConfigError(f"Cannot resume with fewer than sweep.seeds={stored.sweep.seeds}.")
 
 
-def _begin(ledger: SweepState, config: Config, data: "Data") -> None:
-    folder, record = ledger.folder, ledger.folder.record()
-    atomic_write(folder.path / "config.yaml", dump_config(config).encode())
-    ledger.save(
-        id=record.get("id", uuid.uuid4().hex),
-        name=record.get("name", folder.location.partition("?")[0].rstrip("/").rpartition("/")[2]),
-        status="running",
-        error=None,
-        fingerprint=data.fingerprint,
-        versions={name: version_of(name) for name in ("ensemblage", "torch")},
-    )
-    folder.publish()
+def _finish(state: SweepState) -> "SweepAnalysis":
+    """Writes best/, best.yaml, the tables and the report, and marks the sweep as finished."""
+    from analysis.api import analyze_run
+    from analysis.options import Options
+    from analysis.sweep.api import analyze_sweep, write_table
+    from analysis.sweep.results import trial_rows
 
+    path = state.path
+    if state.winner() is None:
+        write_table(path / TRIALS_TABLE, trial_rows(state, {}))
+        failed = next(trial for trial in state if trial.status == "failed")
+        raise RunError(
+            f"No point finished on all its seeds. {failed.name} failed: {last_line(failed.error)}"
+        )
+    analysis = analyze_sweep(path, Options(), status="finished")
+    analysis.save(path)
+    best = next(trial for trial in state if trial.name == analysis.results.best_trial)
+    config = state.space.config_at(best.settings, best.seed).absolute()
+    atomic_write(path / BEST_CONFIG_FILE, dump_config(config).encode())
 
-@contextmanager
-def _recording_the_end(ledger: SweepState) -> Iterator[None]:
-    try:
-        yield
-    except BaseException as error:
-        failed = isinstance(error, Exception)
-        with suppress(OSError, RunError):
-            ledger.save(
-                status="failed" if failed else "interrupted",
-                error=f"{type(error).__name__}: {error}" if failed else None,
-            )
-            ledger.folder.publish()
-        raise
-    ledger.folder.publish()
+    partial = path / ".best.partial"
+    shutil.rmtree(partial, ignore_errors=True)
+    shutil.copytree(best.path, partial, ignore=shutil.ignore_patterns(".*"))
+    analyze_run(partial)
+    shutil.rmtree(path / BEST_DIR, ignore_errors=True)
+    partial.rename(path / BEST_DIR)
+
+    figures = analysis.results.point(best.point).figures
+    state.save(status="finished", results={f"winner/{k}": v.mean for k, v in figures.items()})
+    return analysis

@@ -1,4 +1,4 @@
-"""What trials start from: the data, read once, and configs that were tried against it."""
+"""The trials' data, loaded once for each distinct `data:` section."""
 
 from typing import Any
 

@@ -5,13 +5,15 @@ from typing import Any
 
 from ray.tune.schedulers import ASHAScheduler
 
-from orchestrator.sweep.state import SweepState, Trial
+from analysis.io.run_folder import read_history
+from analysis.sweep.stored import Trial
+from orchestrator.sweep.state import SweepState
 
 
 class Halving:
-    def __init__(self, ledger: SweepState) -> None:
-        space, sweep = ledger.space, ledger.space.sweep
-        longest = max(space.config_at(point).train.epochs for point in space.extremes)
+    def __init__(self, state: SweepState) -> None:
+        space, sweep = state.space, state.space.sweep
+        longest = space.max_epochs()
         grace = min(longest, sweep.grace or max(1, longest // 9))
         self.rungs = [grace]
         while self.rungs[-1] * sweep.reduction < longest:
@@ -24,8 +26,8 @@ class Halving:
             grace_period=grace,
             reduction_factor=sweep.reduction,
         )
-        for first, *_ in ledger.trials:
-            for line in first.folder.history():
+        for first, *_ in state.trials:
+            for line in read_history(first.path):
                 if line["epoch"] in self.rungs:
                     self.trails(first, line["epoch"], line["validation"]["ensemble"])
 

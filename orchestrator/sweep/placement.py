@@ -13,7 +13,7 @@ from orchestrator.sweep.space import Space
 
 
 @dataclass(frozen=True)
-class Shape:
+class TrialResources:
     """A trial of one worker trains inside its Tune actor; one of more starts Ray Train."""
 
     workers: int
@@ -41,55 +41,55 @@ class Placement:
 
     def __init__(self, space: Space, nodes: Sequence[Resources], alone: bool) -> None:
         self._space, self._nodes, self._alone = space, nodes, alone
-        self._shapes: dict[str, Shape] = {}
+        self._resources: dict[str, TrialResources] = {}
         self._may_grow = space.config_at(space.extremes[0]).cluster.wait > 0
         for settings in space.extremes:
             self._check(settings)
 
-    def shape(self, settings: Settings) -> Shape:
+    def resources(self, settings: Settings) -> TrialResources:
         key = repr([value for name, value in settings.items() if name.startswith("cluster.")])
-        if key not in self._shapes:
-            self._shapes[key] = self._find_shape(self._space.config_at(settings))
-        return self._shapes[key]
+        if key not in self._resources:
+            self._resources[key] = self._find_resources(self._space.config_at(settings))
+        return self._resources[key]
 
-    def slots(self, shape: Shape, nodes: Sequence[Resources] | None = None) -> int:
+    def slots(self, resources: TrialResources, nodes: Sequence[Resources] | None = None) -> int:
         """How many trials run at once. One more than fits could wait for ever for its workers."""
-        fitting = capacity(shape.needs, nodes or self._nodes) // shape.workers
+        fitting = capacity(resources.needs, nodes or self._nodes) // resources.workers
         wanted = self._space.sweep.concurrency
         if wanted and self._may_grow:
             return wanted
         return max(1, min(fitting, wanted or fitting))
 
-    def _find_shape(self, config: Config) -> Shape:
+    def _find_resources(self, config: Config) -> TrialResources:
         cluster, space = config.cluster, self._space
         needs = worker_needs(cluster, self._nodes, alone=False)
-        shape = Shape(max(1, cluster.workers), needs["CPU"], needs.get("GPU", 0))
+        resources = TrialResources(max(1, cluster.workers), needs["CPU"], needs.get("GPU", 0))
         if cluster.cpus_per_worker or not self._alone:
-            return shape
-        # Where few trials can run at once, they share out the cores that would lie idle.
+            return resources
+        # Where few trials can run at once, they divide the cores that would lie idle.
         trials = (len(space.points) or space.sweep.sample_count) * len(space.seeds)
-        running = min(trials, self.slots(shape)) * shape.workers
+        running = min(trials, self.slots(resources)) * resources.workers
         cores = sum(node.get("CPU", 0) for node in self._nodes)
-        return Shape(shape.workers, max(1, cores // running), shape.gpus)
+        return TrialResources(resources.workers, max(1, cores // running), resources.gpus)
 
     def _check(self, settings: Settings) -> None:
-        shape = self.shape(settings)
-        if capacity(shape.needs, self._nodes) >= shape.workers:
+        resources = self.resources(settings)
+        if capacity(resources.needs, self._nodes) >= resources.workers:
             return
         if self._may_grow and not self._alone:
             return
-        total = {name: sum(node.get(name, 0) for node in self._nodes) for name in shape.needs}
+        total = {name: sum(node.get(name, 0) for node in self._nodes) for name in resources.needs}
         remedy = "" if self._alone else ", or set cluster.wait for an autoscaler"
         spread = f" over {len(self._nodes)} nodes" if len(self._nodes) > 1 else ""
         raise ConfigError(
-            f"The trial at {describe_point(settings, self._space.keys)} needs {shape}, and can "
+            f"The trial at {describe_point(settings, self._space.keys)} needs {resources}, and can "
             f"never run: {'this machine' if self._alone else 'the cluster'} has "
             f"{describe(total)}{spread}. Ask for fewer or smaller workers{remedy}."
         )
 
 
 @contextmanager
-def freeing_workers(shape: Shape) -> Iterator[None]:
+def freeing_workers(resources: TrialResources) -> Iterator[None]:
     """Ray Train's reservation outlives a trial that is killed, unless Ray has its dashboard."""
     import ray
     from ray.util.placement_group import (
@@ -104,5 +104,5 @@ def freeing_workers(shape: Shape) -> Iterator[None]:
     finally:
         for key, group in placement_group_table().items():
             is_ours = key not in before and key.endswith(job)
-            if is_ours and list(group["bundles"].values()) == [shape.needs] * shape.workers:
+            if is_ours and list(group["bundles"].values()) == [resources.needs] * resources.workers:
                 remove_placement_group(PlacementGroup(ray.PlacementGroupID(bytes.fromhex(key))))

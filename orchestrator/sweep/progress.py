@@ -13,9 +13,10 @@ from rich.text import Text
 
 from analysis.io.text import counted, printable_lines
 from analysis.sweep.labels import cells, describe, last_line, short_names, shown_keys
+from analysis.sweep.stored import Trial
 from analysis.wording import number
-from orchestrator.sweep.placement import Shape
-from orchestrator.sweep.state import ENDED, SweepState, Trial
+from orchestrator.sweep.placement import TrialResources
+from orchestrator.sweep.state import ENDED, SweepState
 
 _SECONDS_BETWEEN_FRAMES = 0.5
 _SECONDS_BETWEEN_LINES = 60.0
@@ -25,12 +26,14 @@ _STYLES = {"running": "cyan", "finished": "", "stopped": "dim", "failed": "red"}
 class SweepProgress:
     """Shows validation losses only: a glance at test ones could steer the search."""
 
-    def __init__(self, ledger: SweepState, quiet: bool) -> None:
-        self._ledger, self._keys = ledger, ledger.space.keys
+    def __init__(self, state: SweepState, quiet: bool) -> None:
+        self._state, self._keys = state, state.space.keys
         self._console = Console(stderr=True, highlight=False, quiet=quiet)
         self._live: Live | None = None
         self._shown_at = time.monotonic()
-        self._announced: tuple[Shape, int] | None = None
+        self._announced: tuple[TrialResources, int] | None = None
+        self.running: dict[Trial, float] = {}
+        """The fraction of its steps that each running trial has done."""
 
     @contextmanager
     def showing(self) -> Iterator[None]:
@@ -49,18 +52,18 @@ class SweepProgress:
             Text.assemble(("Warning: ", "yellow"), printable_lines(text)), soft_wrap=True
         )
 
-    def announce(self, shape: Shape, slots: int) -> None:
-        if self._announced != (shape, slots):
-            self._announced = shape, slots
-            self.note(f"Running up to {counted(slots, 'trial')} at once, each on {shape}.")
+    def announce(self, resources: TrialResources, slots: int) -> None:
+        if self._announced != (resources, slots):
+            self._announced = resources, slots
+            self.note(f"Running up to {counted(slots, 'trial')} at once, each on {resources}.")
 
     def ended(self, trial: Trial) -> None:
         name = f"{trial.name} {describe(trial.settings, self._keys)}"
         if trial.status == "failed":
             self.warn(f"{name} failed: {last_line(trial.error)}")
         elif self._live is None:
-            how = f"stopped at epoch {trial.epoch}" if trial.status == "stopped" else "finished"
-            self.note(f"{name} {how}: validation {number(trial.loss)}  [{self._tally()}]")
+            how = f"stopped at epoch {trial.epochs}" if trial.status == "stopped" else "finished"
+            self.note(f"{name} {how}: validation {number(trial.loss)}  [{self._summary()}]")
             self._shown_at = time.monotonic()
 
     def refresh(self) -> None:
@@ -68,25 +71,25 @@ class SweepProgress:
         if self._live is not None and waited > _SECONDS_BETWEEN_FRAMES:
             self._live.update(self._frame(), refresh=True)
         elif self._live is None and waited > _SECONDS_BETWEEN_LINES:
-            running = [f"{t.name} {t.progress:.0%}" for t in self._ledger if t.status == "running"]
-            self.note(f"Running: {', '.join(running[:8])}  [{self._tally()}]")
+            running = [f"{t.name} {fraction:.0%}" for t, fraction in self.running.items()]
+            self.note(f"Running: {', '.join(running[:8])}  [{self._summary()}]")
         else:
             return
         self._shown_at = time.monotonic()
 
-    def _tally(self) -> str:
-        ledger, sweep = self._ledger, self._ledger.space.sweep
-        counts = Counter(trial.status for trial in ledger)
+    def _summary(self) -> str:
+        state, sweep = self._state, self._state.space.sweep
+        counts = Counter(trial.status for trial in state)
         if sweep.asha:
-            dropped = [t[1:] for t in ledger.trials if t[0].status in ("stopped", "failed")]
+            dropped = [t[1:] for t in state.trials if t[0].status in ("stopped", "failed")]
             counts["waiting"] -= sum(t.status == "waiting" for rest in dropped for t in rest)
         if sweep.strategy == "optuna":
-            unborn = sweep.sample_count - len(ledger.points) + len(ledger.added_controls)
-            counts["waiting"] += max(0, unborn) * sweep.seeds
+            unsuggested = sweep.sample_count - len(state.points) + len(state.added_controls)
+            counts["waiting"] += max(0, unsuggested) * sweep.seeds
         parts = [
             f"{counts[name]} {name}" for name in (*ENDED, "running", "waiting") if counts[name]
         ]
-        minutes, seconds = divmod(int(ledger.seconds), 60)
+        minutes, seconds = divmod(int(state.seconds), 60)
         return f"{', '.join(parts)}; {minutes}:{seconds:02d}"
 
     def _frame(self) -> Group:
@@ -97,12 +100,12 @@ class SweepProgress:
             table.add_column(
                 Text(heading), justify="left" if position < 2 else "right", no_wrap=True
             )
-        trials = sorted((t for t in self._ledger if t.status != "waiting"), key=_rank)
+        trials = sorted((t for t in self._state if t.status != "waiting"), key=_rank)
         for trial in trials[: max(4, min(20, self._console.height - 6))]:
-            status = f"running {trial.progress:.0%}" if trial.status == "running" else trial.status
-            row = [trial.name, status, *cells(trial.settings, self._keys), str(trial.epoch)]
+            status = f"running {self.running[trial]:.0%}" if trial in self.running else trial.status
+            row = [trial.name, status, *cells(trial.settings, self._keys), str(trial.epochs or 0)]
             table.add_row(*map(Text, [*row, number(trial.loss)]), style=_STYLES[trial.status])
-        return Group(table, Text(self._tally(), style="bold"))
+        return Group(table, Text(self._summary(), style="bold"))
 
 
 def _rank(trial: Trial) -> tuple[int, float]:

@@ -1,16 +1,15 @@
 """Decides which trials may start: first the search, then whatever the verdict still needs."""
 
 import math
-import statistics
 
-from analysis.sweep.stored import control_of
-from orchestrator.sweep.state import SweepState, Trial
-from orchestrator.sweep.suggestions import Tried, suggest
+from analysis.sweep.stored import Trial, control_of
+from orchestrator.sweep.state import SweepState
+from orchestrator.sweep.suggestions import suggest
 
 
 class TrialQueue:
-    def __init__(self, ledger: SweepState) -> None:
-        self._ledger, self._sweep = ledger, ledger.space.sweep
+    def __init__(self, state: SweepState) -> None:
+        self._state, self._sweep = state, state.space.sweep
         self._exhausted = self._sweep.strategy != "optuna"
         self._needed: set[int] = set()
         """Points that run to the end, whatever ASHA or the budget say."""
@@ -22,73 +21,63 @@ class TrialQueue:
                 break
         return found
 
-    def may_stop(self, trial: Trial) -> bool:
-        """ASHA judges a point by its first seed, so that no point ends up with only some."""
-        is_first = trial.seed == self._ledger.space.seeds[0]
+    def may_prune(self, trial: Trial) -> bool:
+        """ASHA compares a point by its first seed, so that no point ends up with only some."""
+        is_first = trial.seed == self._state.space.seeds[0]
         return self._sweep.asha and is_first and trial.point not in self._needed
 
     def is_overdue(self, trial: Trial) -> bool:
-        return trial.point not in self._needed and self.is_out_of_time()
+        return trial.point not in self._needed and self._is_out_of_time()
 
-    def is_out_of_time(self) -> bool:
+    def _is_out_of_time(self) -> bool:
         """A sweep without one finished point would have nothing to show, and so goes on."""
         budget = self._sweep.budget or math.inf
-        return self._ledger.seconds > budget and self._ledger.winner() is not None
+        return self._state.seconds > budget and self._state.winner() is not None
 
     def _waiting(self) -> list[Trial]:
-        found, late = [], self.is_out_of_time()
-        for point, trials in enumerate(self._ledger.trials):
+        found, late = [], self._is_out_of_time()
+        for point, trials in enumerate(self._state.trials):
             if late and point not in self._needed:
                 continue
-            awaiting_first_seed = self.may_stop(trials[0]) and trials[0].status != "finished"
+            awaiting_first_seed = self.may_prune(trials[0]) and trials[0].status != "finished"
             found += [
                 t for t in (trials[:1] if awaiting_first_seed else trials) if t.status == "waiting"
             ]
         return found
 
     def _add_suggestion(self) -> bool:
-        ledger = self._ledger
-        searched = [t for at, t in enumerate(ledger.trials) if at not in ledger.added_controls]
-        if self._exhausted or len(searched) >= self._sweep.sample_count or self.is_out_of_time():
+        state = self._state
+        searched = [t for at, t in enumerate(state.trials) if at not in state.added_controls]
+        if self._exhausted or len(searched) >= self._sweep.sample_count or self._is_out_of_time():
             return False
-        settings = suggest(ledger.space, [_as_tried(trials) for trials in searched])
+        settings = suggest(state.space, searched)
         self._exhausted = settings is None
         if settings is not None:
-            if (point := ledger.add(settings)) in ledger.added_controls:
-                ledger.added_controls.remove(point)
-            ledger.save()
+            if (point := state.add(settings)) in state.added_controls:
+                state.added_controls.remove(point)
+            state.save()
         return not self._exhausted
 
     def _add_needed(self) -> bool:
-        ledger = self._ledger
-        if any(trial.status == "running" for trial in ledger):
+        state = self._state
+        if any(trial.status == "running" for trial in state):
             return False
-        if (winner := ledger.winner()) is not None:
-            control = control_of(ledger.points[winner])
-            if control not in ledger.points:
-                ledger.added_controls.append(ledger.add(control))
-                ledger.save()
-            point = ledger.points.index(control)
+        if (winner := state.winner()) is not None:
+            control = control_of(state.points[winner])
+            if control not in state.points:
+                state.added_controls.append(state.add(control))
+                state.save()
+            point = state.points.index(control)
         else:
             # All that ASHA let through has failed, so the best that it stopped gets its turn.
-            stopped = [trials[0] for trials in ledger.trials if trials[0].status == "stopped"]
+            stopped = [trials[0] for trials in state.trials if trials[0].status == "stopped"]
             if not stopped:
                 return False
-            point = min(stopped, key=lambda trial: (-trial.epoch, trial.loss)).point
+            point = min(stopped, key=lambda trial: (-(trial.epochs or 0), trial.loss)).point
         if point in self._needed:
             return False
         self._needed.add(point)
-        for trial in ledger.trials[point]:
+        for trial in state.trials[point]:
             if trial.status == "stopped":
                 trial.status = "waiting"
         return True
-
-
-def _as_tried(trials: list[Trial]) -> Tried:
-    first = trials[0]
-    if any(trial.status == "failed" for trial in trials):
-        return Tried(first.settings, math.inf)
-    if first.status == "stopped":
-        return Tried(first.settings, first.loss, first.epoch)
-    losses = [trial.loss or 0 for trial in trials if trial.status == "finished"]
-    return Tried(first.settings, statistics.fmean(losses) if losses else None)

@@ -4,7 +4,7 @@ import itertools
 import json
 import math
 import random
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from analysis.sweep.labels import value_text
@@ -25,9 +25,13 @@ _MOST_CORNERS = 500
 
 
 class Space:
-    """Checks the config of every point that can be known beforehand."""
+    """Checks the config of every point that can be known beforehand.
 
-    def __init__(self, config: Config) -> None:
+    `resolve` fills in the defaults that depend on the data, once that is loaded.
+    """
+
+    def __init__(self, config: Config, resolve: Callable[[Config], Config] = lambda c: c) -> None:
+        self._resolve = resolve
         self.sweep, self.dimensions = config.sweep, config.sweep.space
         self.keys = list(self.dimensions)
         self.seeds = list(range(config.seed, config.seed + self.sweep.seeds))
@@ -38,8 +42,8 @@ class Space:
             _check_sweepable(key)
         self._ranges = {key: d for key, d in self.dimensions.items() if isinstance(d, dict)}
         self._whole = {key for key in self._ranges if self._takes_whole_numbers(key)}
-        corners = [] if self.sweep.strategy == "grid" else self._settle_all(self._corners())
-        self.points = self._settle_all(self._known_in_advance())
+        corners = [] if self.sweep.strategy == "grid" else self._distinct_points(self._corners())
+        self.points = self._distinct_points(self._known_in_advance())
         self.extremes = corners + self.points
         """Points that between them ask for the most that any trial can."""
 
@@ -47,13 +51,19 @@ class Space:
         chosen = {key: settings[key] for key in (*self.keys, DIVERSITY) if key in settings}
         return self._load(chosen if seed is None else chosen | {"seed": seed})
 
-    def settle(self, values: Mapping[str, Any]) -> dict[str, Any]:
+    def point(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """The point, with its values as the config holds them."""
-        tree = self._load(values).model_dump()
-        settings = {key: _look_up(tree, key) for key in (*self.keys, *ALWAYS_STORED)}
+        config = self._load(values)
+        given, resolved = config.model_dump(), self._resolve(config).model_dump()
+        settings = {key: _look_up(given, key) for key in self.keys}
+        settings |= {key: _look_up(resolved, key) for key in ALWAYS_STORED}
         if settings[DIVERSITY] == 0:
             del settings[MEASURE]  # Without diversity, every measure trains the same members.
         return dict(json.loads(json.dumps(settings)))
+
+    def max_epochs(self) -> int:
+        """The length of the longest trial, unless it stops early."""
+        return max(self._resolve(self.config_at(point)).train.epochs for point in self.extremes)
 
     def is_whole(self, key: str) -> bool:
         return key in self._whole
@@ -66,8 +76,8 @@ class Space:
             where = "" if str(error).startswith("Unknown key") else f" at {point}"
             raise ConfigError(f"In sweep.space{where}: {error}") from None
 
-    def _settle_all(self, candidates: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
-        points = {json.dumps(point): point for point in map(self.settle, candidates)}
+    def _distinct_points(self, candidates: Iterable[Mapping[str, Any]]) -> list[Settings]:
+        points = {json.dumps(point): point for point in map(self.point, candidates)}
         return list(points.values())
 
     def _known_in_advance(self) -> Iterator[dict[str, Any]]:
@@ -87,17 +97,17 @@ class Space:
         while repeats < 200:
             values = {key: self._draw(key, stream.random()) for key in self.keys}
             repeats += 1
-            if (point := json.dumps(self.settle(values))) not in seen:
+            if (point := json.dumps(self.point(values))) not in seen:
                 seen.add(point)
                 repeats = 0
                 yield values
 
-    def _draw(self, key: str, share: float) -> Any:
+    def _draw(self, key: str, fraction: float) -> Any:
         if key not in self._ranges:
-            return self.dimensions[key][int(share * len(self.dimensions[key]))]
+            return self.dimensions[key][int(fraction * len(self.dimensions[key]))]
         low, high, log = self._ranges[key].values()
         top = high + self.is_whole(key)
-        value = low * (top / low) ** share if log else low + (top - low) * share
+        value = low * (top / low) ** fraction if log else low + (top - low) * fraction
         return self.rounded(key, math.floor(value) if self.is_whole(key) else value)
 
     def rounded(self, key: str, value: float) -> float:
@@ -118,7 +128,7 @@ class Space:
     def _takes_whole_numbers(self, key: str) -> bool:
         """The schema decides, so that diversity from 0 to 1 is more than its two ends."""
         low, high, _ = self._ranges[key].values()
-        first = self.settle(next(self._corners()))
+        first = self.point(next(self._corners()))
         return type(first[key]) is int and type(low) is type(high) is int
 
 

@@ -1,28 +1,18 @@
 """Asks Optuna for the next point. Its study is rebuilt each time, so a resume loses nothing."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+import statistics
 from typing import Any
 
-from analysis.sweep.stored import MEASURE, Settings
+from analysis.sweep.stored import MEASURE, Settings, Trial
 from orchestrator.errors import ConfigError
 from orchestrator.sweep.space import Space
 
 _TRIES = 50
 
 
-@dataclass(frozen=True)
-class Tried:
-    """`loss` is None while it trains, and infinite if it failed. ASHA sets `stopped_at`."""
-
-    settings: Settings
-    loss: float | None
-    stopped_at: int | None = None
-
-
-def suggest(space: Space, tried: Sequence[Tried]) -> dict[str, Any] | None:
-    """A new point, or None if only known or invalid ones turn up."""
+def suggest(space: Space, tried: list[list[Trial]]) -> Settings | None:
+    """A new point, given the trials so far. None if only known or invalid ones turn up."""
     import optuna
     from optuna.samplers import RandomSampler, TPESampler
 
@@ -33,7 +23,7 @@ def suggest(space: Space, tried: Sequence[Tried]) -> dict[str, Any] | None:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     try:
         study = optuna.create_study(sampler=TPESampler(seed=seed, n_startup_trials=warm_up))
-        study.add_trials(_as_trial(space, each, distributions) for each in tried)
+        study.add_trials(_as_optuna_trial(space, each, distributions) for each in tried)
         for attempt in range(_TRIES):
             if attempt == _TRIES // 5:  # Among few values, TPE keeps returning to the best.
                 study.sampler = RandomSampler(seed)
@@ -45,10 +35,10 @@ def suggest(space: Space, tried: Sequence[Tried]) -> dict[str, Any] | None:
                 for key, given in space.dimensions.items()
             }
             try:
-                point = space.settle(values)
+                point = space.point(values)
             except ConfigError:
                 continue
-            if all(point != each.settings for each in tried):
+            if all(point != each[0].settings for each in tried):
                 return point
         return None
     finally:
@@ -67,14 +57,14 @@ def _distribution(space: Space, key: str) -> Any:
     return kind(**given)
 
 
-def _as_trial(space: Space, tried: Tried, distributions: dict[str, Any]) -> Any:
+def _as_optuna_trial(space: Space, trials: list[Trial], distributions: dict[str, Any]) -> Any:
     from optuna.trial import TrialState, create_trial
 
-    params = {}
+    first, params = trials[0], {}
     for key, given in space.dimensions.items():
-        if key == MEASURE and key not in tried.settings:
+        if key == MEASURE and key not in first.settings:
             continue
-        value = tried.settings[key]
+        value = first.settings[key]
         if not isinstance(given, list):
             params[key] = value
         elif value in given:
@@ -83,10 +73,12 @@ def _as_trial(space: Space, tried: Tried, distributions: dict[str, Any]) -> Any:
         "params": params,
         "distributions": {key: distributions[key] for key in params},
     }
-    if tried.loss is None:
-        return create_trial(state=TrialState.RUNNING, **known)
-    if tried.stopped_at is None and tried.loss < math.inf:
-        return create_trial(value=tried.loss, **known)
-    # TPE ranks these below all that finished, by how far they came. Failed ones it would ignore.
-    reached = {tried.stopped_at or 0: tried.loss}
-    return create_trial(state=TrialState.PRUNED, intermediate_values=reached, **known)
+    # TPE ranks pruned trials below finished ones, by how far they came. Failed ones it ignores.
+    if any(trial.status == "failed" for trial in trials):
+        return create_trial(state=TrialState.PRUNED, intermediate_values={0: math.inf}, **known)
+    if first.status == "stopped":
+        reached = {first.epochs or 0: first.loss or 0}
+        return create_trial(state=TrialState.PRUNED, intermediate_values=reached, **known)
+    if losses := [trial.loss or 0 for trial in trials if trial.status == "finished"]:
+        return create_trial(value=statistics.fmean(losses), **known)
+    return create_trial(state=TrialState.RUNNING, **known)

@@ -130,11 +130,11 @@ class TrialActor(tune.Trainable):
             raise
 
     def _train(self, order: TrialSpec, folder: RunFolder) -> None:
-        from analysis.sweep.measures import flat_figures, measure_run
+        from analysis.sweep.metrics import flat_metrics, run_metrics
         from orchestrator.run import Run
 
         def conclude(path: Path) -> None:
-            figures = flat_figures(measure_run(path))
+            figures = flat_metrics(run_metrics(path))
             folder.update(results={f"final/{name}": value for name, value in figures.items()})
 
         run = Run(order.config, order.data.get(), folder, self._progress, order.verbose, conclude)

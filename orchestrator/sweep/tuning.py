@@ -1,12 +1,13 @@
-"""Runs the agenda on Ray Tune.
+"""Runs the queue on Ray Tune.
 
-Trials of one shape run together, and never more than fit: so none can hold what another, which
+Trials of one resources run together, and never more than fit: so none can hold what another, which
 it waits for, needs. Tune's own saved state is not used, since the sweep's folder holds it all.
 """
 
 import logging
 import tempfile
 import time
+from collections import Counter
 from contextlib import suppress
 from typing import Any
 
@@ -15,6 +16,8 @@ from ray import tune
 from ray.tune.search import Searcher
 
 from analysis.io.errors import InputError
+from analysis.io.run_folder import read_record
+from analysis.sweep.stored import Trial
 from orchestrator.cluster.resources import live_nodes
 from orchestrator.cluster.session import environment
 from orchestrator.cluster.shipping import CodeSnapshot, SharedRef, ship
@@ -22,10 +25,10 @@ from orchestrator.errors import RunError
 from orchestrator.interrupts import Interrupts
 from orchestrator.sweep.datasets import DatasetCache
 from orchestrator.sweep.halving import Halving
-from orchestrator.sweep.placement import Placement, Shape, freeing_workers
+from orchestrator.sweep.placement import Placement, TrialResources, freeing_workers
 from orchestrator.sweep.progress import SweepProgress
 from orchestrator.sweep.queue import TrialQueue
-from orchestrator.sweep.state import ENDED, SweepState, Trial
+from orchestrator.sweep.state import ENDED, SweepState
 from orchestrator.sweep.trainable import TrialActor, TrialSpec
 from orchestrator.training.spec import resolve
 
@@ -53,43 +56,44 @@ class Dispatcher(tune.Callback):
 
     def __init__(
         self,
-        ledger: SweepState,
-        agenda: TrialQueue,
+        state: SweepState,
+        queue: TrialQueue,
         placement: Placement,
-        supplies: DatasetCache,
-        board: SweepProgress,
+        datasets: DatasetCache,
+        progress: SweepProgress,
         interrupts: Interrupts,
         verbose: bool,
     ) -> None:
-        self._ledger, self._agenda, self._placement = ledger, agenda, placement
-        self._supplies, self._board, self._interrupts = supplies, board, interrupts
-        self._verbose, self._space = verbose, ledger.space
+        self._state, self._queue, self._placement = state, queue, placement
+        self._datasets, self._progress, self._interrupts = datasets, progress, interrupts
+        self._verbose, self._space = verbose, state.space
         self._cluster = self._space.config_at(self._space.extremes[0]).cluster
-        self._halving = Halving(ledger) if self._space.sweep.asha else None
+        self._halving = Halving(state) if self._space.sweep.asha else None
         self._luggage = CodeSnapshot()
         self._parcels: dict[object, SharedRef] = {}
         self._orders: dict[str, TrialSpec] = {}
+        self._deaths: Counter[Trial] = Counter()
         self._active: dict[str, Trial] = {}
 
     def run(self) -> None:
-        while ready := self._agenda.ready():
+        while ready := self._queue.ready():
             self._interrupts.raise_if_received()
-            self._shape = self._placement.shape(ready[0].settings)
-            self._slots = self._placement.slots(self._shape, live_nodes())
+            self._resources = self._placement.resources(ready[0].settings)
+            self._slots = self._placement.slots(self._resources, live_nodes())
             self._heard_at = self._chores_at = time.monotonic()
-            self._board.announce(self._shape, self._slots)
+            self._progress.announce(self._resources, self._slots)
             self._orphaned = False
             try:
-                with freeing_workers(self._shape), suppress(_Halt):
-                    self._tune(self._shape)
+                with freeing_workers(self._resources), suppress(_Halt):
+                    self._tune(self._resources)
             finally:
                 for trial_id in list(self._active):
                     self._book(trial_id)
-                self._ledger.save()
+                self._state.save()
 
-    def _tune(self, shape: Shape) -> None:
+    def _tune(self, resources: TrialResources) -> None:
         settings = _TUNE_SETTINGS | {"TUNE_MAX_PENDING_TRIALS_PG": str(max(16, self._slots))}
-        bundle = shape.needs if shape.workers == 1 else _STEERING
+        bundle = resources.needs if resources.workers == 1 else _STEERING
         if not self._verbose:
             logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
         with environment(settings), tempfile.TemporaryDirectory() as storage:
@@ -109,12 +113,12 @@ class Dispatcher(tune.Callback):
     def next_trial(self, trial_id: str) -> Any:
         """A searcher's answer: a trial, None to be asked again, or FINISHED."""
         while len(self._active) < self._slots:
-            shapes = ((t, self._placement.shape(t.settings)) for t in self._agenda.ready())
-            trial = next((t for t, shape in shapes if shape == self._shape), None)
+            kinds = ((t, self._placement.resources(t.settings)) for t in self._queue.ready())
+            trial = next((t for t, resources in kinds if resources == self._resources), None)
             if trial is None:
                 break
             if (order := self._order(trial)) is not None:
-                trial.status, trial.progress = "running", 0
+                self._progress.running[trial] = 0
                 self._active[trial_id], self._orders[trial_id] = trial, order
                 return {"trial": trial.name}
         return None if self._active else Searcher.FINISHED
@@ -126,10 +130,10 @@ class Dispatcher(tune.Callback):
         self, iteration: int, trials: Any, trial: Any, result: Any, **_: Any
     ) -> None:
         ours, self._heard_at = self._active[trial.trial_id], time.monotonic()
-        ours.epoch, ours.loss = result.get("epoch", ours.epoch), result.get("loss", ours.loss)
-        ours.progress = result.get("progress", 0)
+        ours.epochs, ours.loss = result.get("epoch", ours.epochs), result.get("loss", ours.loss)
+        self._progress.running[ours] = result.get("progress", 0)
         for warning in result["warnings"]:
-            self._board.warn(f"{ours.name}: {warning}")
+            self._progress.warn(f"{ours.name}: {warning}")
         judged = result["at_rung"] and self._halving
         if judged and judged.trails(ours, result["epoch"], result["loss"]):
             # Tune's own stop would give the trial no time to store its predictions.
@@ -139,60 +143,62 @@ class Dispatcher(tune.Callback):
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
         ours = self._active[trial.trial_id]
-        if ours.folder.record()["status"] not in ENDED:
-            ours.deaths += 1
-            self._orphaned = self._shape.workers > 1
+        if read_record(ours.path)["status"] not in ENDED:
+            self._deaths[ours] += 1
+            self._orphaned = self._resources.workers > 1
             cause = _cause(trial.get_error())
-            if ours.deaths > self._cluster.restarts:
-                ours.fail(f"Its process died {ours.deaths} times (cluster.restarts): {cause}")
+            if self._deaths[ours] > self._cluster.restarts:
+                self._state.fail(
+                    ours, f"Its process died {self._deaths[ours]} times (cluster.restarts): {cause}"
+                )
             else:
-                self._board.warn(f"{ours.name} died, and restarts from its checkpoint: {cause}")
+                self._progress.warn(f"{ours.name} died, and restarts from its checkpoint: {cause}")
         self._book(trial.trial_id)
 
     def on_step_end(self, iteration: int, trials: Any, **_: Any) -> None:
-        self._board.refresh()
+        self._progress.refresh()
         if self._interrupts.received is not None:
-            self._board.note("Saving the running trials.")
+            self._progress.note("Saving the running trials.")
             raise _Halt
-        if any(map(self._agenda.is_overdue, self._active.values())):
-            self._board.note("The time budget is spent.")
+        if any(map(self._queue.is_overdue, self._active.values())):
+            self._progress.note("The time budget is spent.")
             raise _Halt
         if self._orphaned:  # Its workers' resources are told from others' only once all have left.
             raise _Halt
         now, patience = time.monotonic(), max(self._cluster.wait, _START_SECONDS)
         if now - self._heard_at > patience and self._orders.keys() == self._active.keys():
             raise RunError(
-                f"No room for a trial of {self._shape} became free within {patience:g} s. "
+                f"No room for a trial of {self._resources} became free within {patience:g} s. "
                 "Raise cluster.wait, and pass --resume."
             )
         if now - self._chores_at > _SECONDS_BETWEEN_CHORES:
-            self._slots = self._placement.slots(self._shape, live_nodes())
-            self._ledger.save()
+            self._slots = self._placement.slots(self._resources, live_nodes())
+            self._state.save()
             # Files change under the upload; what it misses, a later one brings.
             with suppress(RunError, OSError):
-                self._ledger.folder.publish()
+                self._state.folder.publish()
             self._chores_at = time.monotonic()
 
     def _order(self, trial: Trial) -> TrialSpec | None:
         """None if the trial fails here already."""
-        config = self._shape.applied(self._space.config_at(trial.settings, trial.seed))
+        config = self._resources.applied(self._space.config_at(trial.settings, trial.seed))
         try:
-            data = self._supplies.data(config)
+            data = self._datasets.data(config)
             config = resolve(config, data)
             if self._luggage.add(config):
                 self._parcels["luggage"] = ship(self._luggage)
         except (InputError, OSError) as error:
-            trial.open(config, "", self._space.keys)
-            trial.fail(f"{type(error).__name__}: {error}")
-            self._board.ended(trial)
+            self._state.start(trial, config, "")
+            self._state.fail(trial, f"{type(error).__name__}: {error}")
+            self._progress.ended(trial)
             return None
         if id(data) not in self._parcels:
             self._parcels[id(data)] = ship(data)
-        trial.open(config, data.fingerprint, self._space.keys)
-        rungs = self._halving.rungs if self._halving and self._agenda.may_stop(trial) else []
+        self._state.start(trial, config, data.fingerprint)
+        rungs = self._halving.rungs if self._halving and self._queue.may_prune(trial) else []
         return TrialSpec(
             config,
-            trial.folder.path,
+            trial.path,
             ray.get_runtime_context().get_node_id(),
             self._parcels[id(data)],
             self._parcels["luggage"],
@@ -203,9 +209,10 @@ class Dispatcher(tune.Callback):
     def _book(self, trial_id: str) -> None:
         trial = self._active.pop(trial_id)
         self._orders.pop(trial_id, None)
-        trial.read()
+        del self._progress.running[trial]
+        self._state.read(trial)
         if trial.status != "waiting":
-            self._board.ended(trial)
+            self._progress.ended(trial)
 
 
 class _Queue(Searcher):

@@ -3,8 +3,8 @@ import json
 import numpy as np
 import pytest
 
+from analysis.io.run_folder import trial_name
 from analysis.storage import PredictionWriter
-from analysis.sweep.stored import trial_name
 
 EXAMPLES = 300
 

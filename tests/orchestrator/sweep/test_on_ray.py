@@ -144,8 +144,8 @@ def test_a_trial_on_another_node_keeps_its_home_folder_up_to_date(ray_cluster, t
 def test_what_a_killed_trial_had_reserved_is_freed(ray_cluster):
     import ray
 
-    from orchestrator.sweep.placement import Shape, freeing_workers
+    from orchestrator.sweep.placement import TrialResources, freeing_workers
 
-    with freeing_workers(Shape(2, 1, 0)):
+    with freeing_workers(TrialResources(2, 1, 0)):
         assert ray.util.placement_group([{"CPU": 1}] * 2).wait(60)
     wait_until_all_is_free()

@@ -7,7 +7,7 @@ from orchestrator.cli.app import app
 from orchestrator.config.files import load_config
 from orchestrator.errors import ConfigError
 from orchestrator.sweep.api import plan
-from orchestrator.sweep.placement import Placement, Shape
+from orchestrator.sweep.placement import Placement, TrialResources
 
 DIVERSITY = "objective.diversity"
 
@@ -89,17 +89,21 @@ def test_a_wrong_space_is_refused_with_its_cause(space_of, space, sweep, cause):
 def test_resources_follow_each_trial(space_of):
     space = space_of({"cluster.workers": [0, 1, 3]}, {"cluster.gpus_per_worker": 0.5})
     placement = Placement(space, [{"CPU": 8, "GPU": 2}] * 2, alone=False)
-    shapes = [placement.shape(point) for point in space.points]
-    assert shapes == [Shape(1, 1, 0.5), Shape(1, 1, 0.5), Shape(3, 1, 0.5)]
-    assert [placement.slots(shape) for shape in shapes] == [8, 8, 2]
+    kinds = [placement.resources(point) for point in space.points]
+    assert kinds == [
+        TrialResources(1, 1, 0.5),
+        TrialResources(1, 1, 0.5),
+        TrialResources(3, 1, 0.5),
+    ]
+    assert [placement.slots(resources) for resources in kinds] == [8, 8, 2]
 
 
 @pytest.mark.parametrize(("concurrency", "cpus", "slots"), [(None, 4, 4), (2, 8, 2)])
 def test_few_trials_share_out_the_machine(space_of, concurrency, cpus, slots):
     space = space_of({"ensemble.size": [2, 3, 4, 5]}, concurrency=concurrency)
     placement = Placement(space, [{"CPU": 16}], alone=True)
-    shape = placement.shape(space.points[0])
-    assert (shape.cpus, placement.slots(shape)) == (cpus, slots)
+    resources = placement.resources(space.points[0])
+    assert (resources.cpus, placement.slots(resources)) == (cpus, slots)
 
 
 def test_a_worker_must_fit_one_node_unless_the_cluster_may_grow(space_of):
@@ -107,7 +111,7 @@ def test_a_worker_must_fit_one_node_unless_the_cluster_may_grow(space_of):
     with pytest.raises(ConfigError, match="needs 6 CPU, and can never run"):
         Placement(space_of(space, search="optuna"), nodes, alone=False)
     growing = Placement(space_of(space, {"cluster.wait": 60}), nodes, alone=False)
-    assert growing.slots(Shape(1, 6, 0)) == 1
+    assert growing.slots(TrialResources(1, 6, 0)) == 1
 
 
 def test_an_impossible_trial_is_refused_before_anything_starts(tmp_path, monkeypatch):

@@ -1,20 +1,19 @@
-"""What a sweep wants to know of one trial on one split."""
+"""The metrics of one trial, from its stored predictions."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from analysis.io.run_folder import predictions_file
 from analysis.outcomes import evaluate
 from analysis.predictor import Predictor
 from analysis.scores import Scores, scan
 from analysis.storage import read_predictions
 
-HELD_OUT = ("validation", "test")
-
 
 @dataclass(frozen=True, eq=False)
-class Measured:
+class SplitMetrics:
     """The equally weighted ensemble.
 
     Attributes:
@@ -28,15 +27,11 @@ class Measured:
     grouped: bool
 
 
-def predictions_file(run: Path, split: str) -> Path:
-    return run / "predictions" / f"{split}.parquet"
-
-
 def member_scores(run: Path, split: str) -> Scores:
     return scan(read_predictions(predictions_file(run, split))).scores
 
 
-def measure_split(run: Path, split: str) -> Measured:
+def _split_metrics(run: Path, split: str) -> SplitMetrics:
     predictions = read_predictions(predictions_file(run, split))
     scores = scan(predictions).scores
     uniform = {"uniform": Predictor.uniform(predictions.task, scores.size)}
@@ -57,18 +52,18 @@ def measure_split(run: Path, split: str) -> Measured:
             "vote_error": parts["zero_one"].ensemble,
             "vote_diversity": parts["zero_one"].diversity,
         }
-    return Measured(figures, losses, predictions.grouped)
+    return SplitMetrics(figures, losses, predictions.grouped)
 
 
-def measure_run(run: Path) -> dict[str, Measured]:
+def run_metrics(run: Path) -> dict[str, SplitMetrics]:
     """Validation, which every trial has, and test if there is one."""
-    has_test = predictions_file(run, "test").is_file()
-    return {split: measure_split(run, split) for split in HELD_OUT[: 1 + has_test]}
+    splits = ["validation", "test"] if predictions_file(run, "test").is_file() else ["validation"]
+    return {split: _split_metrics(run, split) for split in splits}
 
 
-def flat_figures(measured: dict[str, Measured]) -> dict[str, float]:
+def flat_metrics(by_split: dict[str, SplitMetrics]) -> dict[str, float]:
     return {
         f"{split}_{name}": value
-        for split, each in measured.items()
+        for split, each in by_split.items()
         for name, value in each.figures.items()
     }

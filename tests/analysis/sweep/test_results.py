@@ -35,7 +35,7 @@ def outputs(folder, trial, split):
         ((1.0, 1.0), 0, "Not measurably: independent training won", "within noise"),
     ],
 )
-def test_validation_chooses_and_test_judges(stored_sweep, joint, winner, opening, words):
+def test_validation_chooses_and_test_evaluates(stored_sweep, joint, winner, opening, words):
     result = analyze(stored_sweep([point(0.0, 1, 1), point(0.5, *joint)]))
     assert (result.winner, result.control) == (winner, 0)
     assert result.verdict["diversity"].startswith(opening)
@@ -88,7 +88,7 @@ def test_the_control_has_the_winners_other_settings(stored_sweep):
     assert (result.winner, result.control) == (3, 2)
 
 
-def test_the_single_rival_is_the_best_member_on_validation(stored_sweep):
+def test_the_single_baseline_is_the_best_member_on_validation(stored_sweep):
     folder = stored_sweep([point(0.0, 1, 1), point(0.5, 0.8, 2)], seeds=1)
     values, labels = outputs(folder, "p001-s0", "validation")
     best = int(((values - labels) ** 2).mean(axis=(1, 2)).argmin())
