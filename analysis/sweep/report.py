@@ -1,4 +1,4 @@
-"""The report on a sweep: what goes where."""
+"""The layout of a sweep's report."""
 
 from collections import Counter
 

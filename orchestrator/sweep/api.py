@@ -84,10 +84,10 @@ def sweep(
             with telling_how_to_resume(folder, reporter), folder.recording_end():
                 if queue.ready():
                     with ray_session(settings.cluster, verbose):
-                        from orchestrator.sweep.tuning import Dispatcher
+                        from orchestrator.sweep.tuning import SweepRunner
 
                         with progress.showing(), interrupts.deferred():
-                            Dispatcher(
+                            SweepRunner(
                                 state, queue, placement, datasets, progress, interrupts, verbose
                             ).run()
                 analysis = _finish(state)

@@ -1,11 +1,13 @@
 """Which trials run, and in what order. Trials end here as the tests say, without training."""
 
 import math
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from orchestrator.storage.run_folder import RunFolder
-from orchestrator.sweep.halving import Halving
+from orchestrator.sweep.asha import Rungs
 from orchestrator.sweep.queue import TrialQueue
 from orchestrator.sweep.state import SweepState
 
@@ -86,10 +88,30 @@ def test_ashas_rungs_survive_a_resume(state_of):
         [{"epoch": n, "validation": {"ensemble": 1 / n}} for n in range(1, 5)]
     )
     state = state_of(*arguments, asha=True)
-    halving, (_, worse, better) = Halving(state), state
-    assert halving.rungs == [3, 9]
-    assert halving.trails(worse, 3, 0.4)
-    assert not halving.trails(better, 3, 0.3)
+    rungs, (_, worse, better) = Rungs(state), state
+    assert list(rungs.losses) == [3, 9]
+    assert rungs.should_prune(worse.name, 3, 0.4)
+    assert not rungs.should_prune(better.name, 3, 0.3)
+    assert not rungs.should_prune(worse.name, 3, 0.4)  # As when it goes on as the control.
+
+
+@pytest.mark.parametrize("reduction", [2, 3])
+def test_asha_decides_as_tunes_own_scheduler_does(state_of, reduction):
+    from ray.tune.schedulers import ASHAScheduler
+
+    state = state_of({SIZE: [2]}, {"train.epochs": 27}, asha=True, reduction=reduction)
+    ours, tunes = Rungs(state), ASHAScheduler("epoch", "loss", "min", 28, 3, reduction)
+    rng = np.random.default_rng(0)
+    for name in map(str, range(100)):
+        trial = SimpleNamespace(trial_id=name)
+        tunes.on_trial_add(None, trial)
+        for epoch in ours.losses:
+            loss = rng.random()
+            stop = tunes.on_trial_result(None, trial, {"epoch": epoch, "loss": loss}) == "STOP"
+            assert ours.should_prune(name, epoch, loss) == stop
+            if stop:
+                break
+    assert 1 < len(ours.losses[max(ours.losses)]) < 50
 
 
 def test_optuna_closes_in_and_continues_after_a_resume(state_of):
