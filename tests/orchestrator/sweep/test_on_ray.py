@@ -1,6 +1,7 @@
 """Whole sweeps, on the Ray that the tests share."""
 
 import json
+import os
 import time
 from pathlib import Path
 
@@ -25,6 +26,25 @@ GRID = SMALL | {
         "concurrency": 2,
     }
 }
+# An epoch is 4 steps of 2 members, so the process dies as the third epoch begins.
+DYING_MODEL = """
+import os, pathlib
+from torch import nn
+
+class Net(nn.Linear):
+    calls = 0
+
+    def __init__(self, in_features, outputs, marker, driver):
+        super().__init__(in_features, outputs)
+        self.marker, self.driver = pathlib.Path(marker), driver
+
+    def forward(self, x):
+        Net.calls += self.training and len(x) == 32 and os.getpid() != self.driver
+        if Net.calls > 16 and not self.marker.exists():
+            self.marker.write_text(str(os.getpid()))
+            os._exit(1)
+        return super().forward(x)
+"""
 
 
 def examples(test_sign=1):
@@ -79,6 +99,24 @@ def test_actors_are_reused_and_then_freed(grid):
     wait_until_all_is_free()
 
 
+def test_tunes_own_tools_show_the_configs_and_metrics(grid):
+    from ray import tune
+
+    (experiment,) = Path(grid, "tune").iterdir()
+    results = tune.ResultGrid(tune.ExperimentAnalysis(experiment))
+    ours = grid.analysis.trials_table().set_index("trial")
+    theirs = results.get_dataframe().set_index("config/trial").loc[ours.index]
+    for key in ("train.lr", "objective.diversity", "seed"):
+        assert list(theirs[f"config/{key}"]) == list(ours[key])
+    assert list(theirs.status) == list(ours.status)
+    np.testing.assert_allclose(theirs.validation_loss, ours.validation_loss)
+    assert not [column for column in theirs if "test" in column]
+    best = results.get_best_result("validation_loss", "min")
+    assert best.config["trial"] == ours.validation_loss.idxmin()
+    assert json.loads(Path(best.path, "params.json").read_text()) == best.config
+    assert pd.read_csv(Path(best.path, "progress.csv")).epoch.iloc[-1] == 4
+
+
 def test_best_yaml_trains_the_winner_again_and_predict_uses_it(grid, tmp_path):
     data = examples()
     again = ensemblage.train(f"{grid.folder}/best.yaml", data=data, out=tmp_path / "a", quiet=True)
@@ -118,6 +156,58 @@ def test_a_two_worker_trial_stopped_by_asha_frees_all_it_held(ray_cluster, tmp_p
     assert len({worker["pid"] for worker in stopped["workers"]}) == 2
     assert stopped["server"]
     wait_until_all_is_free()
+
+
+def test_a_dead_trial_restarts_from_its_checkpoint(ray_cluster, tmp_path):
+    marker = tmp_path / "died"
+    (tmp_path / "dying.py").write_text(DYING_MODEL)
+    model = {"model": f"{tmp_path}/dying.py:Net", "fuse": False, "size": 2}
+    config = SMALL | {
+        "ensemble": model | {"model_args": {"marker": str(marker), "driver": os.getpid()}}
+    }
+    overrides = {"sweep.space": {"objective.diversity": [0]}, "checkpoint.every": 0}
+
+    result = ensemblage.sweep(config, overrides, data=examples(), out=tmp_path / "s", quiet=True)
+
+    trial = tmp_path / "s/trials/p000-s0"
+    record = json.loads((trial / "run.json").read_text())
+    assert record["workers"][0]["pid"] != int(marker.read_text())
+    epochs = [json.loads(line) for line in (trial / "history.jsonl").read_text().splitlines()]
+    assert [line["time"] < marker.stat().st_mtime for line in epochs] == [True, True, False, False]
+    calm = ensemblage.train(config, data=examples(), out=tmp_path / "calm", quiet=True)
+    np.testing.assert_array_equal(
+        *(ensemblage.predict(run, examples()["test"][0]) for run in (result, calm))
+    )
+
+
+def test_a_spent_budget_saves_the_running_trial_and_still_runs_the_control(ray_cluster, tmp_path):
+    space = {"train.epochs": [50, 1_000_000, 5], "objective.diversity": [0.5]}
+    overrides = {"sweep": {"space": space, "budget": 1e-3, "concurrency": 2}}
+
+    result = ensemblage.sweep(SMALL, overrides, data=examples(), out=tmp_path, quiet=True)
+
+    statuses = dict(result.analysis.trials_table()[["trial", "status"]].to_numpy())
+    assert statuses == {"p000-s0": "finished", "p001-s0": "interrupted", "p003-s0": "finished"}
+    assert result.analysis.control == 3
+    assert list(tmp_path.glob("trials/p001-s0/checkpoints/*/manifest.json"))
+    wait_until_all_is_free()
+
+
+def test_optuna_suggests_more_points_after_a_resume(ray_cluster, tmp_path):
+    space = {"train.lr": {"low": 1e-3, "high": 0.1, "log": True}, "objective.diversity": [0]}
+    config = SMALL | {"sweep": {"space": space, "search": "optuna", "concurrency": 1}}
+    arguments = {"data": examples(), "out": tmp_path.as_uri(), "quiet": True}
+
+    before = ensemblage.sweep(config, {"sweep.samples": 2}, **arguments).analysis
+    after = ensemblage.sweep(config, {"sweep.samples": 3}, resume=True, **arguments).analysis
+
+    trials = after.trials_table()
+    assert after.trials[:2] == before.trials
+    assert (list(trials.status), trials["train.lr"].nunique()) == (["finished"] * 3, 3)
+    assert [len(list(each.glob("p*/params.json"))) for each in sorted(tmp_path.glob("tune/*"))] == [
+        2,
+        1,
+    ]
 
 
 def test_a_trial_on_another_node_keeps_its_home_folder_up_to_date(ray_cluster, tmp_path):
