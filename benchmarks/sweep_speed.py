@@ -4,11 +4,14 @@
 
 The sweep is timed as a user meets it: from the command's start to its end, with Ray's start,
 MLflow and the report. The loop reads the data once, and neither logs nor reports.
+
+With --against CHECKOUT it only times a sweep of 12 short trials, in turns with that version.
 """
 
 import argparse
 import json
 import math
+import os
 import statistics
 import subprocess
 import sys
@@ -29,6 +32,11 @@ from orchestrator.storage.run_folder import open_folder
 from orchestrator.sweep.space import Space
 
 CONFIG = "sweep_wine"
+SHORT = {
+    "sweep.space.ensemble.size": [2, 4],
+    "sweep.space.objective.l2": [2e-4],
+    "train.epochs": 30,
+}
 
 
 def one_after_another(overrides: dict[str, Any], folder: Path, most: int | None) -> list[float]:
@@ -60,6 +68,18 @@ def sweep(overrides: dict[str, Any], folder: Path) -> tuple[float, dict[int, flo
     return time.perf_counter() - began, memory
 
 
+def compare(overrides: dict[str, Any], folder: Path, other: Path) -> None:
+    """Runs the two checkouts in the order ABBA, which cancels a steady drift."""
+    this = Path(__file__).resolve().parents[1]
+    totals = [0.0, 0.0]
+    for side in (0, 1, 1, 0):
+        os.environ["PYTHONPATH"] = checkout = str((this, other)[side])
+        seconds, _ = sweep(overrides, Path(tempfile.mkdtemp(dir=folder)))
+        totals[side] += seconds
+        print(f"{checkout}  {seconds:.1f} s", flush=True)
+    print(f"this over the other  {totals[0] / totals[1]:.2f}")
+
+
 def megabytes(root: psutil.Process) -> float:
     total = 0
     for process in [root, *root.children(recursive=True)]:
@@ -72,10 +92,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("wine", type=Path, help="winequality-white.csv")
     parser.add_argument("--seconds", type=float, default=10, help="length of the shortest trial")
+    parser.add_argument("--against", type=Path, help="another checkout, to time short sweeps with")
     arguments = parser.parse_args()
     overrides: dict[str, Any] = {"data.source": str(arguments.wine.resolve())}
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
+        if arguments.against:
+            compare(overrides | SHORT, folder, arguments.against.resolve())
+            return
         # The first point is the cheapest, and its first seed pays for the imports.
         probe = one_after_another(overrides | {"train.epochs": 100}, folder / "probe", most=2)[1]
         overrides["train.epochs"] = math.ceil(110 * arguments.seconds / probe)
