@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from analysis.io.redaction import redact
 from members import references
 from members.data.settings import MEMORY
 from orchestrator.cluster.jobs.missing_data import naming_the_cluster
@@ -137,7 +138,7 @@ def load_and_tell(settings: Config, data: Any, reporter: Reporter) -> "Data":
 
 
 def default_name(settings: Config) -> str:
-    stem = Path(settings.data.source.rpartition(":")[2]).stem
+    stem = Path(redact(settings.data.source).partition("?")[0].rpartition(":")[2]).stem
     return re.sub(r"[^\w-]+", "-", stem).strip("-")[:40] or "run"
 
 

@@ -1,4 +1,4 @@
-"""One CSV or .npy file per member, with the labels in another."""
+"""One table or .npy file per member, with the labels in another."""
 
 import re
 from contextlib import suppress
@@ -8,20 +8,25 @@ from typing import Any
 
 import numpy as np
 
+from analysis.io.decoding import OPENERS
+from analysis.io.diagnostics import Diagnostics
 from analysis.io.errors import InputError
 from analysis.predictions import Predictions
 from analysis.sources.arrays import from_arrays, read_npy
-from analysis.sources.text_tables import TextTable, read_table
+from analysis.sources.member_table import MemberTable, read_member_table
 
-SUFFIXES = (".csv", ".tsv", ".txt", ".npy")
+_TEXT = [
+    f".{kind}{packing}" for kind in ("csv", "tsv", "txt", "jsonl") for packing in ("", *OPENERS)
+]
+SUFFIXES = (*_TEXT, ".xlsx", ".feather", ".npy")
 
 
 def files_in(folder: Path) -> list[Path]:
-    """The folder's CSV and .npy files, with member_2 before member_10."""
+    """The folder's tables and .npy files, with member_2 before member_10."""
     found = [
         path
         for path in folder.iterdir()
-        if path.suffix.lower() in SUFFIXES and not path.name.startswith(".")
+        if path.name.lower().endswith(SUFFIXES) and not path.name.startswith(".")
     ]
     return sorted(found, key=lambda path: re.sub(r"\d+", lambda m: m[0].zfill(20), path.name))
 
@@ -30,7 +35,7 @@ def read_member_files(
     paths: list[Path], labels: Any, kind: str | None
 ) -> tuple[Predictions, list[str]]:
     """The predictions, and notes on anything that had to be guessed."""
-    named = [path for path in paths if path.stem.lower() == "labels"]
+    named = [path for path in paths if _stem(path).lower() == "labels"]
     if labels is None and len(named) == 1:
         labels = named[0]
     if isinstance(labels, Path):
@@ -38,10 +43,13 @@ def read_member_files(
         paths = [path for path in paths if path.resolve() != labels.resolve()]
     if not paths:
         raise InputError("There are labels, but no file of predictions.")
-    tables = [_read(path) for path in paths]
-    truth = _truth(labels, tables)
+    said = Diagnostics()
+    tables = [_read(path, said) for path in paths]
+    truth = _truth(labels, tables, said)
     if len(tables) == 1 and tables[0].values.ndim == 3:
-        return from_arrays(tables[0].values, _labels_for(truth, tables[0].values), kind), []
+        return from_arrays(
+            tables[0].values, _labels_for(truth, tables[0].values), kind
+        ), said.warnings
 
     (truth, *tables), notes = _settle_headers([truth, *tables])
     _check_same_examples([truth, *tables])
@@ -62,52 +70,58 @@ def read_member_files(
                 f"{table.path} starts with {values.item(0)!r} and {paths[0]} with "
                 f"{columns[0].item(0)!r}, but only one of them holds plain numbers throughout."
             )
-    stems = [path.stem for path in paths]
+    stems = [_stem(path) for path in paths]
     members = stems if len(set(stems)) == len(stems) else [str(path) for path in paths]
     classes = tables[0].header if columns[0].shape[1] > 1 else None
-    return from_arrays(np.stack(columns), truth.values, kind, members, classes), notes
+    return from_arrays(
+        np.stack(columns), truth.values, kind, members, classes
+    ), said.warnings + notes
 
 
 def read_labels(path: Path, outputs: Any) -> np.ndarray:
     """The labels in a file, for `outputs` that hold every member."""
-    return _labels_for(_read(path, only_labels=True), outputs)
+    return _labels_for(_read(path, Diagnostics(), only_labels=True), outputs)
 
 
-def _labels_for(truth: TextTable, outputs: Any) -> np.ndarray:
+def _labels_for(truth: MemberTable, outputs: Any) -> np.ndarray:
     with suppress(TypeError, LookupError):  # Wrong shapes get their message later.
-        if truth.doubtful and len(truth.values) == len(outputs[0]) + 1:
+        if truth.possible_header and len(truth.values) == len(outputs[0]) + 1:
             return truth.values[1:]
     return truth.values
 
 
-def _truth(labels: Any, tables: list[TextTable]) -> TextTable:
+def _truth(labels: Any, tables: list[MemberTable], said: Diagnostics) -> MemberTable:
     if isinstance(labels, Path):
-        return _read(labels, only_labels=True)
+        return _read(labels, said, only_labels=True)
     if labels is not None:
-        return TextTable(Path("labels"), np.atleast_1d(labels))
+        return MemberTable(Path("labels"), np.atleast_1d(labels))
     for table in tables:
         if table.labels is not None:
-            return TextTable(table.path, table.labels)
+            return MemberTable(table.path, table.labels)
     raise InputError("Name the file of true labels with --labels.")
 
 
-def _read(path: Path, only_labels: bool = False) -> TextTable:
+def _stem(path: Path) -> str:
+    return Path(path.stem).stem if path.suffix.lower() in OPENERS else path.stem
+
+
+def _read(path: Path, said: Diagnostics, only_labels: bool = False) -> MemberTable:
     if not path.is_file():
         raise InputError(f"There is no file {path}.")
-    if path.suffix.lower() in (".npz", ".parquet"):
+    if path.suffix.lower() == ".npz" or (path.suffix.lower() == ".parquet" and not only_labels):
         raise InputError(f"{path} holds a whole ensemble with its labels, so give it alone.")
     if path.suffix.lower() != ".npy":
-        return read_table(path, only_labels)
+        return read_member_table(path, only_labels, said)
     values = np.atleast_1d(read_npy(path))
     if not values.size:
         raise InputError(f"{path} holds an empty array.")
-    return TextTable(path, values)
+    return MemberTable(path, values)
 
 
-def _settle_headers(tables: list[TextTable]) -> tuple[list[TextTable], list[str]]:
+def _settle_headers(tables: list[MemberTable]) -> tuple[list[MemberTable], list[str]]:
     """Decides whether first rows such as "0,1,2" are headers, from the other files' lengths."""
     lengths = [len(table.values) for table in tables]
-    sure = [len(table.values) for table in tables if table.doubtful is None]
+    sure = [len(table.values) for table in tables if table.possible_header is None]
     notes = []
     if sure or len(set(lengths)) > 1:
         examples = min(sure or lengths)
@@ -120,13 +134,13 @@ def _settle_headers(tables: list[TextTable]) -> tuple[list[TextTable], list[str]
                 "example. If it is a header, give the column a name."
             )
     settled = [
-        table.without_first_row() if table.doubtful and length == examples + 1 else table
+        table.without_first_row() if table.possible_header and length == examples + 1 else table
         for table, length in zip(tables, lengths, strict=True)
     ]
     return settled, notes
 
 
-def _check_same_examples(tables: list[TextTable]) -> None:
+def _check_same_examples(tables: list[MemberTable]) -> None:
     truth = tables[0]
     indexed = next((table for table in tables if table.ids is not None), truth)
     for table in tables:
@@ -162,7 +176,7 @@ def _counts_up(ids: np.ndarray) -> bool:
     return any(ids.tolist() == [str(i + start) for i in range(len(ids))] for start in (0, 1))
 
 
-def _in_column_order(table: TextTable, model: TextTable) -> TextTable:
+def _in_column_order(table: MemberTable, model: MemberTable) -> MemberTable:
     mine, wanted = _folded(table.header), _folded(model.header)
     if not mine or len(set(mine)) < len(mine) or sorted(mine) != sorted(wanted):
         return table

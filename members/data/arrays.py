@@ -6,10 +6,10 @@ from typing import Any, Literal, Self
 import numpy as np
 import torch
 
+from analysis.io.diagnostics import Diagnostics
 from analysis.io.errors import InputError
-from members.data.diagnostics import Diagnostics
+from analysis.io.memory import require_memory
 from members.data.encoder import EncodedSplit, Encoder, digest_each
-from members.data.limits import require_memory
 from members.data.settings import DataSettings
 
 

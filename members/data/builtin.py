@@ -14,13 +14,14 @@ from typing import Any
 import numpy as np
 
 from analysis.io.atomic import atomic_write
+from analysis.io.delimited import ReadOptions
+from analysis.io.diagnostics import Diagnostics
 from analysis.io.errors import InputError
-from members.data.diagnostics import Diagnostics
+from analysis.io.formats import read_table
+from analysis.io.table import Table, from_columns
 from members.data.images.sources import ImagePixels
 from members.data.raw_split import RawSplit
 from members.data.settings import DataSettings
-from members.data.tabular.delimited import read_delimited
-from members.data.tabular.table import Table, from_columns
 
 WINE_URL = "https://archive.ics.uci.edu/static/public/186/wine+quality.zip"
 _WINE_FILE = "winequality-white.csv"
@@ -50,12 +51,12 @@ def with_defaults(settings: DataSettings) -> DataSettings:
 
 
 def read_built_in(
-    name: str, settings: DataSettings, diagnostics: Diagnostics
+    name: str, settings: DataSettings, options: ReadOptions, diagnostics: Diagnostics
 ) -> Table | dict[str, RawSplit]:
     if name in _TORCHVISION:
         return _read_torchvision(name, settings.cache_folder())
     if name == "wine_quality":
-        return read_delimited(_fetch_wine(settings.cache_folder()), settings, [], diagnostics)
+        return read_table(_fetch_wine(settings.cache_folder()), options, diagnostics)
     from sklearn import datasets
 
     bunch = datasets.load_digits() if name == "digits" else datasets.load_diabetes(scaled=False)

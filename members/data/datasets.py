@@ -6,14 +6,14 @@ from typing import Any, Literal, Self
 import numpy as np
 import torch
 
+from analysis.io.diagnostics import Diagnostics
 from analysis.io.errors import InputError
+from analysis.io.table import from_columns
 from analysis.io.text import listed
 from members.data.base import Inputs
-from members.data.diagnostics import Diagnostics
 from members.data.encoder import EncodedSplit, Encoder
 from members.data.raw_split import RawSplit
 from members.data.settings import DataSettings
-from members.data.tabular.table import from_columns
 from members.randomness import CPU, preserved_globals, seed_globals
 
 _TARGET_KEYS = ("label", "labels", "target", "targets", "y")

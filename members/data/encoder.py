@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from pydantic import BaseModel, ConfigDict
 
+from analysis.io.diagnostics import Diagnostics
 from members.data.base import Split
-from members.data.diagnostics import Diagnostics
 from members.data.settings import DataSettings
 
 

@@ -3,10 +3,10 @@
 import json
 import os
 import re
+import tempfile
 import zipfile
 import zlib
 from collections import defaultdict
-from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,21 +14,35 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from analysis.io.decoding import OPENERS
+from analysis.io.delimited import ReadOptions
+from analysis.io.diagnostics import Diagnostics
 from analysis.io.errors import InputError
+from analysis.io.formats import arrow_format, read_arrow, read_table
+from analysis.io.memory import require_memory
+from analysis.io.remote_folder import RemoteFolder
+from analysis.io.table import Table, from_columns, from_frame
 from analysis.io.text import counted, listed
-from members.data.diagnostics import Diagnostics
 from members.data.images.sources import SUFFIXES, ImageBytes, ImageFiles, Images
-from members.data.limits import require_memory
-from members.data.settings import DataSettings
-from members.data.tabular.delimited import read_delimited
-from members.data.tabular.table import Table, from_columns, from_frame
 
 _SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-_TABLE_SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
+_TABLE_SUFFIXES = tuple(
+    f".{kind}{packing}" for kind in ("csv", "tsv", "jsonl", "xlsx") for packing in ("", *OPENERS)
+)
+_SPLIT_KEYS = "(?i:split|set|subset|dataset|partition|fold)"
+_SHARD_SUFFIXES = (".parquet", ".pq", ".feather")
+# Their logs say which of the Parquet files are current.
+_VERSIONED = {
+    "_delta_log": "a Delta",
+    "metadata/*.metadata.json": "an Iceberg",
+    ".hoodie": "a Hudi",
+}
+_DOWNLOADS: list[tempfile.TemporaryDirectory] = []
+"""Image files may be read at any time, so their copies last until the process ends."""
 
 
 @dataclass
@@ -48,13 +62,11 @@ def split_name(word: str) -> str | None:
     return _SPLIT_NAMES.get(word.lower())
 
 
-def open_path(
-    path: Path, settings: DataSettings, expected: Collection[str], diagnostics: Diagnostics
-) -> Any:
+def open_path(path: Path, options: ReadOptions, diagnostics: Diagnostics) -> Any:
     """A Table, LabelledImages, an array, NamedArrays, or a dict of those by split."""
     try:
         if path.is_dir():
-            return _open_folder(path, settings, expected, diagnostics)
+            return _open_folder(path, options, diagnostics)
         if path.suffix.lower() in SUFFIXES:
             return _labelled([path], path.parent)
         if not path.is_file():
@@ -63,25 +75,45 @@ def open_path(
             )
         with path.open("rb") as file:
             magic = file.read(6)
-        if magic.startswith(b"PAR1") or path.suffix.lower() == ".parquet":
-            return _read_parquet([path], path.name)
+        if arrow_format(path):
+            return _table_or_images(read_arrow([path], path.name), path.name)
         if magic == b"\x93NUMPY" or path.suffix.lower() in (".npz", ".npy"):
             return _read_numpy(path)
-        return read_delimited(path, settings, expected, diagnostics)
+        return read_table(path, options, diagnostics)
     except OSError as error:
         raise InputError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
 
 
-def _open_folder(
-    folder: Path, settings: DataSettings, expected: Collection[str], diagnostics: Diagnostics
-) -> Any:
+def open_uri(uri: str, options: ReadOptions, diagnostics: Diagnostics) -> Any:
+    """Like open_path, for a temporary copy of a file or folder in an object store."""
+    remote, scratch = RemoteFolder(uri), tempfile.TemporaryDirectory(prefix="ensemblage-data-")
+    if not (names := remote.files()):
+        raise InputError(f"There is nothing at {remote.uri}.")
+    _DOWNLOADS.append(scratch)
+    remote.download(names, Path(scratch.name, remote.name))
+    found = open_path(Path(scratch.name, remote.name), options, diagnostics)
+    if not any(Path(name or remote.name).suffix.lower() in SUFFIXES for name in names):
+        _DOWNLOADS.remove(scratch)
+        scratch.cleanup()
+    return found
+
+
+def _open_folder(folder: Path, options: ReadOptions, diagnostics: Diagnostics) -> Any:
+    for pattern, kind in _VERSIONED.items():
+        if any(folder.glob(pattern)) or any(folder.glob(f"*/{pattern}")):
+            raise InputError(
+                f"{folder} is {kind} table, whose files also hold superseded rows. Read it with "
+                "its own library, and pass the DataFrame or save it as Parquet."
+            )
     files = _visible_files(folder)
     pictures = [file for file in files if file.suffix.lower() in SUFFIXES]
-    shards = [file for file in files if file.suffix.lower() == ".parquet"]
+    shards = [file for file in files if file.suffix.lower() in _SHARD_SUFFIXES]
+    # As for pyarrow.dataset, names such as _temporary are not part of the data.
+    shards = [f for f in shards if not any(p[0] == "_" for p in f.relative_to(folder).parts)]
     # Shards may lie beside a figure or two, and images beside a table about them.
     if shards and (len(pictures) <= len(shards) or _holds_any_images(shards[0])):
         return {
-            split: _read_parquet(chosen, f"{folder.name} ({split})")
+            split: _read_shards(chosen, f"{folder.name} ({split})", folder)
             for split, chosen in _by_split(shards, folder, diagnostics).items()
         }
     if pictures:
@@ -105,9 +137,7 @@ def _open_folder(
         raise InputError(
             f"{folder} holds no images, Parquet files, or one table per split such as train.csv."
         )
-    return {
-        s: read_delimited(file, settings, expected, diagnostics) for s, (file,) in by_split.items()
-    }
+    return {s: read_table(file, options, diagnostics) for s, (file,) in by_split.items()}
 
 
 def _visible_files(folder: Path) -> list[Path]:
@@ -128,7 +158,11 @@ def _by_split(files: list[Path], folder: Path, diagnostics: Diagnostics) -> dict
     """Sorts files by the split that their path names; if none does, all are for training."""
     found = defaultdict(list)
     for file in files:
-        words = re.split(r"[^a-zA-Z]+", str(file.relative_to(folder)))
+        # A partition such as env=dev is a column, and names no split.
+        path = re.sub(
+            rf"(?<![^/])(?!{_SPLIT_KEYS}=)[^/=]+=[^/]*/", "", file.relative_to(folder).as_posix()
+        )
+        words = re.split(r"[^a-zA-Z]+", path)
         found[next(filter(None, map(split_name, words)), "")].append(file)
     unnamed = found.pop("", [])
     if found and unnamed:
@@ -144,36 +178,18 @@ def _labelled(files: list[Path], root: Path) -> LabelledImages:
     return LabelledImages(ImageFiles(files), columns, {})
 
 
-def _read_parquet(files: list[Path], source: str) -> Table | LabelledImages:
-    import pyarrow.parquet as pq
+def _read_shards(files: list[Path], source: str, folder: Path) -> Table | LabelledImages:
+    table = read_arrow(files, source, folder)
+    keys = re.findall(rf"/({_SPLIT_KEYS})=([^/]*)", f"/{files[0].relative_to(folder).as_posix()}")
+    return _table_or_images(table.drop_columns([k for k, v in keys if split_name(v)]), source)
 
-    shards, size = [], 0
-    for file in files:
-        try:
-            with pq.ParquetFile(file) as reader:
-                about = reader.metadata
-                groups = map(about.row_group, range(about.num_row_groups))
-                unpacked = sum(group.total_byte_size for group in groups)
-                size += max(unpacked, about.num_rows * about.num_columns * 8)
-                require_memory(size, f"Reading {source}")
-                shards.append(reader.read())
-        except (pa.ArrowException, OSError) as error:
-            cause = str(error).partition("\n")[0]
-            raise InputError(f"{file} is not readable Parquet: {cause}") from None
-    if any(set(shard.column_names) != set(shards[0].column_names) for shard in shards):
-        raise InputError(f"The Parquet files of {source} differ in their columns.")
-    try:
-        table = pa.concat_tables(shards, promote_options="permissive") if shards[1:] else shards[0]
-    except pa.ArrowException as error:
-        raise InputError(f"The Parquet files of {source} do not fit together: {error}") from None
-    if table.num_rows == 0:
-        raise InputError(f"{source} has no rows.")
-    table = table.drop_columns([n for n in table.column_names if n.startswith("__index_level_")])
+
+def _table_or_images(table: pa.Table, source: str) -> Table | LabelledImages:
     image = next((column.name for column in table.schema if _holds_images(column)), None)
     if image is None:
         return from_frame(table, source)
     columns = from_frame(table.drop_columns([image]), source)
-    return LabelledImages(ImageBytes(table[image], source), columns, _class_names(shards[0].schema))
+    return LabelledImages(ImageBytes(table[image], source), columns, _class_names(table.schema))
 
 
 def _holds_any_images(file: Path) -> bool:

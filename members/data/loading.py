@@ -1,5 +1,6 @@
 """From the `data:` section to the three splits that training sees."""
 
+import contextlib
 import hashlib
 import json
 from dataclasses import dataclass, field
@@ -7,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from analysis.io.errors import InputError
+from analysis.io.diagnostics import Diagnostics
+from analysis.io.errors import InputError, TableError
+from analysis.io.table import Table
 from analysis.io.text import counted, listed
 from members.data import builtin
 from members.data.arrays import ArrayEncoder
 from members.data.base import SPLITS, DataInfo, Split
 from members.data.datasets import DatasetEncoder, DatasetSplit
-from members.data.diagnostics import Diagnostics
 from members.data.encoder import EncodedSplit
-from members.data.images.encoder import ImageEncoder
+from members.data.images.encoder import ImageEncoder, ImageSplit
 from members.data.images.sources import Images
 from members.data.preprocessing import AnyEncoder, Preprocessor
 from members.data.raw_split import RawSplit
@@ -23,8 +25,7 @@ from members.data.settings import DataSettings
 from members.data.sources import read_splits
 from members.data.splitting import split_rows, subsample
 from members.data.tabular.encoder import TableEncoder
-from members.data.tabular.table import Table
-from members.data.targets import Targets, read_targets
+from members.data.targets import Targets, explain_missing, read_targets
 from members.seeds import derive_seed
 
 Choice = dict[str, tuple[str, np.ndarray]]
@@ -51,21 +52,45 @@ class Data:
     warnings: list[str] = field(default_factory=list)
 
 
-def load_data(settings: DataSettings, source: Any = None) -> Data:
+def load_data(
+    settings: DataSettings,
+    source: Any = None,
+    batch_size: int = 1,
+    resumes: str | None = None,
+    legacy: bool = False,
+) -> Data:
     """Reads, splits and encodes the data, fitting everything on the training split alone.
 
     Args:
         settings: the config's `data:` section.
         source: in place of settings.source, a DataFrame, an (X, y) pair, a map-style
             Dataset, or a dict of those keyed by split.
+        batch_size: to refuse images so large that a batch would not fit in memory.
+        resumes: the fingerprint of a run to continue. If it began with `legacy`, it goes on so.
+        legacy: types columns and reads images as preprocessing format 1 did.
     """
+    try:
+        data = _load(settings, source, batch_size, legacy)
+    except TableError as error:
+        raise InputError(f"{error} {error.hint}".strip()) from None
+    if resumes not in (None, data.fingerprint):
+        with contextlib.suppress(InputError):
+            if (before := _load(settings, source, batch_size, legacy=True)).fingerprint == resumes:
+                before.notes.append("The data is read as by the version that began this run.")
+                return before
+    return data
+
+
+def _load(settings: DataSettings, source: Any, batch_size: int, legacy: bool) -> Data:
     settings.check()
     settings = builtin.with_defaults(settings)
     diagnostics = Diagnostics()
     raw = read_splits(settings, source, diagnostics)
+    for split in raw.values() if legacy else ():
+        split.targets.categorical = set()
     targets = read_targets(raw, settings.task, diagnostics)
     chosen = _choose_rows(raw, targets, settings, diagnostics)
-    encoder = _fit(raw["train"], chosen["train"][1], settings, diagnostics)
+    encoder = _fit(raw["train"], chosen["train"][1], settings, diagnostics, batch_size, legacy)
     splits: dict[str, EncodedSplit] = {}
     for name, (origin, rows) in chosen.items():
         # A rare category that the split left out of train is not the user's fault.
@@ -82,7 +107,7 @@ def load_data(settings: DataSettings, source: Any = None) -> Data:
     return Data(
         splits=dict(splits),
         info=_describe(targets, splits["train"].targets, encoder),
-        preprocessor=Preprocessor(encoder),
+        preprocessor=Preprocessor(encoder, legacy),
         fingerprint=_fingerprint(splits, digests, targets),
         grouped=settings.group is not None,
         test_input_ids=input_ids.get("test"),
@@ -101,7 +126,10 @@ def _choose_rows(
             remedy = " Set data.test to 0 to do without it." * (name == "test")
             raise InputError(f"Every target in {source} is missing.{remedy}")
         if missing := len(raw[name].targets) - len(rows):
-            diagnostics.warn(f"{source}: left out {counted(missing, 'row')} without a target.")
+            why = ""
+            if targets.task == "classification":
+                why = explain_missing(raw[name], np.flatnonzero(~targets.known(name)))
+            diagnostics.warn(f"{source}: left out {counted(missing, 'row')} without a target.{why}")
     groups = raw["train"].groups
     if settings.group is not None and groups is None:
         raise InputError("data.group needs a source with columns or named arrays.")
@@ -129,7 +157,12 @@ def _choose_rows(
 
 
 def _fit(
-    raw: RawSplit, rows: np.ndarray, settings: DataSettings, diagnostics: Diagnostics
+    raw: RawSplit,
+    rows: np.ndarray,
+    settings: DataSettings,
+    diagnostics: Diagnostics,
+    batch_size: int,
+    legacy: bool,
 ) -> AnyEncoder:
     inputs = raw.inputs
     only_for = {
@@ -142,16 +175,16 @@ def _fit(
                 raise InputError(f"data.{key} applies only to {what}, and this source is not.")
     if isinstance(inputs, Table):
         targets = list(raw.targets.columns)
-        return TableEncoder.fit(inputs, rows, raw.reserved, targets, settings, diagnostics)
+        return TableEncoder.fit(inputs, rows, raw.reserved, targets, settings, diagnostics, legacy)
     if isinstance(inputs, Images):
         if settings.augment:
             diagnostics.note(f"Augmentation: {' and '.join(settings.augment)} (data.augment).")
-        return ImageEncoder.fit(inputs, rows, settings, diagnostics)
+        return ImageEncoder.fit(inputs, rows, settings, diagnostics, batch_size, legacy)
     if isinstance(inputs, np.ndarray):
         if inputs.ndim == 4 and inputs.shape[3] in (1, 3) and inputs.shape[1] > 4:
             diagnostics.warn(
                 f"Examples of shape {list(inputs.shape[1:])} look like images with their channels "
-                "last. For a convolutional model, put channels first or give uint8 pixels."
+                "last. For a convolutional model, put channels first or set data.image_size."
             )
         return ArrayEncoder.fit(inputs, rows, settings)
     return DatasetEncoder.fit(raw, rows, diagnostics)
@@ -224,6 +257,8 @@ def _fingerprint(
     for name, split in splits.items():
         digest.update(f"{name} {len(split)}".encode())
         content = [digests[name]]
+        if isinstance(split, ImageSplit) and split.dtype not in (None, "uint8"):
+            digest.update(b"full depth")
         if isinstance(split, DatasetSplit):
             sample = split.stacked(np.arange(min(len(split), 16)), None)
             # Rounded, as a transform's last bits may differ between machines.

@@ -1,6 +1,5 @@
 """The preprocessing that travels with a model, and turns new inputs into batches."""
 
-import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,21 +9,21 @@ from typing import Any, Self, get_args
 import numpy as np
 from pydantic import ValidationError
 
+from analysis.io.delimited import ReadOptions
+from analysis.io.diagnostics import Diagnostics
 from analysis.io.errors import InputError
+from analysis.io.table import Table, from_array, from_columns, is_frame
 from analysis.io.text import counted, listed, quoted
-from members import references
 from members.data import datasets
 from members.data.arrays import ArrayEncoder, as_array
 from members.data.base import Split
-from members.data.diagnostics import Diagnostics
-from members.data.files import LabelledImages, NamedArrays, open_path
+from members.data.files import LabelledImages, NamedArrays
 from members.data.images.encoder import ImageEncoder
 from members.data.images.sources import ImageFiles, ImagePixels
-from members.data.settings import MEMORY, DataSettings
+from members.data.settings import BUILT_IN, MEMORY, DataSettings
 from members.data.sources import as_inputs, input_array, open_place
-from members.data.tabular import layout
+from members.data.tabular.columns import finite_numbers
 from members.data.tabular.encoder import TableEncoder
-from members.data.tabular.table import Table, from_array, from_columns, is_frame
 
 FORMAT = 2
 AnyEncoder = TableEncoder | ArrayEncoder | ImageEncoder | datasets.DatasetEncoder
@@ -55,6 +54,8 @@ class Prepared:
 @dataclass
 class Preprocessor:
     encoder: AnyEncoder
+    legacy: bool = False
+    """Whether it was fitted by the rules of format 1. Not stored."""
 
     def to_json(self) -> dict[str, Any]:
         return {"format": FORMAT, **self.encoder.model_dump(mode="json")}
@@ -109,14 +110,22 @@ class Preprocessor:
         return Prepared(split, diagnostics.warnings, columns, files)
 
     def _open(self, place: str, settings: DataSettings, diagnostics: Diagnostics) -> Any:
-        if references.is_reference(place):
-            found = open_place(place, settings, [], diagnostics)
-        else:
-            path = Path(place).expanduser()
-            if isinstance(self.encoder, TableEncoder):
-                found = _open_like(self.encoder, path, settings, diagnostics)
-            else:
-                found = open_path(path, settings, [], diagnostics)
+        encoder = self.encoder
+        options = _as_in_training(encoder) if isinstance(encoder, TableEncoder) else ReadOptions()
+        # A file may be called like a built-in source.
+        found = open_place(
+            f"./{place}" if place in BUILT_IN else place, settings, options, diagnostics
+        )
+        if (
+            isinstance(found, Table)
+            and isinstance(encoder, TableEncoder)
+            and found.header_line
+            and found.named > encoder.named
+        ):
+            diagnostics.warn(
+                f"{found.source}: took {listed(found.columns, 3)} for a header. Training had "
+                "none, so the columns match by position."
+            )
         if isinstance(found, Table) and found.empty_rows:
             diagnostics.warn(
                 f"{found.source}: skipped {counted(found.empty_rows, 'empty row')}. To match "
@@ -129,39 +138,15 @@ class Preprocessor:
         return found
 
 
-def _open_like(
-    encoder: TableEncoder, path: Path, settings: DataSettings, diagnostics: Diagnostics
-) -> Any:
-    """Reads a table with the help of what had to be declared for the training file."""
-    expected, separator = encoder.layout * encoder.named, encoder.reading["separator"]
-    settings = settings.model_copy(
-        update={"encoding": _encoding_for(str(path), encoder.reading["encoding"])}
+def _as_in_training(encoder: TableEncoder) -> ReadOptions:
+    """What the training file suggests about a new one, which may yet be saved another way."""
+    usual = ReadOptions()
+    separator, encoding = encoder.reading["separator"] or ",", encoder.reading["encoding"] or "utf"
+    return ReadOptions(
+        expected=encoder.layout * encoder.named,
+        code_page=None if encoding.lower().startswith("utf") else encoding,
+        separators=separator.strip(usual.separators) + usual.separators,
     )
-    if separator is not None and separator not in layout.SEPARATORS:
-        with contextlib.suppress(InputError):
-            declared = settings.model_copy(update={"separator": separator})
-            if len(getattr(open_path(path, declared, expected, Diagnostics()), "columns", ())) > 1:
-                settings = declared
-    found = open_path(path, settings, expected, diagnostics)
-    if isinstance(found, Table) and found.lines is not None and found.named > encoder.named:
-        diagnostics.warn(
-            f"{found.source}: took {listed(found.columns, 3)} for a header. Training had none, "
-            "so the columns match by position."
-        )
-    return found
-
-
-def _encoding_for(place: str, declared: str | None) -> str | None:
-    """The encoding declared for training, unless this file is plainly Unicode."""
-    if declared is None or declared.lower().startswith("utf") or not os.path.isfile(place):
-        return None
-    with open(place, encoding="utf-8") as file:
-        try:
-            while file.read(2**20):
-                pass
-        except UnicodeError:
-            return None if Path(place).read_bytes()[:2] in (b"\xff\xfe", b"\xfe\xff") else declared
-    return None
 
 
 def _as_table(raw: Any) -> Table:
@@ -203,7 +188,7 @@ def _as_examples(raw: Any, shape: list[int]) -> np.ndarray:
     """An array with the examples along its first axis."""
     if isinstance(raw, Table) or is_frame(raw):
         table = _as_table(raw)
-        raw = np.stack([table.finite_numbers(name) for name in table.columns], axis=1)
+        raw = np.stack([finite_numbers(table, name) for name in table.columns], axis=1)
     array = as_array(raw, "the input")
     if array.dtype.kind not in "biuf":
         raise InputError(f"The model was trained on numbers, not on {array.dtype}.")

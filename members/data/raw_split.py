@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from members.data.tabular.table import Table
+from analysis.io.table import Table
 
 
 @dataclass

@@ -28,7 +28,8 @@ class DataSettings(Section):
     """Keys that cannot change the examples."""
 
     source: str = Field(
-        min_length=1, description="A built-in name, a file or folder, or package.module:function."
+        min_length=1,
+        description="A built-in name, a file or folder or its URI, or package.module:function.",
     )
     source_args: dict[str, Any] = Field(
         default={}, description="Keyword arguments for a source that is a function."
@@ -78,6 +79,9 @@ class DataSettings(Section):
     )
     encoding: str | None = Field(
         default=None, description="A text table's encoding, such as cp1250; inferred by default."
+    )
+    sheet: str | None = Field(
+        default=None, description="The name of a workbook's sheet; by default the largest."
     )
     missing: list[str] | None = Field(
         default=None,
@@ -138,6 +142,11 @@ class DataSettings(Section):
     def _one_as_list(cls, value: Any) -> Any:
         return [value] if isinstance(value, str | int) else value
 
+    @field_validator("sheet", mode="before")
+    @classmethod
+    def _year_as_text(cls, value: Any) -> Any:
+        return str(value) if isinstance(value, int) else value
+
     @field_validator("missing", mode="before")
     @classmethod
     def _numbers_as_text(cls, value: Any) -> Any:
@@ -180,20 +189,22 @@ class DataSettings(Section):
 
     def absolute(self) -> Self:
         """The same settings, independent of the working folder."""
-        changes = {key: _absolute(place) for key, place in self._places().items()}
+        changes = {key: _absolute(place) for key, place in self.places().items()}
         if self.cache is not None:
             changes["cache"] = str(Path(self.cache).expanduser().resolve())
         return self.model_copy(update=changes)
 
     def paths(self) -> list[Path]:
         """The local files and folders that loading reads, apart from the cache."""
-        return [path for place in self._places().values() if (path := local_path(place))]
+        return [path for place in self.places().values() if (path := local_path(place))]
 
     def check(self) -> None:
         """Raises InputError if one of those paths is absent."""
-        for key, place in self._places().items():
-            if is_uri(place):
-                raise InputError(f"data.{key}: {redact(place)} is not local. Download it first.")
+        for key, place in self.places().items():
+            if place.lower().startswith(("http://", "https://", "ftp://")):
+                raise InputError(
+                    f"data.{key}: {redact(place)} is a web address. Download it first."
+                )
             path = local_path(place)
             if path is None or os.path.exists(path):
                 continue
@@ -209,14 +220,15 @@ class DataSettings(Section):
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "ensemblage"
         return Path(folder or default).expanduser()
 
-    def _places(self) -> dict[str, str]:
+    def places(self) -> dict[str, str]:
+        """The keys that name a source, and their values."""
         values = {"source": self.source, "validation": self.validation, "test": self.test}
         return {key: value for key, value in values.items() if isinstance(value, str)}
 
 
 def local_path(place: str) -> Path | None:
-    """The file or folder behind a source; None for a built-in name, an object or a module."""
-    if place == MEMORY or place in BUILT_IN:
+    """The file or folder behind a source; None for a name, a URI, an object or a module."""
+    if place == MEMORY or place in BUILT_IN or is_uri(place):
         return None
     if reference := references.parse(place):
         return reference.file
@@ -228,4 +240,4 @@ def _absolute(place: str) -> str:
         return references.absolute(place)
     path = local_path(place)
     # Links are kept: a cached file's link has the telling name, and its target a hash.
-    return place if path is None or is_uri(place) else os.path.abspath(path)
+    return place if path is None else os.path.abspath(path)

@@ -2,24 +2,26 @@
 
 import inspect
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from analysis.io.delimited import ReadOptions
+from analysis.io.diagnostics import Diagnostics
 from analysis.io.errors import InputError
+from analysis.io.table import Table, from_array, from_columns, from_frame, is_frame
 from analysis.io.text import listed, quoted
+from analysis.io.uris import is_uri
 from members import references
 from members.data import builtin, datasets
 from members.data.arrays import as_array
-from members.data.diagnostics import Diagnostics
-from members.data.files import LabelledImages, NamedArrays, open_path, split_name
+from members.data.files import LabelledImages, NamedArrays, open_path, open_uri, split_name
 from members.data.images.sources import ImagePixels
 from members.data.raw_split import RawSplit
 from members.data.settings import BUILT_IN, MEMORY, DataSettings
 from members.data.tabular.columns import category_codes
-from members.data.tabular.table import Table, from_array, from_columns, from_frame, is_frame
 from members.randomness import CPU, preserved_globals, seed_globals
 
 _INPUT_NAMES = ("x", "inputs", "images", "features", "data", "arr_0")
@@ -30,17 +32,20 @@ def read_splits(
     settings: DataSettings, source: Any, diagnostics: Diagnostics
 ) -> dict[str, RawSplit]:
     """Keyed by split; there is always "train"."""
-    expected = [key for key in _target_keys(settings) if not str(key).lstrip("-").isdecimal()]
+    options = ReadOptions(
+        **settings.model_dump(include={"header", "skip_lines", "separator", "encoding", "sheet"}),
+        expected=[str(k) for k in _target_keys(settings) if not str(k).lstrip("-").isdecimal()],
+    )
     if source is None:
         if settings.source == MEMORY:
             raise InputError("This run's data was passed in from Python. Pass it again.")
-        source = open_place(settings.source, settings, expected, diagnostics)
+        source = open_place(settings.source, settings, options, diagnostics)
     sources = _by_split(source)
     if "train" not in sources:
         raise InputError(f"The source has {listed(sources)} and no training split.")
     for split, place in (("validation", settings.validation), ("test", settings.test)):
         if isinstance(place, str):
-            found = _by_split(open_place(place, settings, expected, diagnostics))
+            found = _by_split(open_place(place, settings, options, diagnostics))
             if split not in found and len(found) > 1:
                 raise InputError(f"data.{split}: {place} holds several splits, and no {split}.")
             sources[split] = found[split] if split in found else next(iter(found.values()))
@@ -54,13 +59,15 @@ def read_splits(
 
 
 def open_place(
-    place: str, settings: DataSettings, expected: Collection[Any], diagnostics: Diagnostics
+    place: str, settings: DataSettings, options: ReadOptions, diagnostics: Diagnostics
 ) -> Any:
-    """Whatever a built-in name, a path or a function gives."""
+    """Whatever a built-in name, a path, a URI or a function gives."""
     if place in BUILT_IN:
-        return builtin.read_built_in(place, settings, diagnostics)
+        return builtin.read_built_in(place, settings, options, diagnostics)
+    if is_uri(place):
+        return open_uri(place, options, diagnostics)
     if not references.is_reference(place):
-        return open_path(Path(place).expanduser(), settings, list(map(str, expected)), diagnostics)
+        return open_path(Path(place).expanduser(), options, diagnostics)
     function = references.resolve(place)
     try:
         inspect.signature(function).bind(**settings.source_args)
@@ -115,6 +122,8 @@ def _with_names(settings: DataSettings, train: RawSplit, other: Any) -> DataSett
     if not all(isinstance(t, Table) and t.named for t in (train.inputs, table)):
         return settings
     targets = list(train.targets.columns)
+    classes = [name for name in targets if name in train.targets.categorical]
+    settings = settings.model_copy(update={"categorical": classes * bool(train.reserved)})
     if settings.group is None:
         return settings.model_copy(update={"target": targets})
     return settings.model_copy(update={"target": targets, "group": train.reserved[-1]})
@@ -139,7 +148,9 @@ def _as_raw_split(source: Any, settings: DataSettings) -> RawSplit:
             raise InputError("Return Datasets in a dict: {'train': ..., 'test': ...}.")
         return _from_pair(source[0], source[1], settings)
     if isinstance(source, list) or datasets.is_dataset(source):
-        return datasets.read_dataset(source, settings)
+        raw = datasets.read_dataset(source, settings)
+        _declare(raw.targets, settings)
+        return raw
     raise InputError(
         f"Cannot train on a {type(source).__name__}. Give a DataFrame, an (X, y) pair, an .npz "
         "file with both, a torch Dataset, or a dict of those by split."
@@ -170,6 +181,9 @@ def _from_table(inputs: Any, table: Table, settings: DataSettings) -> RawSplit:
             raise InputError(
                 f"Set data.target to the column of {table.source} to predict: {choices}."
             )
+    if inputs is table:
+        declared = {table.find(key, "data.categorical") for key in settings.categorical}
+        table.categorical |= declared.intersection(names)
     raw = RawSplit(inputs, table.select(names), reserved=names)
     _set_groups(raw, table, settings)
     return raw
@@ -196,8 +210,8 @@ def _from_pair(x: Any, y: Any, settings: DataSettings) -> RawSplit:
     inputs = as_inputs(x, "X", images=bool(settings.image_size or settings.augment))
     if is_frame(y):
         targets = from_frame(y, "y")
-    elif hasattr(y, "iloc"):
-        targets = from_columns("y", ["target" if y.name is None else y.name], [y])
+    elif hasattr(y, "iloc") or hasattr(y, "to_arrow"):  # A Series of pandas or Polars.
+        targets = from_columns("y", ["target" if y.name in (None, "") else y.name], [y])
     else:
         values = as_array(y, "y")
         values = values.reshape(len(values), -1)

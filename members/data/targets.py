@@ -9,16 +9,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from analysis.io.diagnostics import Diagnostics
 from analysis.io.errors import InputError
+from analysis.io.spelling import spelled
+from analysis.io.table import MISSING_LABELS, Table
 from analysis.io.text import listed, quoted
 from members.data.base import TaskName
-from members.data.diagnostics import Diagnostics
-from members.data.limits import MAX_CLASSES
 from members.data.raw_split import RawSplit
-from members.data.tabular.numbers import spelled
-from members.data.tabular.spelling import lookalikes, respellings
-from members.data.tabular.table import MISSING_LABELS, Table
+from members.data.tabular.columns import check_units, finite_numbers, is_code, unit_of, word_units
+from members.data.tabular.lookalikes import lookalikes, respellings
 
+MAX_CLASSES = 25_000
 _CLASS_COLUMN = re.compile(r"(?i)(^|[_ ])(labels?|class|category|digit)([_ ]?id)?$")
 _MANY_VALUES = 30
 _Coded = tuple[list[Any], np.ndarray]
@@ -50,11 +51,8 @@ def read_targets(
         raise InputError("The splits differ in their number of targets.")
     if task == "regression":
         diagnostics.note(f"Regression of {listed(names)} (data.task).")
-        remedy = "Correct it, list it in data.missing, or set data.task to classification"
-        values = {
-            key: np.stack([p.targets.finite_numbers(n, remedy) for n in p.targets.columns], axis=1)
-            for key, p in raw_splits.items()
-        }
+        units = [unit_of(first.targets, name) for name in names]
+        values = {key: _amounts(raw.targets, units, diagnostics) for key, raw in raw_splits.items()}
         train = values["train"]
         if len(names) > 1 and np.isin(train, (0, 1)).all() and np.all(train.sum(axis=1) == 1):
             diagnostics.warn("The targets look one-hot. To classify, give one column of labels.")
@@ -72,12 +70,37 @@ def read_targets(
     return targets
 
 
+def _amounts(table: Table, units: list[str], diagnostics: Diagnostics) -> np.ndarray:
+    """[N, D] float64 regression targets, given the unit of each in training."""
+    columns = []
+    for name, unit in zip(table.columns, units, strict=True):
+        invalid = len(units) == 1 and len(table.invalid_rows(name))
+        few = invalid and len(table.text(name).unique()) <= min(len(table) / 2, MAX_CLASSES)
+        columns.append(finite_numbers(table, name, "set data.task to classification" * bool(few)))
+        check_units(table, name, unit, diagnostics)
+    return np.stack(columns, axis=1)
+
+
+def explain_missing(raw: RawSplit, rows: np.ndarray) -> str:
+    """Names the words that counted as missing labels in these rows, and how to keep them."""
+    table = raw.targets
+    (name,) = table.columns
+    words = {
+        (word or "").strip()
+        for word in table.columns[name].take(rows).cast(pa.string()).unique().to_pylist()
+    } - {""}
+    if not words or table.missing is not None or not table.is_text(name):
+        return ""
+    remedy = "name the target in data.categorical" if name in raw.reserved else "set it to []"
+    return f" {listed(sorted(words))} counts as missing (data.missing). If it is a class, {remedy}."
+
+
 def _infer_task(raw: RawSplit) -> TaskName:
     table = raw.targets
     if len(table.columns) > 1:
         return "regression"
     (name,) = table.columns
-    if raw.classes is not None:
+    if raw.classes is not None or name in table.categorical:
         return "classification"
     values = table.numbers(name)
     distinct = np.unique(values[np.isfinite(values)])
@@ -87,9 +110,11 @@ def _infer_task(raw: RawSplit) -> TaskName:
         return "regression" if slips or np.any(distinct % 1) else "classification"
     if np.any(distinct % 1):
         return "regression"
+    if word_units(table, name) and len(distinct) <= _MANY_VALUES:  # Such as 3 months, 6 months.
+        return "classification"
     from_zero = np.array_equal(distinct, np.arange(len(distinct)))
     repeated = len(distinct) <= len(table) / 2
-    if len(distinct) <= 2 or (repeated and _CLASS_COLUMN.search(name)):
+    if len(distinct) <= 2 or (repeated and (_CLASS_COLUMN.search(name) or is_code(table, name))):
         return "classification"
     if from_zero and repeated and (len(distinct) <= _MANY_VALUES or raw.integer_labels()):
         return "classification"
@@ -170,13 +195,13 @@ def _typed_labels(table: Table, name: str) -> pa.Array:
     column = table.columns[name]
     if pa.types.is_boolean(column.type) or (pa.types.is_integer(column.type) and not table.missing):
         return column
-    text = table.text(name, MISSING_LABELS)
+    text = table.text(name, [""] if name in table.categorical else MISSING_LABELS)
     if table.is_text(name) and table.lines is None:
         return text
     values = table.numbers(name)
     # Codes such as 007, or too long for a float, stay as they were written.
     code = pc.any(pc.match_substring_regex(text, r"^0\d|^\d{16,}$")).as_py()
-    if code or np.sum(~np.isfinite(values)) > text.null_count:
+    if code or word_units(table, name) or np.sum(~np.isfinite(values)) > text.null_count:
         return text
     distinct = np.unique(values[~np.isnan(values)])
     if len(distinct) > max(_MANY_VALUES, len(values) / 2) and np.any(distinct % 1):

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from analysis.io.errors import InputError
+from analysis.io.memory import machine_memory
 from members import references
 from members.data.base import Inputs
 from members.data.batches import Batch
-from members.data.limits import machine_memory
 from members.execution.modules import LoopedMembers
 from members.models.building import ModelBuilder, unsaved_tensors
 from members.models.calling import run_module

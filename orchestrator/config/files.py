@@ -15,6 +15,8 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
+from analysis.io.decoding import decode
+from analysis.io.errors import InputError
 from analysis.io.redaction import redact
 from members import references
 from orchestrator.config.messages import explain
@@ -26,7 +28,6 @@ MAX_VALUES = 50_000
 MAX_CHARACTERS = 2_000_000
 MAX_DEPTH = 20
 # Among all code pages, the one or two accented letters of a config would often be misread.
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252")
 _NAMES_A_FILE = re.compile(
     r"data\.(source|validation|test)|ensemble\.(members\.\d+\.)?(model|weights)"
 )
@@ -75,12 +76,14 @@ def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
 
 
 def public_settings(config: Config) -> dict[str, Any]:
-    """The config without the tracking server's secrets, and without a sweep that is none.
+    """The config without the secrets in its URIs, and without a sweep that is none.
 
     The arguments of the user's own functions stay whole, since a resumed run passes them again.
     """
     tree = config.model_dump(exclude=None if config.sweep.space else {"sweep"})
     tree["tracking"]["uri"] = config.tracking.uri and redact(config.tracking.uri)
+    for key, place in config.data.places().items():
+        tree["data"][key] = redact(place)
     return tree
 
 
@@ -125,18 +128,16 @@ def find_config(name: str | Path) -> Path:
 
 def read_yaml(file: Path) -> Any:
     """The dicts, lists and scalars in a YAML file that is within the limits."""
-    import chardet
-
     try:
         if file.stat().st_size > MAX_BYTES:
             raise ConfigError(f"{file} is over {MAX_BYTES // 1024} KiB. Is it a config?")
-        raw = file.read_bytes()
+        text, _ = decode(file.read_bytes(), str(file))
     except OSError as error:
         raise ConfigError(f"{file} cannot be read: {error.strerror}.") from None
-    encoding = chardet.detect(raw, max_bytes=MAX_BYTES, include_encodings=_ENCODINGS)["encoding"]
-    if encoding is None:
+    except InputError:
+        text = "\0"
+    if "\0" in text:
         raise ConfigError(f"{file} is not text. If it is data, pass data.source={file}.")
-    text = raw.decode(encoding, errors="replace")
     return _parse(text.replace("\N{NO-BREAK SPACE}", " "), str(file))
 
 

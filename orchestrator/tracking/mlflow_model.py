@@ -22,7 +22,7 @@ from orchestrator.storage.prediction_table import answer_columns
 
 _NEEDED = (
     *("mlflow", "numpy", "pandas", "pillow", "pyarrow", "pydantic", "safetensors", "scipy"),
-    *("torch", "torchvision"),
+    *("chardet", "openpyxl", "torch", "torchvision"),
 )
 _LABEL_TYPES = {bool: "boolean", int: "long", float: "double", str: "string"}
 

@@ -108,13 +108,19 @@ def test_pickles_are_never_loaded(tmp_path):
     ("text", "cause"),
     [
         ("", "is empty"),
-        ("a,b\n0.5,0.5\n0.1,0.9\n0.3", "line 4, has 1 values"),
+        ("a,b\n0.5,0.5\n0.1,0.9\n0.3", "line 4: 1 cell where the table has 2"),
         ("a,b\n0.5,0.5\n0.1,0.9\n", "has 2 rows"),
-        ("a,b\n0.5,0.5\nn/a,0.9\n0.3,0.7\n", "line 3: 'n/a' is a missing value"),
-        ("#DIV/0!,0.5\n0.1,0.9\n0.3,0.7\n", "line 1: '#DIV/0!' is not a number"),
+        (
+            "a,b\n0.5,0.5\nn/a,0.9\n0.3,0.7\n",
+            "line 3: column 'a' holds 'n/a', which is a missing value",
+        ),
+        (
+            "#DIV/0!,0.5\n0.1,0.9\n0.3,0.7\n",
+            "line 1: column '0' holds '#DIV/0!', which is not a number",
+        ),
         ("p\n0,51\n0,12\n0,33\n", "decimal comma"),
         ("id\n1\n2\n3\n", "only the index column"),
-        ("id,p\n1,\n2,\n3,\n", "line 1, has 2 values"),
+        ("id,p\n1,\n2,\n3,\n", "line 2: column 'p' holds '', which is a missing value"),
         ("id,p\n3,0.5\n2,0.1\n1,0.3\n", "another order"),
         ("label,p\n1,0.5\n1,0.1\n0,0.3\n", "differ from those in"),
         ("p\n-2.5\n1.5\n0.3\n", "Say which with --kind"),

@@ -88,6 +88,10 @@ CSV_FORMS = {
     "European Excel": lambda table: table.to_csv(sep=";", decimal=",").encode("cp1252"),
     "UTF-16 tabs": lambda table: table.to_csv(sep="\t", lineterminator="\r\n").encode("utf-16"),
     "title": lambda table: "\ufeffMy network\n\n" + table.to_csv(index=False) + "\n\n",
+    "UTF-32": lambda table: table.to_csv().encode("utf-32"),
+    "remarks": lambda table: "#run 1\n" + table.to_csv().replace("\n7,", "\n# checked\n7,"),
+    "percentages": lambda table: (table * 100).map("{}%".format).to_csv(index=False),
+    "JSON Lines": lambda table: table.to_json(orient="records", lines=True, double_precision=15),
     "id last": lambda table: table.assign(ID=range(100, 130)).to_csv(index=False),
     "labels beside": lambda table: table.assign(label=LABELS).to_csv(index=False),
 }
@@ -97,6 +101,16 @@ CSV_FORMS = {
 def test_csv_files_as_tools_save_them(tmp_path, form):
     texts = [CSV_FORMS[form](pd.DataFrame(probs, columns=CLASSES)) for probs in PROBS]
     assert loss_of(write_members(tmp_path, texts, column(LABELS, "label"))) == NLL
+
+
+def test_a_total_row_and_a_column_of_remarks_are_skipped_with_a_warning(tmp_path):
+    tables = [pd.DataFrame(probs, columns=CLASSES) for probs in PROBS]
+    tables[0] = pd.concat([tables[0], tables[0].sum().to_frame("Total").T])
+    tables[1]["remark"] = "checked"
+    result = analyze(write_members(tmp_path, [t.to_csv() for t in tables], column(LABELS)))
+    total, remark = (warning["message"] for warning in result.warnings)
+    assert "m0.csv: skipped line 32, 'Total" in total and "m1.csv: skipped 'remark'" in remark
+    assert result.losses[result.loss]["ensemble"] == pytest.approx(NLL)
 
 
 def test_columns_are_matched_by_name_and_labels_may_stand_beside_them(tmp_path):

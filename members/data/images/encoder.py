@@ -6,12 +6,12 @@ from typing import Literal, Self
 import numpy as np
 import torch
 
+from analysis.io.diagnostics import Diagnostics
 from analysis.io.errors import InputError
-from members.data.diagnostics import Diagnostics
+from analysis.io.memory import machine_memory, require_memory
 from members.data.encoder import EncodedSplit, Encoder
 from members.data.images import augmentation
 from members.data.images.sources import EncodedImages, Images, ImageShape, decode_cached, held_as
-from members.data.limits import machine_memory, require_memory
 from members.data.settings import DataSettings
 
 _LARGEST_DEFAULT_SIDE = 224
@@ -41,8 +41,10 @@ class ImageEncoder(Encoder):
         rows: np.ndarray,
         settings: DataSettings,
         diagnostics: Diagnostics,
-        batch_size: int = 16,
+        batch_size: int,
+        legacy: bool,
     ) -> Self:
+        """Chooses the size and the scaling. With `legacy`, images are cut to 8 bits."""
         described = [images.describe(row) for row in _spread(rows, _SAMPLE // 4)]
         shapes = np.array([shape for shape, _ in described])
         size = np.median(shapes[:, 1:], axis=0)
@@ -56,7 +58,7 @@ class ImageEncoder(Encoder):
             "Lower data.image_size or train.batch_size",
         )
         dtypes = sorted({dtype.name for _, dtype in described})
-        dtype = np.result_type(*dtypes).name
+        dtype = "uint8" if legacy else np.result_type(*dtypes).name
         resized = "resized to " * bool(np.any(shapes[:, 1:] != shape[1:]))
         diagnostics.note(
             f"{'Grey' if shape[0] == 1 else 'Colour'} images{f' of {dtype}' * (dtype != 'uint8')}, "
@@ -65,10 +67,11 @@ class ImageEncoder(Encoder):
         if dtypes == ["uint16", "uint8"]:
             diagnostics.warn("Images of 8 and 16 bits are mixed: 255 in one counts as 65,535.")
         white = {"uint8": 255, "uint16": 65_535}.get(dtype, 1)
-        encoder = cls(shape=shape, dtype=dtype, mean=[0] * shape[0], scale=[white] * shape[0])
+        encoder = cls(shape=shape, mean=[0] * shape[0], scale=[white] * shape[0])
+        encoder.dtype = None if legacy else dtype
         if settings.scaling != "none":
             count = _SAMPLE_BYTES // (math.prod(shape) * held_as(dtype).itemsize)
-            sample = images.decode(_spread(rows, min(_SAMPLE, max(1, count))), shape, dtype)
+            sample = images.decode(_spread(rows, min(_SAMPLE, max(1, count))), shape, encoder.dtype)
             encoder._standardise(sample.reshape(-1, shape[0]))
         return encoder
 

@@ -1,19 +1,22 @@
 """How one column of a table becomes model inputs."""
 
+import json
 from typing import Literal, Self
 
 import numpy as np
 import pyarrow as pa
 
-from analysis.io.errors import InputError
+from analysis.io import values as parsing
+from analysis.io.diagnostics import Diagnostics
+from analysis.io.errors import InputError, TableError
+from analysis.io.spelling import plain, spelled
+from analysis.io.table import MISSING, MISSING_LABELS, Table
 from analysis.io.text import listed, quoted
-from members.data.diagnostics import Diagnostics
 from members.data.encoder import Stored
-from members.data.tabular import dates
-from members.data.tabular.numbers import spelled
-from members.data.tabular.spelling import plain, respellings
-from members.data.tabular.table import Table
+from members.data.tabular.lookalikes import respellings
 
+MAX_CATEGORIES = 1_000
+"""Per column."""
 _LONG_TAIL = 2.0
 """The skewness from which a column is compressed."""
 
@@ -21,7 +24,7 @@ _LONG_TAIL = 2.0
 class NumberColumn(Stored):
     """One input, (asinh(x / knee) - mean) * gain, and a flag if train had missing values."""
 
-    kind: Literal["number", "date"] = "number"
+    kind: Literal["number", "date", "time"] = "number"
     name: str
     fill: float = 0.0
     flag_blanks: bool = False
@@ -30,6 +33,8 @@ class NumberColumn(Stored):
     mean: float = 0.0
     gain: float = 1.0
     day_first: bool = False
+    unit: str = ""
+    """What the training values carried, such as kg or $."""
 
     @property
     def width(self) -> int:
@@ -57,6 +62,8 @@ class NumberColumn(Stored):
         self, out: np.ndarray, table: Table, name: str, rows: np.ndarray, diagnostics: Diagnostics
     ) -> None:
         values = self._values(table, name)[rows]
+        if self.kind == "number":
+            check_units(table, name, self.unit, diagnostics)
         missing = np.isnan(values)
         scaled = (self._compressed(np.where(missing, self.fill, values)) - self.mean) * self.gain
         if len(huge := np.flatnonzero(np.abs(scaled) > 1e30)):
@@ -70,19 +77,80 @@ class NumberColumn(Stored):
 
     def _values(self, table: Table, name: str) -> np.ndarray:
         if self.kind == "number":
-            remedy = "Correct it, or name it in data.missing or the column in data.categorical"
-            return table.finite_numbers(name, remedy)
-        if table.is_date(name):
-            return dates.days(table.columns[name], False)
+            few = len(table.invalid_rows(name)) and len(table.text(name).unique()) <= MAX_CATEGORIES
+            return finite_numbers(table, name, "make it data.categorical" if few else "")
+        if self.kind == "date" and pa.types.is_temporal(table.columns[name].type):
+            return parsing.parse_days(table.columns[name])
         text = table.text(name)
-        day_first = dates.day_comes_first(text)
-        values = dates.days(text, self.day_first if day_first is None else day_first)
-        invalid = np.flatnonzero(np.isnan(values) & text.is_valid().to_numpy(zero_copy_only=False))
-        if len(invalid):
-            raise InputError(
-                f"{table.cell(name, invalid[0])}, which is not a date like 2024-12-31."
-            )
+        if self.kind == "time":
+            values, example = parsing.parse_hours(text), "a time like 13:08"
+        else:
+            day_first = parsing.day_comes_first(text)
+            values = parsing.parse_days(text, self.day_first if day_first is None else day_first)
+            example = "a date like 2024-12-31"
+        if len(invalid := np.flatnonzero(np.isnan(values) & np.asarray(text.is_valid()))):
+            raise _invalid_cells(table, name, invalid, example, "name the column in data.drop")
         return values
+
+
+def finite_numbers(table: Table, name: str, remedy: str = "") -> np.ndarray:
+    """Like table.numbers, but refuses a cell that is neither missing nor a finite number."""
+    if len(invalid := table.invalid_rows(name)):
+        raise _invalid_cells(table, name, invalid, "a finite number", remedy)
+    return table.numbers(name)
+
+
+def _invalid_cells(
+    table: Table, name: str, rows: np.ndarray, wanted: str, remedy: str
+) -> TableError:
+    remedies = [remedy] * bool(remedy)
+    if len(words := table.text(name).take(rows).unique().to_pylist()) <= 10:
+        # data.missing replaces the defaults, so the advice repeats those that the table uses.
+        known = _missing_in_use(table.whole or table) if table.missing is None else table.missing
+        remedies.insert(
+            0, f"set data.missing to {json.dumps([*words, *known], ensure_ascii=False)}"
+        )
+    hint = f"Or {', or '.join(remedies)}." * bool(remedies)
+    return TableError(f"{table.cell(name, rows[0])}, which is not {wanted}. Correct it.", hint)
+
+
+def _missing_in_use(table: Table) -> list[str]:
+    found = set()
+    for name in filter(table.is_text, table.columns):
+        words = table.text(name, missing=[""]).unique()
+        of_numbers = parsing.fraction_matching(words, r"\d") > 0.5
+        found |= set(MISSING if of_numbers else MISSING_LABELS) & set(words.to_pylist())
+    return sorted(found)
+
+
+def word_units(table: Table, name: str) -> list[str]:
+    """The units of a column such as kg, which unlike $ and % may also make it words."""
+    return sorted(unit for unit in table.units(name) if parsing.is_word(unit))
+
+
+def check_units(table: Table, name: str, expected: str, diagnostics: Diagnostics) -> None:
+    """Reports a column of numbers whose units differ among its rows, or from training's."""
+    found, about = table.units(name), f"{table.source}: column {quoted(name)}"
+    if word_units(table, name) not in ([], [expected]):
+        trained = quoted(expected) if expected else "no unit"
+        raise InputError(f"{about} is in {listed(found - {''})}, and training had {trained}.")
+    if len(units := sorted((found | {expected}) - {""})) > 1 or {"", "%"} <= found:
+        mixed = listed(units) if len(units) > 1 else "percentages and plain numbers"
+        diagnostics.warn(f"{about} mixes {mixed}, which were not converted. Use one unit.")
+
+
+def unit_of(table: Table, name: str) -> str:
+    """The one unit of a column, or "" if it has none or several."""
+    units = word_units(table, name) or list(table.units(name) - {""})
+    return units[0] if len(units) == 1 else ""
+
+
+def is_code(table: Table, name: str) -> bool:
+    """Whether a column holds whole numbers with leading zeros, as postcodes do."""
+    values = table.numbers(name)
+    if not table.is_text(name) or np.any(values < 0) or np.any(values > np.floor(values)):
+        return False
+    return parsing.fraction_matching(table.columns[name].unique(), r"^\s*0\d+\s*$") > 0
 
 
 def _knee(values: np.ndarray) -> float | None:

@@ -140,7 +140,11 @@ def test_bundled_data(load, server, name, task, examples, inputs):
 
 @pytest.mark.parametrize(
     ("source", "cause"),
-    [("digit", "Did you mean digits"), ("absent.csv", "does not exist"), ("s3://a/b", "Download")],
+    [
+        ("digit", "Did you mean digits"),
+        ("absent.csv", "does not exist"),
+        ("https://127.0.0.1/b.csv", "Download"),
+    ],
 )
 def test_unknown_source(load, source, cause):
     with pytest.raises(InputError, match=cause):

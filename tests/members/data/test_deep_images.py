@@ -12,7 +12,9 @@ from PIL import Image
 from analysis.io.errors import InputError
 from members.data.images import augmentation
 from members.data.images import encoder as image_encoder
+from members.data.loading import load_data
 from members.data.preprocessing import Preprocessor
+from members.data.settings import DataSettings
 
 WHOLE = {"validation": 0, "test": 0}
 LABELS = np.arange(12) // 6
@@ -146,7 +148,10 @@ def test_a_model_of_format_1_still_cuts_images_to_8_bits(save, batch):
     np.testing.assert_array_equal(batch(inputs)[:, 0], (DEEP["16.png"] / 257).round())
 
 
-def test_an_image_size_beyond_the_memory_is_refused_before_decoding(load, save, monkeypatch):
-    monkeypatch.setattr("members.data.limits.machine_memory", lambda: 8 * 10**9)
-    with pytest.raises(InputError, match=r"8192 by 8192 needs about 12\.9 GB.*data\.image_size"):
-        load(save(DEEP["16.png"], "png"), image_size=8192, **WHOLE)
+def test_an_image_size_beyond_the_memory_is_refused_before_decoding(save, monkeypatch):
+    monkeypatch.setattr("analysis.io.memory.machine_memory", lambda: 8 * 10**9)
+    with pytest.raises(InputError, match=r"8192 by 8192 needs at least 12\.9 GB.*data\.image_size"):
+        load_data(
+            DataSettings(source=save(DEEP["16.png"], "png"), image_size=8192, **WHOLE),
+            batch_size=32,
+        )

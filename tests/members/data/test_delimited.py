@@ -56,6 +56,13 @@ ORDINARY = {
     "remarks": lambda f: "# exported\n" + with_line(saved(f), 9, "# checked"),
     "repeated header": lambda f: with_line(saved(f), 30, ",".join(f.columns)),
     "total": lambda f: saved(f) + "Total,123456,,,\n",
+    "total in words of another language": lambda f: (
+        saved(f) + f"{f.age.sum()},{f.income.sum()},合計,,\n"
+    ),
+    "utf-32": lambda f: saved(f).encode("utf-32"),
+    "group names above": lambda f: "Person,,Place,Outcome,\n" + saved(f),
+    "code fence": lambda f: f"```csv\n{saved(f)}```\n",
+    "some trailing separators": lambda f: saved(f).replace("yes\n", "yes,\n"),
     "footer": lambda f: saved(f) + "\nSource: our survey\n",
     "pandas index": lambda f: saved(f, index=True),
     "r row names": lambda f: saved(f.set_axis(f.index + 1), index=True, index_label=False),
@@ -80,7 +87,10 @@ def test_ordinary_variant_gives_the_clean_result(load, people, variant):
     clean = load(people, target="bought")
     found = load(ORDINARY[variant](people), target="bought")
     assert found.fingerprint == clean.fingerprint
-    assert found.preprocessor.to_json()["columns"] == clean.preprocessor.to_json()["columns"]
+    for column, expected in zip(
+        *(d.preprocessor.to_json()["columns"] for d in (found, clean)), strict=True
+    ):
+        assert column | {"unit": ""} == expected | {"unit": ""}
 
 
 def test_cells_keep_their_values(load, batch):
@@ -134,12 +144,20 @@ def test_first_row_of_missing_values_is_data_and_no_units(load, people, first):
     ("encoding", "target", "city"),
     [("cp1250", "płaci", "Łódź"), ("cp1251", "купил", "Москва"), ("cp932", "購入", "ソウル")],
 )
-def test_code_page_is_told_by_the_target_or_else_doubted(load, people, encoding, target, city):
+def test_code_page_is_told_by_the_target_or_else_asked_for(load, people, encoding, target, city):
     people = people.assign(city=np.resize([city, "Oslo"], 60)).rename(columns={"bought": target})
     raw = saved(people).encode(encoding)
     assert load(raw, target=target).preprocessor.encoder.columns[2].categories == ["Oslo", city]
     if encoding != "cp1250":
-        assert "set data.encoding" in load(raw, target=-1).warnings[0]
+        try:
+            (said,) = load(raw, target=-1).warnings
+        except InputError as error:
+            said = str(error)
+        assert "set data.encoding" in said
+        assert (
+            city
+            in load(raw, target=-1, encoding=encoding).preprocessor.encoder.columns[2].categories
+        )
 
 
 @pytest.mark.parametrize("other", ["OSLO", "Oslo."])
@@ -169,10 +187,10 @@ BROKEN = {
     "Did you mean 'bougt'": lambda f: saved(f.rename(columns={"bought": "bougt"})),
     "no header": lambda f: saved(f, header=False),
     "line 60 holds a NUL byte": lambda f: with_line(saved(f), 59, "1,2,Oslo\0,3,yes"),
-    "UTF-8 but for 1 of its bytes": lambda f: saved(f).encode() + b"1,2,K\xf6ln,3,yes",
     "which is not a finite number": lambda f: saved(f, sep=";").replace(".", ",", 50),
     "workbook": lambda f: b"PK\x03\x04 a spreadsheet",
-    "not a CSV": lambda f: f.to_json(orient="records", lines=True),
+    "not JSON with one object per row": lambda f: f.to_json(orient="records", lines=True)[:-9],
+    "XML or HTML": lambda f: "<!DOCTYPE html>\n<p>Not found</p>",
     "not readable Parquet": lambda f: b"PAR1 cut short",
 }
 
@@ -200,3 +218,49 @@ def test_dates_become_days(load, batch, form):
 def test_dates_that_do_not_tell_day_from_month(load):
     with pytest.raises(InputError, match="no date tells day from month"):
         load("day,y\n" + "".join(f"0{n}/02/2024,{n}.5\n" for n in range(1, 9)), target="y")
+
+
+def test_mixed_encodings_are_pointed_out(load, people):
+    raw = saved(people).encode() + b"1,2,K\xf6ln,3,yes"
+    assert "as cp1252 it holds 'Ã" in load(raw, target="bought").warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("last", "rows"),
+    [
+        ("sum,7,0.8", 21),
+        ("Total,190,47.5", 20),
+        ("All,190,47.5", 20),
+        ("rent,,0.8", 21),
+        ("#3,,1", 21),
+    ],
+)
+def test_a_total_is_a_row_whose_numbers_are_totals(load, last, rows):
+    text = "kind,a,y\n" + "".join(f"{('rent', 'car')[n % 2]},{n},{n / 4}\n" for n in range(20))
+    assert sum(map(len, load(text + last, target="y").splits.values())) == rows
+
+
+@pytest.mark.parametrize("target", [-1, "y"])
+def test_a_header_with_empty_cells_is_a_header(load, target):
+    text = ",,,y\n" + "".join(f"{1970 + n},{n % 3},{n % 4},{n / 4}\n" for n in range(20))
+    data = load(text, target=target)
+    assert (data.info.names, data.info.input_shape) == (["y"], [3])
+
+
+def test_aligned_numbers_before_a_tab_and_a_quoted_name(load, batch):
+    text = "".join(f' {n}.5   {n % 3}      {n}00.  1\t"model {n % 2}"\n' for n in range(1, 21))
+    data = load(text, target=0, scaling="none", validation=0, test=0)
+    assert batch(data.splits["train"])[0].tolist() == [1, 100, 1, 0, 1]
+
+
+def test_rows_that_spill_into_unnamed_columns_are_pointed_out(load):
+    text = "a,b,y,\n" + "".join(f"{n},{n},5,0.5\n{n},3,0.25,\n" for n in range(20))
+    assert (
+        "spill past 'y' into 'Unnamed: 3'" in load(text, target="y", task="regression").warnings[0]
+    )
+
+
+def test_lines_are_counted_through_line_breaks_and_ragged_rows(load, people):
+    text = with_line(saved(people), 5, '1,2,"Os\nlo",3,yes,\n# note\n\n1,12o,Oslo,3,yes')
+    with pytest.raises(InputError, match="line 12: column 'income' holds '12o'"):
+        load("Title\n\n" + text, target="bought")

@@ -5,8 +5,11 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
+from analysis.io import memory
 from analysis.io.errors import InputError
-from members.data import limits
+from analysis.io.table import MAX_COLUMNS
+from members.data.tabular.columns import MAX_CATEGORIES
+from members.data.targets import MAX_CLASSES
 
 
 def kinds(data):
@@ -41,7 +44,7 @@ def test_rarer_column_types(load, people, tmp_path):
         data = load(source, target="bought")
         assert data.preprocessor.encoder.columns[4].width == 3
         assert data.info.names == ["no", "yes"]
-    assert "'weight' (numbers with units); 'blob', 'list' (neither" in " ".join(data.notes)
+    assert "'blob', 'list' (neither" in " ".join(data.notes) and kinds(data)["weight"] == "number"
 
 
 def test_big_endian_arrays(load):
@@ -178,13 +181,13 @@ def test_npz_of_pickles_is_refused(load, tmp_path):
 
 
 def test_limit_on_classes(load):
-    labels = [f"c{n}" for n in range(limits.MAX_CLASSES + 1)]
+    labels = [f"c{n}" for n in range(MAX_CLASSES + 1)]
     with pytest.raises(InputError, match="25,001 classes; the limit is 25,000"):
         load(pd.DataFrame({"a": 1.0, "y": labels}), target="y")
 
 
 def test_limit_on_categories(load):
-    codes = [f"c{n}" for n in range(limits.MAX_CATEGORIES + 1)] * 4
+    codes = [f"c{n}" for n in range(MAX_CATEGORIES + 1)] * 4
     frame = pd.DataFrame({"code": codes, "a": 1.5, "y": np.arange(len(codes)) % 2})
     whole = {"target": "y", "validation": 0, "test": 0}
     assert any("'code' (over 1,000 categories)" in note for note in load(frame, **whole).notes)
@@ -193,7 +196,7 @@ def test_limit_on_categories(load):
 
 
 def test_limit_on_columns(load):
-    line = ",".join(["1"] * (limits.MAX_COLUMNS + 1)) + "\n"
+    line = ",".join(["1"] * (MAX_COLUMNS + 1)) + "\n"
     with pytest.raises(InputError, match="100,001 columns; the limit is 100,000"):
         load(line * 2, target=-1)
 
@@ -202,7 +205,7 @@ def test_limit_on_memory(load, people, tmp_path, monkeypatch):
     people.to_csv(tmp_path / "t.csv")
     people.to_parquet(tmp_path / "t.parquet")
     np.savez_compressed(tmp_path / "t.npz", x=np.zeros((60, 9)), y=np.arange(60) % 2)
-    monkeypatch.setattr(limits, "machine_memory", lambda: 2000)
+    monkeypatch.setattr(memory, "machine_memory", lambda: 2000)
     for name in ("t.csv", "t.parquet", "t.npz"):
         with pytest.raises(InputError, match=f"Reading {name} needs .* half this machine's memory"):
             load(tmp_path / name, target=-1)

@@ -1,15 +1,10 @@
-"""The stated limits on data, all far above ordinary use."""
+"""Refuses what would not fit in memory."""
 
 import contextlib
 import os
 from pathlib import Path
 
 from analysis.io.errors import InputError
-
-MAX_CLASSES = 25_000
-MAX_CATEGORIES = 1_000
-"""Per column."""
-MAX_COLUMNS = 100_000
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -25,11 +20,6 @@ def machine_memory() -> int:
     return min(found, default=16 * 2**30)
 
 
-def require_columns(count: int, source: str) -> None:
-    if count > MAX_COLUMNS:
-        raise InputError(f"{source} has {count:,} columns; the limit is {MAX_COLUMNS:,}.")
-
-
 def require_memory(
     size: int, what: str, remedy: str = "Use less data, or a torch Dataset that reads lazily"
 ) -> None:
@@ -37,6 +27,6 @@ def require_memory(
     limit = machine_memory() // 2
     if size > limit:
         raise InputError(
-            f"{what} needs about {size / 1e9:.1f} GB, and the limit is half this machine's "
+            f"{what} needs at least {size / 1e9:.1f} GB, and the limit is half this machine's "
             f"memory, {limit / 1e9:.1f} GB. {remedy}."
         )

@@ -1,20 +1,8 @@
-"""When two spellings are one word."""
+"""Categories and labels that differ only in case or a final full stop."""
 
-import unicodedata
 from collections.abc import Iterable
 
-FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
-_TYPOGRAPHY = FULL_WIDTH | str.maketrans(
-    "\u2018\u2019\u201c\u201d\u2010\u2011\u2013\u2014", "''\"\"----", "\u00ad\u200b\u2060\ufeff"
-)
-
-
-def plain(word: str) -> str:
-    """Without the differences that only a keyboard or a program makes."""
-    if not word.isascii():
-        word = unicodedata.normalize("NFC", word).translate(_TYPOGRAPHY)
-    # Spreadsheets write TRUE, Python True and Arrow true.
-    return word.lower() if word.lower() in ("true", "false") else " ".join(word.split())
+from analysis.io.spelling import plain
 
 
 def loose(word: str) -> str:

@@ -1,0 +1,258 @@
+"""A table in memory, and its cells as text or numbers, whatever it was read from."""
+
+from __future__ import annotations
+
+import contextlib
+import difflib
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from analysis.io.errors import InputError, TableError
+from analysis.io.spelling import folded, spelled, tidy_name
+from analysis.io.text import listed, quoted
+from analysis.io.values import parse_numbers
+
+MAX_COLUMNS = 100_000
+MISSING_LABELS = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "?", "\\N")
+MISSING = (
+    *MISSING_LABELS,
+    *("None", "na", "n.a.", "N.A.", "NAN", "NaT", "Null", "-", "--", "\u2013", "\u2014", "."),
+    *("#DIV/0!", "#VALUE!", "#NUM!", "#REF!", "#NV"),
+)
+"""More spellings are missing in an input than in a label, where 'None' or '-' may be a class."""
+
+
+@dataclass
+class Table:
+    source: str
+    """What messages call it."""
+    columns: dict[str, pa.Array]
+    named: bool = True
+    """False if the columns are only numbered, "0", "1" and so on."""
+    categorical: set[str] = field(default_factory=set)
+    """The columns that are declared to hold categories."""
+    lines: np.ndarray | None = None
+    """Each row's line. This and the next five describe a text file."""
+    header_line: int | None = None
+    separator: str | None = None
+    encoding: str | None = None
+    empty_rows: int = 0
+    empty_last_columns: int = 0
+    """Without a header, these may be missing values or nothing at all."""
+    missing: Sequence[str] | None = None
+    """The declared spellings of a missing value."""
+    decimal: str | None = None
+    """The declared decimal mark."""
+    usual_decimal: str | None = None
+    """The mark to assume where no cell tells."""
+    _parsed: dict[str, tuple[np.ndarray, set[str]]] = field(default_factory=dict, repr=False)
+    _marks: set[str] = field(default_factory=set, repr=False)
+    whole: Table | None = field(default=None, repr=False)
+    """The table that these columns were selected from."""
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values()), ()))
+
+    def find(self, key: str | int, setting: str) -> str:
+        """The name of the column that a setting gives by name or position."""
+        names = list(self.columns)
+        if (name := self.match(tidy_name(key))) is not None:
+            return name
+        if str(key).removeprefix("-").isdecimal() and -len(names) <= int(key) < len(names):
+            return names[int(key)]
+        if not self.named or isinstance(key, int):
+            lacks = f"{len(names)} columns" if self.named else "no header"
+            raise InputError(
+                f"{setting}: {self.source} has {lacks}, and so no column {quoted(key)}. Give a "
+                f"position from 0 to {len(names) - 1}, or -1 for the last."
+            )
+        close = difflib.get_close_matches(key, names, n=1)
+        hint = f"Did you mean {quoted(close[0])}?" if close else f"It has {listed(names, 20)}."
+        raise InputError(f"{setting}: {self.source} has no column {quoted(key)}. {hint}")
+
+    def match(self, name: str) -> str | None:
+        """The column of that name, or the only one that differs from it in case or spacing."""
+        if name in self.columns:
+            return name
+        alike = [other for other in self.columns if folded(other) == folded(name)]
+        return alike[0] if len(alike) == 1 else None
+
+    def select(self, names: Sequence[str]) -> Table:
+        """Some columns, whose numbers are still read in the light of all the others."""
+        return replace(self, columns={name: self.columns[name] for name in names}, whole=self)
+
+    def is_text(self, name: str) -> bool:
+        return self.columns[name].type in (pa.string(), pa.large_string())
+
+    def is_opaque(self, name: str) -> bool:
+        """Whether its cells are neither numbers nor text."""
+        kind = self.columns[name].type
+        return pa.types.is_nested(kind) or "binary" in str(kind)
+
+    def cell(self, name: str, row: int) -> str:
+        """Where a cell is and what it holds, for a message."""
+        place = f"row {row + 1}" if self.lines is None else f"line {self.lines[row]}"
+        value = self.columns[name][int(row)].as_py()
+        return f"{self.source}, {place}: column {quoted(name)} holds {quoted(value)}"
+
+    def text(self, name: str, missing: Sequence[str] = MISSING) -> pa.Array:
+        """The cells as trimmed text, null where missing."""
+        column = self.columns[name]
+        if self.is_opaque(name):
+            raise InputError(f"{self.source}: column {quoted(name)} holds {column.type}, not text.")
+        if pa.types.is_floating(column.type):
+            coded = column.dictionary_encode()
+            words = [spelled(v) if v == v else None for v in coded.dictionary.to_pylist()]
+            column = pa.array(words, pa.large_string()).take(coded.indices)
+        text = pc.utf8_trim_whitespace(
+            column if self.is_text(name) else column.cast(pa.large_string())
+        )
+        missing = missing if self.missing is None else ["", *self.missing]
+        absent = pc.is_in(text, pa.array(missing, text.type))
+        return pc.if_else(absent, None, text) if absent.true_count else text
+
+    def numbers(self, name: str) -> np.ndarray:
+        """The cells as float64, NaN where they are missing or not a number."""
+        return self._parse(name)[0].astype(np.float64, copy=False)
+
+    def units(self, name: str) -> set[str]:
+        """The currencies, % and units such as kg that the numbers carry; "" for none."""
+        return self._parse(name)[1]
+
+    def invalid_rows(self, name: str) -> np.ndarray:
+        """The rows whose cell is neither missing nor a finite number."""
+        suspect = ~np.isfinite(self.numbers(name))
+        if suspect.any():
+            suspect &= self.text(name).is_valid().to_numpy(zero_copy_only=False)
+        return np.flatnonzero(suspect)
+
+    def decimal_mark(self) -> str | None:
+        """The mark that the columns read so far were found to use."""
+        return self.decimal or (next(iter(self._marks)) if len(self._marks) == 1 else None)
+
+    def _parse(self, name: str) -> tuple[np.ndarray, set[str]]:
+        if self.whole is not None:
+            return self.whole._parse(name)
+        column = self.columns[name]
+        if pa.types.is_floating(column.type) or pa.types.is_integer(column.type):
+            values = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+            codes = parse_numbers(pa.array(self.missing or [], pa.string())).by_mark["."]
+            return np.where(np.isin(values, codes), np.nan, values) if len(codes) else values, {""}
+        if name not in self._parsed:
+            by_mark, units = parse_numbers(self.text(name))
+            values = by_mark.get(self.decimal or self._mark(name, by_mark), by_mark["."])
+            with np.errstate(over="ignore"):  # Short cells would take many times their size.
+                small = values.astype(np.float32)
+            exact = np.array_equal(small, values, equal_nan=True)
+            self._parsed[name] = small if exact else values, units
+        return self._parsed[name]
+
+    def _mark(self, name: str, by_mark: dict[str, np.ndarray]) -> str:
+        """A column's decimal mark. If it reads both ways, as 1,234 does, the others tell."""
+        if mark := _telling_mark(by_mark):
+            self._marks.add(mark)
+            return mark
+        differs = np.flatnonzero(np.abs(by_mark["."] - by_mark.get(",", np.nan)) > 0)
+        if len(differs) == 0:
+            return "."
+        if not self._marks:
+            others = (parse_numbers(self.text(n)).by_mark for n in self.columns if self.is_text(n))
+            self._marks.update(filter(None, map(_telling_mark, others)))
+        if mark := self.decimal_mark() or self.usual_decimal:
+            return mark
+        row = differs[0]
+        if self.separator != ";" and "," not in self.columns[name][int(row)].as_py():
+            return "."
+        raise TableError(
+            f"{self.cell(name, row)}, which may be {by_mark['.'][row]:g} or {by_mark[','][row]:g}. "
+            "Save it with commas between cells, decimal points and no thousands separators.",
+            "Or set data.decimal to '.' or ','.",
+        )
+
+
+def _telling_mark(by_mark: dict[str, np.ndarray]) -> str | None:
+    """The decimal mark, if these readings of a column of numbers reveal it."""
+    if "," not in by_mark:
+        return "." if np.any(by_mark["."] > np.floor(by_mark["."])) else None
+    point, comma = (int(np.sum(~np.isnan(by_mark[mark]))) for mark in ".,")
+    if point == comma or max(point, comma) < len(by_mark["."]) / 20:
+        return None
+    return "." if point > comma else ","
+
+
+def require_columns(count: int, source: str) -> None:
+    if count > MAX_COLUMNS:
+        raise InputError(f"{source} has {count:,} columns; the limit is {MAX_COLUMNS:,}.")
+
+
+def from_columns(source: str, given: Iterable[object], columns: Iterable[Any]) -> Table:
+    """From names, and an Arrow array, NumPy array, Series or list for each."""
+    names = [tidy_name(name) or f"Unnamed: {place}" for place, name in enumerate(given)]
+    require_columns(len(names), source)
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise InputError(f"{source} has several columns called {listed(repeated)}. Rename them.")
+    table = Table(source, {}, named=names != [str(place) for place in range(len(names))])
+    for name, values in zip(names, map(_as_arrow, columns), strict=True):
+        if pa.types.is_dictionary(values.type):
+            table.categorical.add(name)
+        table.columns[name] = _simplified(values)
+    return table
+
+
+def is_frame(value: object) -> bool:
+    """Whether it is a pandas or Polars DataFrame, or an Arrow table."""
+    return hasattr(value, "__arrow_c_stream__") and hasattr(value, "columns")
+
+
+def from_frame(frame: Any, source: str = "the DataFrame") -> Table:
+    """From what is_frame accepts, without the index of pandas."""
+    if hasattr(frame, "iloc"):
+        return from_columns(source, frame.columns, (column for _, column in frame.items()))
+    frame = frame if isinstance(frame, pa.Table) else pa.table(frame)
+    return from_columns(source, frame.column_names, frame.columns)
+
+
+def from_array(array: np.ndarray, source: str) -> Table:
+    if array.dtype.names:
+        return from_columns(source, array.dtype.names, (array[n] for n in array.dtype.names))
+    return from_columns(source, range(array.shape[1]), array.T)
+
+
+def _as_arrow(values: Any) -> pa.Array:
+    if hasattr(values, "to_arrow"):  # Polars.
+        values = values.to_arrow()
+    if not isinstance(values, pa.Array | pa.ChunkedArray):
+        try:
+            values = pa.array(values, from_pandas=True)
+        except (pa.ArrowException, OverflowError, TypeError):
+            values = pa.array([None if cell is None else str(cell) for cell in values])
+    if values.type == pa.string() and values.nbytes >= 2**31:
+        values = values.cast(pa.large_string())
+    return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+
+
+def _simplified(values: pa.Array) -> pa.Array:
+    """Brings Arrow's many types down to text, numbers, booleans, dates, times and opaque ones."""
+    kind = values.type
+    if pa.types.is_dictionary(kind):
+        return _simplified(values.dictionary).take(values.indices)
+    if isinstance(kind, pa.BaseExtensionType):
+        if kind.extension_name not in ("pandas.interval", "arrow.uuid"):
+            return _simplified(values.storage)
+        return pa.array([cell and str(cell) for cell in values.to_pylist()], pa.string())
+    if kind in (pa.string_view(), pa.null()):
+        return values.cast(pa.large_string())
+    if pa.types.is_decimal(kind) or pa.types.is_float16(kind):
+        return values.cast(pa.float64())
+    if pa.types.is_duration(kind):
+        return pc.divide(values.cast(pa.duration("us"), safe=False).cast(pa.int64()), 1e6)
+    if "binary" in str(kind) and not pa.types.is_nested(kind):
+        with contextlib.suppress(pa.ArrowInvalid):  # HDF5 and older Parquet keep text as bytes.
+            return values.cast(pa.large_binary()).cast(pa.large_string())
+    return values
