@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from analysis.io.errors import InputError
+from analysis.io.mlflow_store import RUN_SCHEME
 from analysis.io.run_folder import ANALYSIS_FILE, REPORT_FILE, is_sweep
 from analysis.io.uris import is_uri
 from analysis.options import Options
@@ -14,7 +15,7 @@ from analysis.pipeline import analyze_source
 from analysis.result import Analysis
 from analysis.sources.object_store import download_run
 from analysis.sources.source import open_source, stored_splits
-from analysis.sources.tracking import SCHEME, TrackedRun
+from analysis.sources.tracking import TrackedRun
 
 
 def analyze(
@@ -70,10 +71,10 @@ def analyze(
         return analyze_sweep(Path(opened).expanduser(), options)
 
     location = os.fsdecode(source) if isinstance(source, str | os.PathLike) else ""
-    if not (location.startswith(SCHEME) or is_uri(location)):
+    if not (location.startswith(RUN_SCHEME) or is_uri(location)):
         return analysed(source)
     with tempfile.TemporaryDirectory() as scratch:
-        if not location.startswith(SCHEME):
+        if not location.startswith(RUN_SCHEME):
             return analysed(download_run(location, Path(scratch)))
         run = TrackedRun(location, tracking_uri)
         result = analysed(run.download(Path(scratch)))

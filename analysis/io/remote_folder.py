@@ -27,7 +27,7 @@ class RemoteFolder:
 
     def files(self, *names: str) -> list[str]:
         """Lists the files that are, or lie below, one of `names`; by default all."""
-        found = []
+        found: list[fs.FileInfo] = []
         with self._explained("read"):
             for info in self._fs.get_file_info([self._path(name) for name in names or [""]]):
                 is_folder = info.type == fs.FileType.Directory

@@ -26,9 +26,6 @@ from analysis.sources.member_files import files_in, read_labels, read_member_fil
 from analysis.sources.overlap import check_overlap
 from analysis.storage import read_predictions
 
-# What the report takes from a run folder besides the predictions.
-SIDE_FILES = ("config.yaml", "history.jsonl", "run.json")
-
 
 @dataclass(frozen=True, eq=False)
 class Source:

@@ -4,6 +4,9 @@ from typing import Annotated
 
 import typer
 
+from analysis.io.run_folder import (
+    CONFIG_FILE,
+)
 from orchestrator.errors import ConfigError
 
 
@@ -26,9 +29,9 @@ def upload(
     with open_folder(run, resume=True, existing=True) as folder:
         given = {"tracking.uri": tracking_uri, "tracking.experiment": experiment}
         overrides = {key: value for key, value in given.items() if value is not None}
-        destination = find_target(load_config(folder.path / "config.yaml", overrides).tracking)
-        if destination is None:
+        target = find_target(load_config(folder.path / CONFIG_FILE, overrides).tracking)
+        if target is None:
             raise ConfigError("This run has tracking.uri=none. Name a store with --tracking-uri.")
-        destination = destination.continuing(folder.record())
-        logged = MlflowUploader(folder, destination, verbose=False, again=True).finish()
-    print(printable_lines(describe(destination, logged)))
+        target = target.continuing(folder.record())
+        logged = MlflowUploader(folder, target, verbose=False, again=True).finish()
+    print(printable_lines(describe(target, logged)))

@@ -5,7 +5,9 @@ import shutil
 from pathlib import Path
 
 from analysis.io.errors import InputError
-from analysis.io.redaction import redact
+from analysis.io.mlflow_store import (
+    RUN_SCHEME,
+)
 from analysis.io.run_folder import (
     ANALYSIS_FILE,
     BEST_DIR,
@@ -24,7 +26,7 @@ _PLACES = ("", f"{BEST_DIR}/", f"{INSIDE_MLFLOW_MODEL}/")
 
 
 def is_remote(source: str) -> bool:
-    return source.startswith("runs:/") or "://" in source
+    return source.startswith(RUN_SCHEME) or "://" in source
 
 
 def find_run(source: str) -> Path:
@@ -44,7 +46,7 @@ def find_run(source: str) -> Path:
 
 def download_run(source: str, into: Path, tracking_uri: str | None) -> Path:
     """Like find_run, after fetching the model and nothing else into an empty folder."""
-    if source.startswith("runs:/"):
+    if source.startswith(RUN_SCHEME):
         return _from_mlflow(source.rstrip("/").removesuffix("/model"), into, tracking_uri)
     return _from_uri(source, into)
 
@@ -53,14 +55,8 @@ def _from_mlflow(source: str, into: Path, tracking_uri: str | None) -> Path:
     from analysis.sources.tracking import TrackedRun
 
     run = TrackedRun(source, tracking_uri)
-    try:
-        present = {each.path for each in run.client.list_artifacts(run.run_id)}
-        for name in present & {"model", ANALYSIS_FILE}:
-            run.client.download_artifacts(run.run_id, name, str(into))
-    except Exception as error:  # Each store and artifact plug-in raises its own kinds.
-        cause = redact(" ".join(str(error).split()))[:300]
-        raise InputError(f"Cannot download from MLflow run {run.run_id}: {cause}") from error
-    folder = into / "model" / INSIDE_MLFLOW_MODEL
+    present = run.fetch((MODEL_DIR, ANALYSIS_FILE), into)
+    folder = into / MODEL_DIR / INSIDE_MLFLOW_MODEL
     if not (folder / _DESCRIPTION).is_file():
         parent = run.run.data.tags.get("mlflow.parentRunId")
         remedy = f"Its sweep, runs:/{parent}, has the winner's." if parent else "Did it finish?"

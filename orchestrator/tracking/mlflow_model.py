@@ -15,7 +15,11 @@ from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema, TensorSpec
 from mlflow.types.schema import AnyType
 
-from analysis.predictor import ANALYSIS_FILE
+from analysis.io.run_folder import (
+    ANALYSIS_FILE,
+    MODEL_DIR,
+    MODEL_FILE,
+)
 from members.references import OUR_PACKAGES, imports_of
 from orchestrator.machine import version_of
 from orchestrator.storage.prediction_table import answer_columns
@@ -29,7 +33,7 @@ _LABEL_TYPES = {bool: "boolean", int: "long", float: "double", str: "string"}
 
 def save_mlflow_model(run_folder: Path, destination: Path) -> None:
     """Writes a pyfunc model that holds no pickle, and runs where Ensemblage is not installed."""
-    description = json.loads((run_folder / "model" / "model.json").read_bytes())
+    description = json.loads((run_folder / MODEL_DIR / MODEL_FILE).read_bytes())
     signature = ModelSignature(
         _input_schema(description["preprocessor"]),
         _output_schema(description["data"]["task"], description["data"]["names"]),
@@ -41,7 +45,7 @@ def save_mlflow_model(run_folder: Path, destination: Path) -> None:
         run = Path(scratch, "run")
         ignored = shutil.ignore_patterns("__pycache__", ".*")
         shutil.copytree(
-            run_folder / "model", run / "model", ignore=ignored, copy_function=shutil.copyfile
+            run_folder / MODEL_DIR, run / MODEL_DIR, ignore=ignored, copy_function=shutil.copyfile
         )
         if (run_folder / ANALYSIS_FILE).exists():
             _copy_predictors(run_folder / ANALYSIS_FILE, run / ANALYSIS_FILE)
@@ -51,7 +55,7 @@ def save_mlflow_model(run_folder: Path, destination: Path) -> None:
             artifacts={"run": str(run)},
             code_paths=[str(_zip_packages(Path(scratch, "ensemblage.zip")))],
             signature=signature,
-            pip_requirements=_requirements(run / "model" / "code"),
+            pip_requirements=_requirements(run / MODEL_DIR / "code"),
             uv_project_path=scratch,  # Else the working folder's uv.lock would decide.
         )
 

@@ -9,6 +9,22 @@ from pathlib import Path
 from typing import Any
 
 from analysis.io.redaction import redact
+from analysis.io.run_folder import (
+    ANALYSIS_FILE,
+    BASELINES_FILE,
+    BEST_CONFIG_FILE,
+    BEST_DIR,
+    CONFIG_FILE,
+    HISTORY_FILE,
+    MODEL_DIR,
+    POINTS_TABLE,
+    PREDICTIONS_DIR,
+    REPORT_FILE,
+    RUN_FILE,
+    SWEEP_FILE,
+    TRIALS_DIR,
+    TRIALS_TABLE,
+)
 from analysis.sources.tracking import analysis_metrics
 from orchestrator.config.files import flatten, load_config, public_settings
 from orchestrator.storage.run_folder import RunFolder
@@ -24,14 +40,15 @@ _STATUS = {
     "stopped": "KILLED",
 }
 _FILES = (
-    "analysis.json",
-    "best.yaml",
-    "history.jsonl",
-    "points.parquet",
-    "report.html",
-    "run.json",
-    "sweep.json",
-    "trials.parquet",
+    ANALYSIS_FILE,
+    BASELINES_FILE,
+    BEST_CONFIG_FILE,
+    HISTORY_FILE,
+    POINTS_TABLE,
+    REPORT_FILE,
+    RUN_FILE,
+    SWEEP_FILE,
+    TRIALS_TABLE,
 )
 _LONGEST_VALUE = 5000
 
@@ -59,7 +76,7 @@ class RunLog:
             self._open(record)
         self._log_tags(record)
         self._log_history()
-        for file in sorted(self._folder.path.glob("trials/*/run.json")):
+        for file in sorted(self._folder.path.glob(f"{TRIALS_DIR}/*/{RUN_FILE}")):
             if file not in self._children:
                 self._children[file] = RunLog(
                     self._client, self._experiment, file.parent, self.run_id
@@ -82,7 +99,7 @@ class RunLog:
     def upload_artifacts(self) -> None:
         """Sends the files that are due. May run in another thread than `sync`."""
         if self._config_pending:
-            self._upload_file(self._folder.path / "config.yaml")
+            self._upload_file(self._folder.path / CONFIG_FILE)
             self._config_pending = False
         if self._results_pending:
             self._upload_results()
@@ -95,7 +112,7 @@ class RunLog:
         from mlflow.entities import Param
 
         if not re.fullmatch(r"\w+", record["id"]):
-            raise ValueError(f"the id in {self._folder.path / 'run.json'} is damaged")
+            raise ValueError(f"the id in {self._folder.path / RUN_FILE} is damaged")
         query = f"tags.`{ID_TAG}` = '{record['id']}'"
         if found := self._client.search_runs([self._experiment], query, max_results=1):
             run = found[0]
@@ -104,7 +121,7 @@ class RunLog:
             if self._parent:
                 tags["mlflow.parentRunId"] = self._parent
             run = self._client.create_run(self._experiment, tags=tags, run_name=record["name"])
-        config = self._folder.path / "config.yaml"
+        config = self._folder.path / CONFIG_FILE
         settings = flatten(public_settings(load_config(config)))
         # MLflow refuses to change a parameter; config.yaml shows those that a resume changed.
         params = {_key(key): _text(value) for key, value in settings.items()}
@@ -119,8 +136,8 @@ class RunLog:
     def _log_tags(self, record: dict[str, Any]) -> None:
         from mlflow.entities import RunTag
 
-        facts = {key: record.get(key) for key in ("status", "error", "workers", "restarts")}
-        tags = {f"ensemblage.{key}": _text(value) for key, value in facts.items()}
+        state = {key: record.get(key) for key in ("status", "error", "workers", "restarts")}
+        tags = {f"ensemblage.{key}": _text(value) for key, value in state.items()}
         tags |= {f"version.{name}": _text(v) for name, v in record.get("versions", {}).items()}
         changed = [RunTag(k, v) for k, v in tags.items() if self._tags.get(k, "null") != v]
         if changed:
@@ -146,8 +163,8 @@ class RunLog:
         path, now = self._folder.path, int(time.time() * 1000)
         results = {f"timing/{name}": value for name, value in record.get("timing", {}).items()}
         results |= record.get("results", {})
-        if (path / "analysis.json").exists():
-            results |= analysis_metrics(json.loads((path / "analysis.json").read_bytes()))
+        if (path / ANALYSIS_FILE).exists():
+            results |= analysis_metrics(json.loads((path / ANALYSIS_FILE).read_bytes()))
         metrics = [Metric(_key(name), value, now, 0) for name, value in results.items()]
         self._client.log_batch(
             self.run_id, metrics=metrics, tags=[RunTag(ARTIFACTS_TAG, "pending")]
@@ -165,19 +182,19 @@ class RunLog:
         for name in _FILES:
             if (path / name).exists():
                 self._upload_file(path / name)
-        if (path / "predictions").is_dir():
-            self._client.log_artifacts(self.run_id, str(path / "predictions"), "predictions")
+        if (path / PREDICTIONS_DIR).is_dir():
+            self._client.log_artifacts(self.run_id, str(path / PREDICTIONS_DIR), PREDICTIONS_DIR)
         # Of a sweep, only the winner's weights are worth their space.
-        trained = path / "best" if (path / "best").is_dir() else path
-        if self._parent is None and (trained / "model").is_dir():
+        trained = path / BEST_DIR if (path / BEST_DIR).is_dir() else path
+        if self._parent is None and (trained / MODEL_DIR).is_dir():
             self._log_model(trained)
 
     def _log_model(self, trained: Path) -> None:
         from orchestrator.tracking.mlflow_model import save_mlflow_model
 
         with tempfile.TemporaryDirectory() as scratch:
-            save_mlflow_model(trained, Path(scratch, "model"))
-            self._client.log_artifacts(self.run_id, str(Path(scratch, "model")), "model")
+            save_mlflow_model(trained, Path(scratch, MODEL_DIR))
+            self._client.log_artifacts(self.run_id, str(Path(scratch, MODEL_DIR)), MODEL_DIR)
 
 
 def _curves(epoch: dict[str, Any], each_member: bool) -> Iterator[tuple[str, float]]:

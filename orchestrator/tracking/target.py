@@ -7,8 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from analysis.io.mlflow_store import (
+    resolve_uri,
+    sqlite_file,
+)
 from analysis.io.redaction import redact
-from analysis.io.sqlite_uris import sqlite_file, sqlite_uri
 from orchestrator.config.schema import TrackingSettings
 from orchestrator.errors import ConfigError
 from orchestrator.machine import persistent_path
@@ -42,15 +45,13 @@ class TrackingTarget:
 
 def find_target(settings: TrackingSettings) -> TrackingTarget | None:
     """None if tracking is off."""
-    named = settings.uri or os.environ.get("MLFLOW_TRACKING_URI")
-    uri = named or "sqlite:///mlflow.db"
+    uri = resolve_uri(settings.uri, persistent_path)
     if uri.lower() == "none":
         return None
-    if (file := sqlite_file(uri)) is not None:
-        uri = sqlite_uri(persistent_path(file), uri.partition("?")[2])
-    elif ":/" not in uri and uri != "databricks" and settings.uri:
+    if settings.uri and ":/" not in uri and uri != "databricks":
         raise ConfigError(
-            f"tracking.uri={redact(uri)} is no store. "
+            f"tracking.uri={redact(uri)} is not a store. "
             "Write http://HOST:PORT, sqlite:///FILE or none."
         )
+    named = settings.uri or os.environ.get("MLFLOW_TRACKING_URI")
     return TrackingTarget(uri, settings.experiment, is_default=not named)

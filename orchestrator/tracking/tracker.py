@@ -1,4 +1,4 @@
-"""Runs the follower beside training: a slow, dead or missing MLflow then costs the run nothing."""
+"""Runs the uploader beside training: a slow, dead or missing MLflow then costs the run nothing."""
 
 import dataclasses
 import json
@@ -21,12 +21,14 @@ from orchestrator.progress import Reporter
 from orchestrator.storage.run_folder import RunFolder
 from orchestrator.tracking.target import TrackingTarget
 
-_PATIENCE_SECONDS = 120.0
+_TIMEOUT_SECONDS = 120.0
 _SLOWEST_BYTES_PER_SECOND = 200_000
 
 
-class _DiedError(Exception):
-    """The follower ended without an answer."""
+_ENVIRONMENT = {
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
+}
 
 
 class MlflowUploader:
@@ -35,12 +37,12 @@ class MlflowUploader:
     def __init__(
         self,
         folder: RunFolder,
-        destination: TrackingTarget,
+        target: TrackingTarget,
         verbose: bool,
         again: bool = False,
         warn: Callable[[str], None] = lambda _: None,
     ) -> None:
-        self._folder, self._destination = folder, destination
+        self._folder, self._target = folder, target
         self._verbose, self._again, self._warn = verbose, again, warn
         self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         self._printed = Path(self._scratch.name, "printed.txt")
@@ -58,30 +60,28 @@ class MlflowUploader:
     def finish(self) -> dict[str, str]:
         """Waits for the last sync, and records in the folder where the run is logged."""
         with self._scratch:
-            try:
-                outcome = self._outcome()
-            except _DiedError:
+            outcome = self._outcome()
+            if outcome is None:
                 self._start()  # It takes up whatever the first left undone.
-                try:
-                    outcome = self._outcome()
-                except _DiedError as error:
-                    outcome = {"error": f"the logging process died twice ({error})"}
+                outcome = self._outcome()
+            if outcome is None:
+                outcome = {"error": f"the logging process died twice ({self._cause_of_death()})"}
         if "error" in outcome:
-            raise RunError(f"MLflow at {self._destination.shown} failed: {outcome['error']}")
+            raise RunError(f"MLflow at {self._target.shown} failed: {outcome['error']}")
         artifact_error = outcome.pop("artifact_error", None)
         with suppress(OSError, RunError, ValueError):
-            self._folder.update(mlflow={"uri": self._destination.shown} | outcome)
+            self._folder.update(mlflow={"uri": self._target.shown} | outcome)
             self._folder.publish()
         if artifact_error is not None:
             raise RunError(
-                f"MLflow run {outcome['run_id']} at {self._destination.shown} has its metrics and "
+                f"MLflow run {outcome['run_id']} at {self._target.shown} has its metrics and "
                 f"status, but not its artifacts: {artifact_error}"
             )
         return outcome
 
     def _start(self) -> None:
-        order = {
-            "to": dataclasses.asdict(self._destination),
+        job = {
+            "target": dataclasses.asdict(self._target),
             "verbose": self._verbose,
             "again": self._again,
             "folder": str(self._folder.path),
@@ -97,42 +97,43 @@ class MlflowUploader:
                 process_group=0,  # So that Ctrl-C does not keep it from logging the status.
                 cwd=self._folder.path if in_temporary_copy(Path.cwd()) else None,
                 text=True,
-                env=os.environ | {"OMP_NUM_THREADS": "1", "TMPDIR": self._scratch.name},
+                env=_ENVIRONMENT
+                | os.environ
+                | {"OMP_NUM_THREADS": "1", "TMPDIR": self._scratch.name},
             )
         self.has_begun = False
         self._answer: dict[str, str] | None = None
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
-        self._tell(json.dumps(order))  # A command line would show the store's password.
+        self._tell(json.dumps(job))  # A command line would show the store's password.
 
     def _tell(self, line: str) -> None:
         with suppress(BrokenPipeError):
             print(line, file=self._process.stdin, flush=True)
 
-    def _outcome(self) -> dict[str, str]:
+    def _outcome(self) -> dict[str, str] | None:
+        """Ends the process, and gives its outcome, or None if it died without one."""
         if not self.has_begun:
             self.begin()
         # An explicit end, since a forked child of the trainer may hold the pipe open.
         self._tell("end")
         try:
-            self._listener.join(self._patience())
+            self._listener.join(self._timeout())
             if self._listener.is_alive():
                 return {"error": "it did not answer in time"}
-            if self._answer is None:
-                raise _DiedError(self._cause_of_death())
             return self._answer
         finally:
             self._stop()
 
     def _listen(self) -> None:
-        """Passes on the follower's warnings as they come, until it gives its outcome or dies."""
+        """Passes on the uploader's warnings as they come, until it gives its outcome or dies."""
         for line in self._process.stdout or ():
             with suppress(ValueError):
                 message = json.loads(line)
                 if "warning" not in message:
                     self._answer = message
                     return
-                self._warn(f"MLflow at {self._destination.shown} {message['warning']}")
+                self._warn(f"MLflow at {self._target.shown} {message['warning']}")
 
     def _stop(self) -> None:
         with suppress(BrokenPipeError), self._process:
@@ -147,9 +148,9 @@ class MlflowUploader:
         last_line = self._printed.read_text(errors="replace").strip().rpartition("\n")[2]
         return redact(last_line)[:300] or f"exit status {status}"
 
-    def _patience(self) -> float:
+    def _timeout(self) -> float:
         files = [file.stat().st_size for file in self._folder.path.rglob("*") if file.is_file()]
-        return _PATIENCE_SECONDS + len(files) + sum(files) / _SLOWEST_BYTES_PER_SECOND
+        return _TIMEOUT_SECONDS + len(files) + sum(files) / _SLOWEST_BYTES_PER_SECOND
 
 
 def _lasting_packages(scratch: Path) -> Path:
@@ -172,25 +173,25 @@ _START = (
 
 @contextmanager
 def tracking(
-    folder: RunFolder, destination: TrackingTarget | None, reporter: Reporter, verbose: bool = False
+    folder: RunFolder, target: TrackingTarget | None, reporter: Reporter, verbose: bool = False
 ) -> Iterator[Callable[[], None]]:
     """Logs the folder, and a sweep's trials in it, from the call of what it yields to its end.
 
     Enter it early: MLflow's import is free while data loads, but stalls training's threads.
     """
-    if destination is None:
+    if target is None:
         yield lambda: None
         return
-    destination = destination.continuing(folder.record())
-    follower = MlflowUploader(folder, destination, verbose, warn=reporter.warn)
+    target = target.continuing(folder.record())
+    uploader = MlflowUploader(folder, target, verbose, warn=reporter.warn)
     try:
-        yield follower.begin
+        yield uploader.begin
     finally:
         try:
-            if follower.has_begun:
-                reporter.note(describe(destination, follower.finish()))
+            if uploader.has_begun:
+                reporter.note(describe(target, uploader.finish()))
             else:
-                follower.shutdown()
+                uploader.shutdown()
         except RunError as error:
             reporter.warn(
                 f"{error}\nThe folder holds everything. To log it later: "
@@ -198,6 +199,6 @@ def tracking(
             )
 
 
-def describe(destination: TrackingTarget, logged: dict[str, str]) -> str:
-    where = destination.how_to_open(logged["experiment_id"], logged["run_id"])
+def describe(target: TrackingTarget, logged: dict[str, str]) -> str:
+    where = target.how_to_open(logged["experiment_id"], logged["run_id"])
     return f"MLflow run {logged['run_id']}. To open it: {where}"

@@ -1,6 +1,6 @@
 """The process that logs a folder to MLflow while another one trains in it.
 
-It reads one line of JSON and waits for a second line. Then it follows the folder until more input
+It reads one line of JSON and waits for a second line. Then it logs the folder until more input
 comes or the trainer dies. It writes lines of JSON: any warnings, and last its outcome.
 """
 
@@ -18,9 +18,12 @@ from typing import Any, NoReturn
 
 from filelock import FileLock
 
-from analysis.io.redaction import redact
+from analysis.io.mlflow_store import (
+    describe_error,
+    import_mlflow,
+)
 from orchestrator.tracking.run_log import RunLog
-from orchestrator.tracking.store import import_mlflow, open_store
+from orchestrator.tracking.store import open_store
 from orchestrator.tracking.target import TrackingTarget
 
 _SECONDS_BETWEEN_SYNCS = 3.0
@@ -37,46 +40,46 @@ def main() -> None:
         with suppress(OSError):
             os.write(answer, f"{json.dumps(message)}\n".encode())
 
-    # Unbuffered, so that reading the order does not swallow what follows it.
-    orders = os.fdopen(0, "rb", buffering=0)
-    order = json.loads(orders.readline())
+    # Unbuffered, so that reading the job does not swallow what follows it.
+    commands = os.fdopen(0, "rb", buffering=0)
+    job = json.loads(commands.readline())
     ended = threading.Event()
-    threading.Thread(target=_end_after_trainer, args=(order, ended), daemon=True).start()
+    threading.Thread(target=_end_after_trainer, args=(job, ended), daemon=True).start()
     with suppress(Exception):  # It will fail again where the cause is reported.
-        _import_ahead(TrackingTarget(**order["to"]))
-    if not orders.readline():
-        _exit(order)
+        _import_ahead(TrackingTarget(**job["target"]))
+    if not commands.readline():
+        _exit(job)
 
     def wait_for_end() -> None:
-        orders.read(1)
+        commands.read(1)
         ended.set()
 
     threading.Thread(target=wait_for_end, daemon=True).start()
-    # A killed trainer's follower must finish before that of the resumed run begins.
-    with FileLock(Path(order["folder"], ".tracking.lock")):
-        outcome = _follow(order, ended, send)
+    # A killed trainer's uploader must finish before that of the resumed run begins.
+    with FileLock(Path(job["folder"], ".tracking.lock")):
+        outcome = _sync_until_end(job, ended, send)
     send(outcome)
-    _exit(order)
+    _exit(job)
 
 
-def _end_after_trainer(order: dict[str, Any], ended: threading.Event) -> None:
+def _end_after_trainer(job: dict[str, Any], ended: threading.Event) -> None:
     """Once the trainer is dead, allows a last sync, but does not wait for a store that hangs."""
-    while os.getppid() == order["trainer"]:
+    while os.getppid() == job["trainer"]:
         time.sleep(0.5)
     ended.set()
     time.sleep(_SECONDS_AFTER_TRAINER)
-    _exit(order)
+    _exit(job)
 
 
-def _exit(order: dict[str, Any]) -> NoReturn:
-    shutil.rmtree(order["scratch"], ignore_errors=True)  # A killed trainer cannot.
+def _exit(job: dict[str, Any]) -> NoReturn:
+    shutil.rmtree(job["scratch"], ignore_errors=True)  # A killed trainer cannot.
     os._exit(0)
 
 
-def _import_ahead(destination: TrackingTarget) -> None:
+def _import_ahead(target: TrackingTarget) -> None:
     import_mlflow()
     importlib.import_module("orchestrator.tracking.mlflow_model")
-    if destination.database is not None:
+    if target.database is not None:
         importlib.import_module("mlflow.store.tracking.sqlalchemy_store")
 
 
@@ -91,12 +94,12 @@ class _Failures:
         self._count = 0 if error is None else self._count + 1
         lasts = self._count >= _FAILURES_BEFORE_WARNING or isinstance(error, ImportError)
         if error is not None and lasts and not self._has_warned:
-            self._send({"warning": f"{self._consequence}: {_cause(error)}"})
+            self._send({"warning": f"{self._consequence}: {describe_error(error)}"})
             self._has_warned = True
 
 
-def _follow(order: dict[str, Any], ended: threading.Event, send: Send) -> dict[str, str]:
-    log, upload, has_yielded = None, None, False
+def _sync_until_end(job: dict[str, Any], ended: threading.Event, send: Send) -> dict[str, str]:
+    log, upload, is_niced = None, None, False
     # Artifacts have a thread of their own, so that their store cannot hold up the metrics.
     uploader = ThreadPoolExecutor(1)
     syncs, uploads = _Failures("is failing", send), _Failures("takes no artifacts", send)
@@ -104,41 +107,24 @@ def _follow(order: dict[str, Any], ended: threading.Event, send: Send) -> dict[s
         last = ended.is_set()
         try:
             if log is None:
-                client, experiment = open_store(TrackingTarget(**order["to"]), order["verbose"])
-                log = RunLog(client, experiment, Path(order["folder"]))
+                client, experiment = open_store(TrackingTarget(**job["target"]), job["verbose"])
+                log = RunLog(client, experiment, Path(job["folder"]))
             last = ended.is_set()
-            log.sync(abandoned=last, again=last and order["again"])
+            log.sync(abandoned=last, again=last and job["again"])
         except Exception as error:  # Whatever the store does, the next round tries again.
             if last:
-                return {"error": _cause(error)}
+                return {"error": describe_error(error)}
             syncs.record(error)
         else:
             syncs.record(None)
             if last:
                 outcome = {"experiment_id": experiment, "run_id": log.run_id}
                 failure = uploader.submit(log.upload_artifacts).exception()
-                return outcome | ({"artifact_error": _cause(failure)} if failure else {})
+                return outcome | ({"artifact_error": describe_error(failure)} if failure else {})
             if upload is None or upload.done():
                 upload = uploader.submit(log.upload_artifacts)
                 upload.add_done_callback(lambda done: uploads.record(done.exception()))
-        if not has_yielded:  # Only now, or a busy machine would show the run half a minute late.
+        if not is_niced:  # Only now, or a busy machine would show the run half a minute late.
             os.nice(10)
-            has_yielded = True
+            is_niced = True
         ended.wait(_SECONDS_BETWEEN_SYNCS)
-
-
-def _cause(error: BaseException) -> str:
-    if isinstance(error, ModuleNotFoundError) and error.name:
-        return f"the package {_package_of(error.name)} is not installed."
-    return redact(" ".join(str(error).split()))[:300] or type(error).__name__
-
-
-def _package_of(module: str) -> str:
-    """What to install for a module that one of MLflow's stores imports."""
-    top = module.partition(".")[0]
-    packages = {
-        "azure": "azure-storage-blob",
-        "botocore": "boto3",
-        "google": "google-cloud-storage",
-    }
-    return packages.get(top, top)

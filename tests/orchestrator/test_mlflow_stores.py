@@ -20,9 +20,9 @@ def test_the_default_store_stays_in_an_oddly_named_folder(fit, tmp_path, monkeyp
     analyze_run(folder.path, report=False)
     home.mkdir(parents=True)
     monkeypatch.chdir(home)
-    destination = find_target(TrackingSettings())
+    target = find_target(TrackingSettings())
 
-    run_id = MlflowUploader(folder, destination, verbose=False).finish()["run_id"]
+    run_id = MlflowUploader(folder, target, verbose=False).finish()["run_id"]
 
     assert ensemblage.analyze(f"runs:/{run_id}").split == "test"
     assert len(ensemblage.load(f"runs:/{run_id}").members) == 4
@@ -67,13 +67,13 @@ def test_a_missing_package_is_named_while_the_run_goes_on(fit, tmp_path, monkeyp
     (tmp_path / "boto3.py").write_text("raise ModuleNotFoundError('none', name='boto3')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     warnings = queue.Queue()
-    follower = MlflowUploader(folder, store, verbose=False, warn=warnings.put)
-    follower.begin()
+    uploader = MlflowUploader(folder, store, verbose=False, warn=warnings.put)
+    uploader.begin()
     try:
         warning = warnings.get(timeout=120)
     finally:
         with pytest.raises(RunError, match="boto3 is not installed"):
-            follower.finish()
+            uploader.finish()
 
     assert warning.endswith("takes no artifacts: the package boto3 is not installed.")
     assert warnings.empty()

@@ -23,10 +23,10 @@ from orchestrator.tracking.target import TrackingTarget
 from orchestrator.tracking.tracker import MlflowUploader
 
 copy, run, uri = sys.argv[1:]
-follower = MlflowUploader(RunFolder(Path(run)), TrackingTarget(uri, "jobs"), verbose=False)
+uploader = MlflowUploader(RunFolder(Path(run)), TrackingTarget(uri, "jobs"), verbose=False)
 shutil.rmtree(Path(copy, "orchestrator", "tracking"))
 shutil.rmtree(Path(copy, "analysis"))
-print(follower.finish()["run_id"])
+print(uploader.finish()["run_id"])
 """
 
 
@@ -37,11 +37,11 @@ def store(tmp_path):
 
 def test_a_killed_logging_process_is_replaced(fit, store):
     folder, before = fit(), set(psutil.Process().children())
-    follower = MlflowUploader(folder, store, verbose=False)
+    uploader = MlflowUploader(folder, store, verbose=False)
     [process] = set(psutil.Process().children()) - before
     process.kill()
 
-    run_id = follower.finish()["run_id"]
+    run_id = uploader.finish()["run_id"]
 
     assert folder.record()["mlflow"]["run_id"] == run_id
     assert MlflowClient(store.uri).get_run(run_id).info.status == "FINISHED"
