@@ -26,6 +26,8 @@ class DataInfo:
     target_mean: list[float] = field(default_factory=list)
     target_scale: list[float] = field(default_factory=list)
     """Regression members predict (target - target_mean) / target_scale, fitted on train."""
+    embedded: list[list[int]] = field(default_factory=list)
+    """For each feature that is a category's integer code: its position, and the number of codes."""
 
     @property
     def outputs(self) -> int:
@@ -43,6 +45,10 @@ class Split(ABC):
     """[N] int64 class indices, or [N, D] float64 in the targets' own units."""
     rows: np.ndarray
     """[N] int64 position of each example in its source."""
+    weights: np.ndarray | None = None
+    """[N] float64 sample weights, if data.weight gives them."""
+    groups: np.ndarray | None = None
+    """[N] the values of data.group."""
 
     def __len__(self) -> int:
         return len(self.targets)

@@ -4,7 +4,7 @@ import copy
 import hashlib
 from abc import abstractmethod
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -19,6 +19,14 @@ class Stored(BaseModel):
     """Travels with the model as JSON."""
 
     model_config = ConfigDict(extra="forbid", defer_build=True)
+
+
+class FitOptions(NamedTuple):
+    """What fitting an encoder needs beyond the config's `data:` section; see load_data."""
+
+    embed: bool
+    batch_size: int
+    legacy: bool
 
 
 class EncodedSplit(Split):

@@ -2,8 +2,9 @@
 
 import contextlib
 import hashlib
+import itertools
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,13 +17,13 @@ from members.data import builtin
 from members.data.arrays import ArrayEncoder
 from members.data.base import SPLITS, DataInfo, Split
 from members.data.datasets import DatasetEncoder, DatasetSplit
-from members.data.encoder import EncodedSplit
+from members.data.encoder import EncodedSplit, FitOptions
 from members.data.images.encoder import ImageEncoder, ImageSplit
 from members.data.images.sources import Images
 from members.data.preprocessing import AnyEncoder, Preprocessor
 from members.data.raw_split import RawSplit
 from members.data.settings import DataSettings
-from members.data.sources import read_splits
+from members.data.sources import UNLABELLED, read_splits
 from members.data.splitting import split_rows, subsample
 from members.data.tabular.encoder import TableEncoder
 from members.data.targets import Targets, explain_missing, read_targets
@@ -44,8 +45,14 @@ class Data:
     """Changes when the examples or their split do, so that a resumed run can notice."""
     grouped: bool = False
     """Split by a group column: held-out rows are then not independent draws."""
+    ordered: bool = False
+    """Split by time, which has the same consequence."""
+    unlabelled: Split | None = None
+    """Inputs without targets. None also for `shuffled`, whose rows training makes."""
+    feature_columns: np.ndarray | None = None
+    """[features] the number of the input column that each comes from, for a table."""
     test_input_ids: np.ndarray | None = None
-    """[N] equal for equal inputs, and -1 for those of a training or validation example.
+    """[N] equal for equal inputs, and -1 for those of a training, validation or unlabelled example.
     None where reading all inputs would be too slow."""
     notes: list[str] = field(default_factory=list)
     """What was inferred and dropped."""
@@ -55,6 +62,7 @@ class Data:
 def load_data(
     settings: DataSettings,
     source: Any = None,
+    embed: bool = False,
     batch_size: int = 1,
     resumes: str | None = None,
     legacy: bool = False,
@@ -65,38 +73,54 @@ def load_data(
         settings: the config's `data:` section.
         source: in place of settings.source, a DataFrame, an (X, y) pair, a map-style
             Dataset, or a dict of those keyed by split.
+        embed: gives a large category one feature, its code, for a model that embeds it.
         batch_size: to refuse images so large that a batch would not fit in memory.
         resumes: the fingerprint of a run to continue. If it began with `legacy`, it goes on so.
         legacy: types columns and reads images as preprocessing format 1 did.
     """
+    options = FitOptions(embed, batch_size, legacy)
     try:
-        data = _load(settings, source, batch_size, legacy)
+        data = _load(settings, source, options)
     except TableError as error:
         raise InputError(f"{error} {error.hint}".strip()) from None
     if resumes not in (None, data.fingerprint):
         with contextlib.suppress(InputError):
-            if (before := _load(settings, source, batch_size, legacy=True)).fingerprint == resumes:
+            before = _load(settings, source, options._replace(legacy=True))
+            if before.fingerprint == resumes:
                 before.notes.append("The data is read as by the version that began this run.")
                 return before
     return data
 
 
-def _load(settings: DataSettings, source: Any, batch_size: int, legacy: bool) -> Data:
+def _load(settings: DataSettings, source: Any, options: FitOptions) -> Data:
     settings.check()
     settings = builtin.with_defaults(settings)
     diagnostics = Diagnostics()
-    raw = read_splits(settings, source, diagnostics)
-    for split in raw.values() if legacy else ():
+    raw, unlabelled = read_splits(settings, source, diagnostics)
+    for split in raw.values() if options.legacy else ():
         split.targets.categorical = set()
     targets = read_targets(raw, settings.task, diagnostics)
     chosen = _choose_rows(raw, targets, settings, diagnostics)
-    encoder = _fit(raw["train"], chosen["train"][1], settings, diagnostics, batch_size, legacy)
+    encoder = _fit(raw["train"], chosen["train"][1], settings, diagnostics, options)
     splits: dict[str, EncodedSplit] = {}
     for name, (origin, rows) in chosen.items():
         # A rare category that the split left out of train is not the user's fault.
         told = diagnostics if origin == name else Diagnostics()
         splits[name] = encoder.encode(raw[origin].inputs, rows, settings, told)
         splits[name].targets, splits[name].rows = targets.values[origin][rows], rows
+        weights, groups = raw[origin].weights, raw[origin].groups
+        splits[name].weights = None if weights is None else weights[rows]
+        splits[name].groups = None if groups is None else groups[rows]
+        if weights is not None and len(rows) and not weights[rows].any():
+            raise InputError(f"data.weight: every {name} example has the weight 0.")
+    preprocessor = Preprocessor(encoder, options.legacy)
+    if settings.unlabelled is not None:
+        unlabelled = settings.places().get(UNLABELLED)
+    if unlabelled is not None:
+        prepared = preprocessor.prepare(unlabelled, settings)
+        splits[UNLABELLED] = prepared.split
+        for warning in prepared.warnings:
+            diagnostics.warn(f"Unlabelled inputs: {warning}")
     sizes = ", ".join(f"{len(split):,} {name}" for name, split in splits.items())
     diagnostics.note(f"Examples: {sizes}.")
 
@@ -104,12 +128,17 @@ def _load(settings: DataSettings, source: Any, batch_size: int, legacy: bool) ->
     input_ids = _input_ids(digests)
     _warn_of_weak_splits(splits, targets, diagnostics)
     _warn_of_repeats(input_ids, diagnostics)
+    if input_ids and (seen := digests.get(UNLABELLED)) is not None:
+        input_ids["test"][np.isin(np.asarray(digests["test"]), seen)] = -1
     return Data(
-        splits=dict(splits),
+        splits={name: splits[name] for name in SPLITS},
         info=_describe(targets, splits["train"].targets, encoder),
-        preprocessor=Preprocessor(encoder, legacy),
+        preprocessor=preprocessor,
         fingerprint=_fingerprint(splits, digests, targets),
         grouped=settings.group is not None,
+        ordered=settings.time is not None,
+        unlabelled=splits.get(UNLABELLED),
+        feature_columns=encoder.feature_columns() if isinstance(encoder, TableEncoder) else None,
         test_input_ids=input_ids.get("test"),
         notes=diagnostics.notes,
         warnings=diagnostics.warnings,
@@ -130,9 +159,10 @@ def _choose_rows(
             if targets.task == "classification":
                 why = explain_missing(raw[name], np.flatnonzero(~targets.known(name)))
             diagnostics.warn(f"{source}: left out {counted(missing, 'row')} without a target.{why}")
-    groups = raw["train"].groups
-    if settings.group is not None and groups is None:
-        raise InputError("data.group needs a source with columns or named arrays.")
+    groups, times = raw["train"].groups, raw["train"].times
+    found = {"group": groups, "weight": raw["train"].weights, "time": times}
+    if absent := [key for key in settings.roles() if found[key] is None]:
+        raise InputError(f"data.{absent[0]} needs a source with columns or named arrays.")
     for name in set(raw) - {"train"}:
         own = raw[name].groups
         if groups is not None and own is not None and (both := sorted(set(groups) & set(own))):
@@ -146,6 +176,7 @@ def _choose_rows(
         None if groups is None else groups[pool],
         fractions,
         derive_seed("split", settings.split_seed),
+        None if times is None else times[pool],
     )
     chosen = {}
     for name in SPLITS:
@@ -153,6 +184,16 @@ def _choose_rows(
         rows = pool[drawn.get(name, pool[:0])] if origin == "train" else labelled[name]
         seed = derive_seed("limit", settings.split_seed, name)
         chosen[name] = origin, subsample(rows, targets.strata(origin), settings.limit, seed)
+    timed = [
+        (n, t[rows])
+        for n, (o, rows) in chosen.items()
+        if (t := raw[o].times) is not None and len(rows)
+    ]
+    for (earlier, before), (later, after) in itertools.combinations(timed, 2):
+        if after.min() <= before.max():
+            diagnostics.warn(
+                f"Not every {later} example is later than those of {earlier} (data.time)."
+            )
     return chosen
 
 
@@ -161,8 +202,7 @@ def _fit(
     rows: np.ndarray,
     settings: DataSettings,
     diagnostics: Diagnostics,
-    batch_size: int,
-    legacy: bool,
+    options: FitOptions,
 ) -> AnyEncoder:
     inputs = raw.inputs
     only_for = {
@@ -175,11 +215,11 @@ def _fit(
                 raise InputError(f"data.{key} applies only to {what}, and this source is not.")
     if isinstance(inputs, Table):
         targets = list(raw.targets.columns)
-        return TableEncoder.fit(inputs, rows, raw.reserved, targets, settings, diagnostics, legacy)
+        return TableEncoder.fit(inputs, rows, raw.reserved, targets, settings, diagnostics, options)
     if isinstance(inputs, Images):
         if settings.augment:
             diagnostics.note(f"Augmentation: {' and '.join(settings.augment)} (data.augment).")
-        return ImageEncoder.fit(inputs, rows, settings, diagnostics, batch_size, legacy)
+        return ImageEncoder.fit(inputs, rows, settings, diagnostics, options)
     if isinstance(inputs, np.ndarray):
         if inputs.ndim == 4 and inputs.shape[3] in (1, 3) and inputs.shape[1] > 4:
             diagnostics.warn(
@@ -191,16 +231,16 @@ def _fit(
 
 
 def _describe(targets: Targets, train: np.ndarray, encoder: AnyEncoder) -> DataInfo:
+    embedded = encoder.embedded() if isinstance(encoder, TableEncoder) else []
+    info = DataInfo(targets.task, encoder.input_shape(), targets.names, embedded=embedded)
     if targets.task == "classification":
-        return DataInfo(targets.task, encoder.input_shape(), targets.names)
+        return info
     with np.errstate(over="ignore"):
         mean, spread = train.mean(axis=0), train.std(axis=0)
     if not np.isfinite(spread).all():
         raise InputError("The targets are too large to scale.")
     scale = np.where((np.ptp(train, axis=0) > 0) & (spread > 0), spread, 1.0)
-    return DataInfo(
-        targets.task, encoder.input_shape(), targets.names, mean.tolist(), scale.tolist()
-    )
+    return replace(info, target_mean=mean.tolist(), target_scale=scale.tolist())
 
 
 def _warn_of_weak_splits(
@@ -263,6 +303,8 @@ def _fingerprint(
             sample = split.stacked(np.arange(min(len(split), 16)), None)
             # Rounded, as a transform's last bits may differ between machines.
             content = [values.cpu().half().numpy() for values in sample.values()]
+        if split.weights is not None:
+            content.append(split.weights)
         for array in (split.rows, split.targets, *content):
             digest.update(np.asarray(array).tobytes())
     return digest.hexdigest()

@@ -16,12 +16,13 @@ from analysis.io.table import Table, from_array, from_columns, is_frame
 from analysis.io.text import counted, listed, quoted
 from members.data import datasets
 from members.data.arrays import ArrayEncoder, as_array
-from members.data.base import Split
+from members.data.encoder import EncodedSplit
 from members.data.files import LabelledImages, NamedArrays
 from members.data.images.encoder import ImageEncoder
 from members.data.images.sources import ImageFiles, ImagePixels
 from members.data.settings import BUILT_IN, MEMORY, DataSettings
 from members.data.sources import as_inputs, input_array, open_place
+from members.data.splitting import subsample
 from members.data.tabular.columns import finite_numbers
 from members.data.tabular.encoder import TableEncoder
 
@@ -32,7 +33,7 @@ _ENCODERS = {kind.model_fields["kind"].default: kind for kind in get_args(AnyEnc
 
 @dataclass
 class Prepared:
-    split: Split
+    split: EncodedSplit
     """The examples in the order given. Its targets are placeholders."""
     warnings: list[str]
     columns: Table | None = None
@@ -74,11 +75,14 @@ class Preprocessor:
         except (KeyError, TypeError, ValidationError):
             raise InputError("The model's stored preprocessing is damaged.") from None
 
-    def prepare(self, raw: Any) -> Prepared:
-        """Encodes a path, DataFrame, array, Dataset or `file.py:function` as training did."""
+    def prepare(self, raw: Any, settings: DataSettings | None = None) -> Prepared:
+        """Encodes a path, DataFrame, array, Dataset or `file.py:function` as training did.
+
+        With the training `settings`, the inputs are also limited, held and augmented as its own.
+        """
         diagnostics = Diagnostics()
         # Images are decoded batch by batch, so that any number of them can be predicted.
-        settings = DataSettings(source=MEMORY, memory_gb=0)
+        settings = settings or DataSettings(source=MEMORY, memory_gb=0)
         if isinstance(raw, str | os.PathLike):
             raw = self._open(os.fspath(raw), settings, diagnostics)
         by_name = getattr(self.encoder, "structure", "tensor") != "tensor"
@@ -106,7 +110,9 @@ class Preprocessor:
             inputs = _as_dataset(raw, self.encoder)
         if len(inputs) == 0:
             raise InputError("The input has no rows.")
-        split = self.encoder.encode(inputs, np.arange(len(inputs)), settings, diagnostics)
+        rows = np.arange(len(inputs))
+        rows = subsample(rows, np.zeros_like(rows), settings.limit, settings.split_seed)
+        split = self.encoder.encode(inputs, rows, settings, diagnostics)
         return Prepared(split, diagnostics.warnings, columns, files)
 
     def _open(self, place: str, settings: DataSettings, diagnostics: Diagnostics) -> Any:

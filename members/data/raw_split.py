@@ -15,8 +15,12 @@ class RawSplit:
     """A Table, an array, Images or a torch Dataset."""
     targets: Table
     groups: np.ndarray | None = None
+    weights: np.ndarray | None = None
+    times: np.ndarray | None = None
+    roles: dict[str, str] = field(default_factory=dict)
+    """The columns that data.group, data.weight and data.time name, by key."""
     reserved: list[str] = field(default_factory=list)
-    """The target and group columns, where they are among the inputs."""
+    """Those and the targets, where they are among the inputs."""
     classes: list[Any] | None = None
     """The name of each class number, where the source has them."""
 

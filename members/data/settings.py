@@ -17,6 +17,8 @@ from members.settings import Section
 
 MEMORY = "<memory>"
 """The source of a run whose data was passed to the Python API as an object."""
+SHUFFLED = "shuffled"
+"""The value of data.unlabelled that names no source."""
 BUILT_IN = ("cifar10", "cifar100", "diabetes", "digits", "fashion_mnist", "mnist", "wine_quality")
 
 ColumnKey = StrictStr | StrictInt
@@ -54,6 +56,16 @@ class DataSettings(Section):
     split_seed: int = Field(default=0, ge=0, description="The seed of the split, and of `limit`.")
     group: ColumnKey | None = Field(
         default=None, description="A column whose equal values must stay in one split."
+    )
+    time: ColumnKey | None = Field(
+        default=None,
+        description="A column of dates or numbers to split by: the latest rows are the test split.",
+    )
+    weight: ColumnKey | None = Field(default=None, description="A column of sample weights.")
+    unlabelled: str | None = Field(
+        default=None,
+        min_length=1,
+        description="A source of inputs without targets, or `shuffled` to make them from train.",
     )
     limit: int | None = Field(
         default=None, ge=1, description="Use at most this many examples of each split."
@@ -132,7 +144,7 @@ class DataSettings(Section):
             raise ValueError("must be a fraction from 0 to below 1, or a file")
         return float(value)
 
-    @field_validator("source", "cache", mode="before")
+    @field_validator("source", "cache", "unlabelled", mode="before")
     @classmethod
     def _path_as_text(cls, value: Any) -> Any:
         return str(value) if isinstance(value, os.PathLike) else value
@@ -185,7 +197,14 @@ class DataSettings(Section):
         ]
         if sum(fractions) >= 1:
             raise ValueError("validation and test must add up to less than 1")
+        if self.group is not None and self.time is not None:
+            raise ValueError("group and time are two ways to split; set only one")
         return self
+
+    def roles(self) -> dict[str, str | int]:
+        """The keys that set a column apart from the inputs, and their values."""
+        values = {"group": self.group, "weight": self.weight, "time": self.time}
+        return {key: value for key, value in values.items() if value is not None}
 
     def absolute(self) -> Self:
         """The same settings, independent of the working folder."""
@@ -222,7 +241,13 @@ class DataSettings(Section):
 
     def places(self) -> dict[str, str]:
         """The keys that name a source, and their values."""
-        values = {"source": self.source, "validation": self.validation, "test": self.test}
+        values: dict[str, Any] = {
+            "source": self.source,
+            "validation": self.validation,
+            "test": self.test,
+        }
+        if self.unlabelled not in (None, SHUFFLED):
+            values["unlabelled"] = self.unlabelled
         return {key: value for key, value in values.items() if isinstance(value, str)}
 
 

@@ -22,16 +22,18 @@ from members.data.images.sources import ImagePixels
 from members.data.raw_split import RawSplit
 from members.data.settings import BUILT_IN, MEMORY, DataSettings
 from members.data.tabular.columns import category_codes
+from members.data.tabular.inference import as_numbers
 from members.randomness import CPU, preserved_globals, seed_globals
 
+UNLABELLED = "unlabelled"
 _INPUT_NAMES = ("x", "inputs", "images", "features", "data", "arr_0")
 _TARGET_NAMES = ("target", "targets", "label", "labels", "class", "y", "fine_label", "arr_1")
 
 
 def read_splits(
     settings: DataSettings, source: Any, diagnostics: Diagnostics
-) -> dict[str, RawSplit]:
-    """Keyed by split; there is always "train"."""
+) -> tuple[dict[str, RawSplit], Any]:
+    """The splits, among which is always "train", and the source's own unlabelled inputs if any."""
     options = ReadOptions(
         **settings.model_dump(include={"header", "skip_lines", "separator", "encoding", "sheet"}),
         expected=[str(k) for k in _target_keys(settings) if not str(k).lstrip("-").isdecimal()],
@@ -40,6 +42,11 @@ def read_splits(
         if settings.source == MEMORY:
             raise InputError("This run's data was passed in from Python. Pass it again.")
         source = open_place(settings.source, settings, options, diagnostics)
+    unlabelled = None
+    if isinstance(source, Mapping) and UNLABELLED in source:
+        unlabelled = source[UNLABELLED]
+        kind = NamedArrays if isinstance(source, NamedArrays) else dict
+        source = kind({key: value for key, value in source.items() if key != UNLABELLED})
     sources = _by_split(source)
     if "train" not in sources:
         raise InputError(f"The source has {listed(sources)} and no training split.")
@@ -51,11 +58,10 @@ def read_splits(
             sources[split] = found[split] if split in found else next(iter(found.values()))
         elif place == 0:
             sources.pop(split, None)
-    train = _as_raw_split(sources.pop("train"), settings)
-    return {"train": train} | {
-        split: _as_raw_split(value, _with_names(settings, train, value))
-        for split, value in sources.items()
-    }
+    raw = {"train": _as_raw_split(sources.pop("train"), settings, held_out=False)}
+    for split, value in sources.items():
+        raw[split] = _as_raw_split(value, _with_names(settings, raw["train"], value), held_out=True)
+    return raw, unlabelled
 
 
 def open_place(
@@ -124,29 +130,27 @@ def _with_names(settings: DataSettings, train: RawSplit, other: Any) -> DataSett
     targets = list(train.targets.columns)
     classes = [name for name in targets if name in train.targets.categorical]
     settings = settings.model_copy(update={"categorical": classes * bool(train.reserved)})
-    if settings.group is None:
-        return settings.model_copy(update={"target": targets})
-    return settings.model_copy(update={"target": targets, "group": train.reserved[-1]})
+    return settings.model_copy(update={"target": targets, **train.roles})
 
 
-def _as_raw_split(source: Any, settings: DataSettings) -> RawSplit:
+def _as_raw_split(source: Any, settings: DataSettings, held_out: bool) -> RawSplit:
     if isinstance(source, RawSplit):
         return source
     if isinstance(source, Table) or is_frame(source):
         table = source if isinstance(source, Table) else from_frame(source)
-        return _from_table(table, table, settings)
+        return _from_table(table, table, settings, held_out)
     if isinstance(source, LabelledImages):
-        raw = _from_table(source.images, source.columns, settings)
+        raw = _from_table(source.images, source.columns, settings, held_out)
         raw.classes, raw.reserved = source.classes.get(raw.reserved[0]), []
         if raw.targets.columns[next(iter(raw.targets.columns))].null_count == len(source.images):
             raise InputError(f"{source.columns.source} has no labels: use one folder per class.")
         return raw
     if isinstance(source, NamedArrays):
-        return _from_named_arrays(source, settings)
+        return _from_named_arrays(source, settings, held_out)
     if isinstance(source, tuple | list) and len(source) == 2 and not _is_example(source[0]):
         if all(datasets.is_dataset(half) and not is_frame(half) for half in source):
             raise InputError("Return Datasets in a dict: {'train': ..., 'test': ...}.")
-        return _from_pair(source[0], source[1], settings)
+        return _from_pair(source[0], source[1], settings, held_out)
     if isinstance(source, list) or datasets.is_dataset(source):
         raw = datasets.read_dataset(source, settings)
         _declare(raw.targets, settings)
@@ -166,7 +170,7 @@ def _target_keys(settings: DataSettings) -> list[str | int]:
     return [] if target is None else target if isinstance(target, list) else [target]
 
 
-def _from_table(inputs: Any, table: Table, settings: DataSettings) -> RawSplit:
+def _from_table(inputs: Any, table: Table, settings: DataSettings, held_out: bool) -> RawSplit:
     if len(table) == 0:
         raise InputError(f"There is nothing in {table.source}.")
     _declare(table, settings)
@@ -185,7 +189,7 @@ def _from_table(inputs: Any, table: Table, settings: DataSettings) -> RawSplit:
         declared = {table.find(key, "data.categorical") for key in settings.categorical}
         table.categorical |= declared.intersection(names)
     raw = RawSplit(inputs, table.select(names), reserved=names)
-    _set_groups(raw, table, settings)
+    _read_roles(raw, table, settings, held_out)
     return raw
 
 
@@ -194,19 +198,30 @@ def _declare(table: Table, settings: DataSettings) -> None:
     table.missing = table.missing if settings.missing is None else settings.missing
 
 
-def _set_groups(raw: RawSplit, table: Table, settings: DataSettings) -> None:
-    if settings.group is None:
-        return
-    name = table.find(settings.group, "data.group")
-    words, codes = category_codes(table, name, np.arange(len(table)), numbered=False)
-    if None in words:
-        row = int(np.argmax(codes == words.index(None)))
-        raise InputError(f"{table.cell(name, row)}, but data.group needs a value in every row.")
-    raw.groups = np.array(words, dtype=object)[codes]
-    raw.reserved = [*raw.reserved, name]
+def _read_roles(raw: RawSplit, table: Table, settings: DataSettings, held_out: bool) -> None:
+    """Takes the groups, weights and times from the table. Held-out data needs only the groups."""
+    for key, column in settings.roles().items():
+        if held_out and key != "group" and table.named and table.match(str(column)) is None:
+            continue
+        raw.roles[key] = name = table.find(column, f"data.{key}")
+        if key == "group":
+            words, codes = category_codes(table, name, np.arange(len(table)), numbered=False)
+            raw.groups = np.array(words, dtype=object)[codes]
+            wrong = np.array([word is None for word in words])[codes]
+        elif key == "weight":
+            raw.weights = table.numbers(name)
+            wrong = ~np.isfinite(raw.weights) | (raw.weights < 0)
+        else:
+            raw.times = as_numbers(table, name)
+            wrong = np.isnan(raw.times)
+        if wrong.any():
+            needed = "a finite number from 0 up" if key == "weight" else "a value"
+            cell = table.cell(name, int(wrong.argmax()))
+            raise InputError(f"{cell}, but data.{key} needs {needed} in every row.")
+    raw.reserved = [*raw.reserved, *raw.roles.values()]
 
 
-def _from_pair(x: Any, y: Any, settings: DataSettings) -> RawSplit:
+def _from_pair(x: Any, y: Any, settings: DataSettings, held_out: bool) -> RawSplit:
     inputs = as_inputs(x, "X", images=bool(settings.image_size or settings.augment))
     if is_frame(y):
         targets = from_frame(y, "y")
@@ -225,7 +240,7 @@ def _from_pair(x: Any, y: Any, settings: DataSettings) -> RawSplit:
         leaked = [name for name in targets.columns if name in inputs.columns]
         if same := [n for n in leaked if inputs.columns[n].equals(targets.columns[n])]:
             raise InputError(f"X holds the target {quoted(same[0])} too. Drop it from X.")
-        _set_groups(raw, inputs, settings)
+        _read_roles(raw, inputs, settings, held_out)
     return raw
 
 
@@ -241,18 +256,21 @@ def _arrays_by_split(arrays: NamedArrays) -> dict[str, NamedArrays]:
     return found or {"train": unnamed}
 
 
-def _from_named_arrays(arrays: NamedArrays, settings: DataSettings) -> RawSplit:
+def _from_named_arrays(arrays: NamedArrays, settings: DataSettings, held_out: bool) -> RawSplit:
     names = [str(key) for key in _target_keys(settings)]
     names = names or [name for name in arrays if name.lower() in _TARGET_NAMES]
     if len(names) != 1 or names[0] not in arrays:
         raise InputError(f"Set data.target to the array of targets, one of {listed(arrays)}.")
-    rest = {name: array for name, array in arrays.items() if name not in (*names, settings.group)}
-    ungrouped = settings.model_copy(update={"group": None})
-    raw = _from_pair(rest[input_array(rest)], arrays[names[0]], ungrouped)
-    if settings.group is not None:
-        raw.groups = arrays.get(str(settings.group))
-        if raw.groups is None or raw.groups.shape != (len(raw.targets),):
+    roles = {n: arrays[n] for n in map(str, settings.roles().values()) if n in arrays}
+    rest = {name: array for name, array in arrays.items() if name not in (*names, *roles)}
+    plain = settings.model_copy(update=dict.fromkeys(settings.roles()))
+    raw = _from_pair(rest[input_array(rest)], arrays[names[0]], plain, held_out)
+    for key, name in settings.roles().items():
+        shape = roles[str(name)].shape if str(name) in roles else None
+        if shape != (len(raw.targets),) and (shape is not None or key == "group" or not held_out):
             raise InputError(
-                f"data.group must name an array with a value per example: {listed(arrays)}."
+                f"data.{key} must name an array with a value per example: {listed(arrays)}."
             )
+    if roles:
+        _read_roles(raw, from_columns("the arrays", roles, roles.values()), settings, held_out)
     return raw

@@ -1,4 +1,4 @@
-"""Seeded splits: stratified by class, or by whole groups."""
+"""Seeded splits: stratified by class, by whole groups, or in time order."""
 
 import numpy as np
 
@@ -26,14 +26,21 @@ def mixed_order(strata: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 
 def split_rows(
-    strata: np.ndarray, groups: np.ndarray | None, fractions: dict[str, float], seed: int
+    strata: np.ndarray,
+    groups: np.ndarray | None,
+    fractions: dict[str, float],
+    seed: int,
+    times: np.ndarray | None = None,
 ) -> dict[str, np.ndarray]:
     """Sorted row numbers for "train" and for each split in `fractions`.
 
     The test rows are drawn first, so they do not depend on the validation fraction.
     """
     rng = np.random.default_rng(seed)
-    if groups is None:
+    if times is not None:  # The latest rows come first, and equal times stay together.
+        order = np.argsort(-times, kind="stable")
+        ends = np.cumsum(np.unique(-times, return_counts=True)[1])
+    elif groups is None:
         order = mixed_order(strata, rng)
         ends = np.arange(1, len(order) + 1)
     else:
@@ -42,7 +49,7 @@ def split_rows(
         order = np.argsort(turn, kind="stable")
         ends = np.cumsum(np.bincount(turn))
     held_out = [name for name in ("test", "validation") if fractions.get(name)]
-    unit = "examples" if groups is None else "groups"
+    unit = "times" if times is not None else "examples" if groups is None else "groups"
     chosen, start = {}, 0
     for done, name in enumerate(held_out):
         # Every split still to come keeps at least one row or group.

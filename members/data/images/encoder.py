@@ -9,7 +9,7 @@ import torch
 from analysis.io.diagnostics import Diagnostics
 from analysis.io.errors import InputError
 from analysis.io.memory import machine_memory, require_memory
-from members.data.encoder import EncodedSplit, Encoder
+from members.data.encoder import EncodedSplit, Encoder, FitOptions
 from members.data.images import augmentation
 from members.data.images.sources import EncodedImages, Images, ImageShape, decode_cached, held_as
 from members.data.settings import DataSettings
@@ -41,24 +41,23 @@ class ImageEncoder(Encoder):
         rows: np.ndarray,
         settings: DataSettings,
         diagnostics: Diagnostics,
-        batch_size: int,
-        legacy: bool,
+        options: FitOptions,
     ) -> Self:
-        """Chooses the size and the scaling. With `legacy`, images are cut to 8 bits."""
+        """Chooses the size and the scaling. Legacy rules cut images to 8 bits."""
         described = [images.describe(row) for row in _spread(rows, _SAMPLE // 4)]
         shapes = np.array([shape for shape, _ in described])
         size = np.median(shapes[:, 1:], axis=0)
         size *= min(1, _LARGEST_DEFAULT_SIDE / size.max())
         height, width = np.broadcast_to(settings.image_size or size.round().clip(1), 2)
         shape = (int(shapes[:, 0].max()), int(height), int(width))
-        batch_size = min(batch_size, len(rows))
+        batch_size = min(options.batch_size, len(rows))
         require_memory(
             batch_size * math.prod(shape) * _BYTES_PER_INPUT,
             f"A batch of {batch_size:,} images of {height:.0f} by {width:.0f}",
             "Lower data.image_size or train.batch_size",
         )
         dtypes = sorted({dtype.name for _, dtype in described})
-        dtype = "uint8" if legacy else np.result_type(*dtypes).name
+        dtype = "uint8" if options.legacy else np.result_type(*dtypes).name
         resized = "resized to " * bool(np.any(shapes[:, 1:] != shape[1:]))
         diagnostics.note(
             f"{'Grey' if shape[0] == 1 else 'Colour'} images{f' of {dtype}' * (dtype != 'uint8')}, "
@@ -68,7 +67,7 @@ class ImageEncoder(Encoder):
             diagnostics.warn("Images of 8 and 16 bits are mixed: 255 in one counts as 65,535.")
         white = {"uint8": 255, "uint16": 65_535}.get(dtype, 1)
         encoder = cls(shape=shape, mean=[0] * shape[0], scale=[white] * shape[0])
-        encoder.dtype = None if legacy else dtype
+        encoder.dtype = None if options.legacy else dtype
         if settings.scaling != "none":
             count = _SAMPLE_BYTES // (math.prod(shape) * held_as(dtype).itemsize)
             sample = images.decode(_spread(rows, min(_SAMPLE, max(1, count))), shape, encoder.dtype)

@@ -16,7 +16,9 @@ from members.data.encoder import Stored
 from members.data.tabular.lookalikes import respellings
 
 MAX_CATEGORIES = 1_000
-"""Per column."""
+"""Per column, with one input each."""
+MAX_ONE_HOT = 100
+"""A column with more categories is embedded, if the model can do that."""
 _LONG_TAIL = 2.0
 """The skewness from which a column is compressed."""
 
@@ -41,7 +43,7 @@ class NumberColumn(Stored):
         return 1 + self.flag_blanks
 
     def fitted(self, table: Table, rows: np.ndarray, scaling: str) -> Self:
-        values = self._values(table, self.name)[rows]
+        values = self.values(table, self.name)[rows]
         known = values[~np.isnan(values)]
         self.fill = float(np.median(known)) if len(known) else 0.0
         self.flag_blanks = len(known) < len(values)
@@ -61,7 +63,7 @@ class NumberColumn(Stored):
     def write(
         self, out: np.ndarray, table: Table, name: str, rows: np.ndarray, diagnostics: Diagnostics
     ) -> None:
-        values = self._values(table, name)[rows]
+        values = self.values(table, name)[rows]
         if self.kind == "number":
             check_units(table, name, self.unit, diagnostics)
         missing = np.isnan(values)
@@ -75,7 +77,8 @@ class NumberColumn(Stored):
     def _compressed(self, values: np.ndarray) -> np.ndarray:
         return values if self.knee is None else np.arcsinh(values / self.knee)
 
-    def _values(self, table: Table, name: str) -> np.ndarray:
+    def values(self, table: Table, name: str) -> np.ndarray:
+        """[N] float64 before scaling, NaN where missing."""
         if self.kind == "number":
             few = len(table.invalid_rows(name)) and len(table.text(name).unique()) <= MAX_CATEGORIES
             return finite_numbers(table, name, "make it data.categorical" if few else "")
@@ -191,6 +194,26 @@ class CategoryColumn(Stored):
                 f"Column {quoted(name)} holds categories that training did not see, which count "
                 f"as none of the known ones: {listed(unseen, 3)}."
             )
+
+
+class EmbeddedColumn(Stored):
+    """One input that holds a code: from 1 for `categories`, and 0 for rare, missing or new ones."""
+
+    kind: Literal["embedded"] = "embedded"
+    name: str
+    categories: list[str]
+    numbered: bool = False
+
+    @property
+    def width(self) -> int:
+        return 1
+
+    def write(
+        self, out: np.ndarray, table: Table, name: str, rows: np.ndarray, diagnostics: Diagnostics
+    ) -> None:
+        words, codes = category_codes(table, name, rows, self.numbered)
+        index: dict[str | None, int] = {word: code for code, word in enumerate(self.categories, 1)}
+        out[:, 0] = np.array([index.get(word, 0) for word in words])[codes]
 
 
 def category_codes(

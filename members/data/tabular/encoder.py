@@ -12,10 +12,10 @@ from analysis.io.memory import require_memory
 from analysis.io.table import Table
 from analysis.io.text import counted, listed, quoted
 from members.data.arrays import ArraySplit
-from members.data.encoder import Encoder
+from members.data.encoder import Encoder, FitOptions
 from members.data.settings import DataSettings
 from members.data.tabular import inference
-from members.data.tabular.columns import CategoryColumn, NumberColumn
+from members.data.tabular.columns import CategoryColumn, EmbeddedColumn, NumberColumn
 from members.data.tabular.lookalikes import lookalikes
 
 
@@ -38,7 +38,7 @@ class TableEncoder(Encoder):
         targets: list[str],
         settings: DataSettings,
         diagnostics: Diagnostics,
-        legacy: bool = False,
+        options: FitOptions,
     ) -> Self:
         """Fits an encoding for each column but the `reserved`, which include the `targets`."""
         declared = _declared_kinds(table, settings, reserved, targets)
@@ -47,7 +47,7 @@ class TableEncoder(Encoder):
         for name in table.columns:
             if name in reserved:
                 continue
-            found = inference.choose(table, name, rows, declared.get(name), diagnostics, legacy)
+            found = inference.choose(table, name, rows, declared.get(name), diagnostics, options)
             if isinstance(found, inference.Dropped):
                 dropped[name] = found
             elif isinstance(found, NumberColumn):
@@ -81,6 +81,19 @@ class TableEncoder(Encoder):
 
     def input_shape(self) -> list[int]:
         return [sum(column.width for column in self.columns)]
+
+    def feature_columns(self) -> np.ndarray:
+        """[features] the number of the input column that each feature comes from."""
+        return np.repeat(np.arange(len(self.columns)), [column.width for column in self.columns])
+
+    def embedded(self) -> list[list[int]]:
+        """As in DataInfo."""
+        columns = (self.columns[number] for number in self.feature_columns())
+        return [
+            [place, len(c.categories) + 1]
+            for place, c in enumerate(columns)
+            if isinstance(c, EmbeddedColumn)
+        ]
 
     def encode(
         self, inputs: Table, rows: np.ndarray, settings: DataSettings, diagnostics: Diagnostics
@@ -138,7 +151,7 @@ def _declared_kinds(
             if kinds.setdefault(name, kind) != kind:
                 raise InputError(f"{quoted(name)} is in both data.{kinds[name]} and data.{kind}.")
             if name in reserved and kind != "drop" and (kind == "numeric" or name not in targets):
-                raise InputError(f"data.{kind}: {quoted(name)} is the target or group, no input.")
+                raise InputError(f"data.{kind}: {quoted(name)} is not an input.")
     return kinds
 
 
@@ -162,6 +175,7 @@ def _describe(columns: list[inference.Column], diagnostics: Diagnostics) -> None
         "Dates": [c.name for c in numbers if c.kind == "date"],
         "Times of day": [c.name for c in numbers if c.kind == "time"],
         "Categories": [c.name for c in columns if c.kind == "category"],
+        "Categories with a learned embedding": [c.name for c in columns if c.kind == "embedded"],
         "Long tails compressed (data.scaling)": [c.name for c in numbers if c.knee is not None],
         "Missing values get a flag and the median": [c.name for c in numbers if c.flag_blanks],
     }

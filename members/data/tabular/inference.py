@@ -8,12 +8,15 @@ import pyarrow as pa
 
 from analysis.io import values as parsing
 from analysis.io.diagnostics import Diagnostics
-from analysis.io.errors import InputError
+from analysis.io.errors import InputError, TableError
 from analysis.io.table import Table
 from analysis.io.text import listed, quoted
+from members.data.encoder import FitOptions
 from members.data.tabular.columns import (
     MAX_CATEGORIES,
+    MAX_ONE_HOT,
     CategoryColumn,
+    EmbeddedColumn,
     NumberColumn,
     category_codes,
     is_code,
@@ -21,7 +24,7 @@ from members.data.tabular.columns import (
     word_units,
 )
 
-Column = NumberColumn | CategoryColumn
+Column = NumberColumn | CategoryColumn | EmbeddedColumn
 
 _ID_NAME = re.compile(r"(?i:(^|[ _.-])(id|uuid)$)|[a-z]I[dD]$")
 _INDEX_NAME = re.compile(r"(?i)index|row|Unnamed: \d+")
@@ -39,15 +42,15 @@ def choose(
     rows: np.ndarray,
     declared: str | None,
     diagnostics: Diagnostics,
-    legacy: bool,
+    options: FitOptions,
 ) -> Column | Dropped:
     """The encoding of a column, or why it is dropped.
 
     Args:
         rows: those of the training split.
         declared: "drop", "numeric" or "categorical", if the config names the column.
-        legacy: to decide as preprocessing format 1 did, for a run that began with it.
     """
+    legacy = options.legacy
     if declared == "drop":
         return Dropped("data.drop")
     if table.is_opaque(name):
@@ -58,7 +61,7 @@ def choose(
     if declared is None and np.isnan(values[rows]).all() and not np.isin(rows, invalid).any():
         return Dropped("empty")
     if declared == "categorical" or (declared is None and name in table.categorical and not legacy):
-        return _categories(table, name, rows, declared)
+        return _categories(table, name, rows, declared, options.embed)
     if not _is_numeric(table, name) or (legacy and word_units(table, name)):
         if found := _date_or_time(table, name, diagnostics, legacy and not declared):
             return found
@@ -75,7 +78,16 @@ def choose(
         diagnostics.warn(
             f"Column {quoted(name)} mixes the units {listed(units)}, so it is not read as numbers."
         )
-    return _categories(table, name, rows, None, may_be_ids=True)
+    return _categories(table, name, rows, None, options.embed, may_be_ids=True)
+
+
+def as_numbers(table: Table, name: str) -> np.ndarray:
+    """[N] float64 of a column of numbers, dates or times, NaN where missing."""
+    column = None if _is_numeric(table, name) else _date_or_time(table, name, Diagnostics(), False)
+    try:
+        return (column or NumberColumn(name=name)).values(table, name)
+    except TableError as error:  # Its hints are for inputs.
+        raise InputError(str(error)) from None
 
 
 def _date_or_time(
@@ -109,8 +121,13 @@ def _date_or_time(
 
 
 def _categories(
-    table: Table, name: str, rows: np.ndarray, declared: str | None, may_be_ids: bool = False
-) -> CategoryColumn | Dropped:
+    table: Table,
+    name: str,
+    rows: np.ndarray,
+    declared: str | None,
+    embed: bool,
+    may_be_ids: bool = False,
+) -> Column | Dropped:
     values = table.numbers(name)
     numeric = len(table.invalid_rows(name)) == 0
     numbered = numeric and not np.any(np.abs(values) >= 2**53) and not word_units(table, name)
@@ -120,6 +137,12 @@ def _categories(
     known = sorted(word for word in words if word is not None)
     filled = sum(count for word, count in zip(words, np.bincount(codes), strict=True) if word)
     key: Literal["numeric", "categorical"] | None = "numeric" if numeric else None
+    if embed and len(known) > MAX_ONE_HOT:
+        counts = zip(words, np.bincount(codes).tolist(), strict=True)
+        repeated = {word: count for word, count in counts if word and count > 1}
+        if may_be_ids and sum(repeated.values()) < filled / 3:
+            return Dropped("IDs or free text", key or "categorical")
+        return EmbeddedColumn(name=name, categories=sorted(repeated), numbered=numbered)
     if may_be_ids and len(known) > max(filled / 2, 5 if len(known) == filled else 20):
         return Dropped(
             "IDs or free text", key or ("categorical" if len(known) <= MAX_CATEGORIES else None)
