@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 DATA ?= ../shared/data
 
-.PHONY: benchmark demo install lint test
+.PHONY: benchmark demo install lint test test-quick
 
 demo: install
 	$(BIN)/ensemblage train quickstart
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+
+test-quick: install
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m "not slow"
 
 lint: install
 	$(BIN)/ruff check .

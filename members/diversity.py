@@ -18,10 +18,15 @@ class DiversityTerm:
     """All that an exchange must know to answer every member's scores."""
 
     name: Term
+    folds: int = 1
+    """Members come fold by fold, and are coupled only within theirs."""
 
     def gradient(self, scores: Any, xp: Any = np) -> Any:
         """[M, ...] from the [M, ...] scores of all members, in order."""
-        return diversity_gradient(scores, self.name, xp)
+        if self.folds == 1:
+            return diversity_gradient(scores, self.name, xp)
+        by_fold = scores.reshape(self.folds, -1, *scores.shape[1:]).swapaxes(0, 1)
+        return diversity_gradient(by_fold, self.name, xp).swapaxes(0, 1).reshape(scores.shape)
 
 
 def diversity(scores: Any, term: Term, xp: Any = np) -> Any:

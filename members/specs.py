@@ -15,6 +15,11 @@ class OptimizerSpec:
     l2: float = 0.0
     weight_decay: float = 0.0
     clip: float | None = None
+    beta2: float = 0.999
+    factors: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """On the learning rate and the weight decay, by a parameter's name without its last digits."""
+    averaging: float = 0.0
+    """Above 0, members predict with a moving average over the last 1 / averaging of the steps."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,8 @@ class MemberConfig:
     fuse: bool = False
     channels_last: bool = False
     compile: bool = False
+    fold: int = 0
+    """With cross-validation bagging, the fold that these members do not train on."""
     dtype: str = "float32"
     """torch's default dtype while the factory runs."""
 

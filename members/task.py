@@ -26,6 +26,11 @@ class Task(ABC):
         return self.info.outputs
 
     @property
+    def score_shape(self) -> tuple[int, ...]:
+        """Of one member's score on one example."""
+        return ()
+
+    @property
     def takes_one_logit(self) -> bool:
         return False
 
@@ -48,10 +53,6 @@ class Task(ABC):
     @abstractmethod
     def loss(self, outputs: Tensor, scores: Tensor) -> Tensor:
         """Each member's loss on each example, shaped like the scores."""
-
-    def probabilities(self, outputs: Tensor) -> Tensor | None:
-        """[m, n, C], where there are classes."""
-        return None
 
     def outputs_in_own_units(self, outputs: np.ndarray) -> np.ndarray:
         return outputs
@@ -86,9 +87,6 @@ class CrossEntropy(Task):
             return -scores
         return -(1 - self.label_smoothing) * scores - self.label_smoothing * outputs.mean(-1)
 
-    def probabilities(self, outputs: Tensor) -> Tensor:
-        return outputs.exp()
-
     def comparable(self, outputs: np.ndarray) -> np.ndarray:
         return np.exp(outputs)
 
@@ -98,6 +96,10 @@ class SquaredError(Task):
     """Outputs are standardised targets, and the score is the error."""
 
     kind = "values"
+
+    @property
+    def score_shape(self) -> tuple[int, ...]:
+        return (self.width,)
 
     def term(self, measure: Measure) -> Term:
         return "squared"

@@ -14,7 +14,7 @@ from members.data.loading import Data
 from orchestrator.cluster.resources import check_this_machine
 from orchestrator.cluster.session import is_embedded, ray_session
 from orchestrator.config.files import load_config
-from orchestrator.config.resuming import check_continues, with_stored_fusing
+from orchestrator.config.resuming import check_continues, with_stored_choices
 from orchestrator.config.schema import Config
 from orchestrator.errors import RunError, WorkerLostError
 from orchestrator.interrupts import Interrupts
@@ -22,6 +22,7 @@ from orchestrator.progress import Reporter
 from orchestrator.storage.run_folder import RunFolder
 from orchestrator.training.export import check_saved_model, export
 from orchestrator.training.spec import make_spec
+from orchestrator.training.state import overfitting_advice
 from orchestrator.training.trainer import Trainer
 from orchestrator.training.worker_group import WorkerGroup, local_device, local_workers
 
@@ -50,7 +51,7 @@ class Run:
         record = folder.record()
         stored = load_config(folder.path / CONFIG_FILE) if record else None
         self._spec, self.config = make_spec(
-            with_stored_fusing(config, stored) if stored else config,
+            with_stored_choices(config, stored) if stored else config,
             data,
             embedded_ray=is_embedded(config.cluster),
         )
@@ -134,11 +135,14 @@ class Run:
             self._reporter.note(
                 f"Keeping epoch {state.best_epoch} of {len(state.history)}, the best on validation."
             )
+        elif advice := overfitting_advice(state.history):
+            self._reporter.warn(advice)
         export(self._spec, self.config, self._data, trainer, self._folder.path)
         check_saved_model(self._folder.path, self._spec, self._reporter)
         self._folder.update(
             epochs=len(state.history),
             best_epoch=state.best_epoch,
+            folds=self.config.ensemble.folds,
             timing=state.timing(self._spec.sampler.examples),
         )
 

@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from analysis.io.redaction import redact
+from analysis.io.run_folder import CONFIG_FILE, RUN_FILE
 from members import references
 from members.data.settings import MEMORY
 from orchestrator.cluster.jobs.missing_data import naming_the_cluster
 from orchestrator.config.files import ConfigSource, load_config
+from orchestrator.config.resuming import with_stored_choices
 from orchestrator.config.schema import Config
 from orchestrator.errors import ConfigError
 from orchestrator.interrupts import Interrupts
@@ -71,27 +73,30 @@ def train(
         RuntimeError: The run failed.
     """
     settings, place = prepare(config, overrides, data, out, resume)
-    destination = find_target(settings.tracking)
+    target = find_target(settings.tracking)
     reporter = Reporter() if quiet else ConsoleReporter()
     interrupts = Interrupts()
     with interrupts.handled(), open_folder(place, resume, name=default_name(settings)) as folder:
-        with tracking(folder, destination, reporter, verbose) as begin_logging:
+        with tracking(folder, target, reporter, verbose) as begin_logging:
             if "sweep" in folder.record():
                 raise ConfigError(f"{folder.location} holds a sweep. Use ensemblage sweep.")
             from analysis import analyze
             from analysis.api import analyze_run
             from analysis.sources.source import stored_splits
             from orchestrator.run import Run
+            from orchestrator.training.baselines import write_baselines
 
+            if folder.record():
+                settings = with_stored_choices(settings, load_config(folder.path / CONFIG_FILE))
+            loaded = load_and_tell(settings, data, reporter)
             analyses: list[Analysis] = []
-            run = Run(
-                settings,
-                load_and_tell(settings, data, reporter),
-                folder,
-                reporter,
-                verbose,
-                conclude=lambda path: analyses.append(analyze_run(path)),
-            )
+
+            def conclude(path: Path) -> None:
+                for note in write_baselines(loaded, path) if settings.train.baselines else ():
+                    reporter.note(note)
+                analyses.append(analyze_run(path))
+
+            run = Run(settings, loaded, folder, reporter, verbose, conclude)
             if run.is_trained:
                 reporter.note(f"{folder.location} is already trained.")
                 analyses.append(analyze(folder.path, stored_splits(folder.path)[-1]))
@@ -111,10 +116,10 @@ def prepare(
 ) -> tuple[Config, str | None]:
     """The config and the output's place, after every check that needs no slow import."""
     in_memory = {} if data is None else {"data.source": MEMORY}
-    if resume and isinstance(config, str | Path) and Path(config, "config.yaml").is_file():
-        config = Path(config, "config.yaml")
+    if resume and isinstance(config, str | Path) and Path(config, CONFIG_FILE).is_file():
+        config = Path(config, CONFIG_FILE)
     if resume and out is None:
-        if not (isinstance(config, str | Path) and Path(config).with_name("run.json").is_file()):
+        if not (isinstance(config, str | Path) and Path(config).with_name(RUN_FILE).is_file()):
             raise ConfigError("--resume needs --out, or the run's folder in place of the config.")
         out = Path(config).resolve().parent
     settings = load_config(config or {}, {**(overrides or {}), **in_memory})
@@ -127,9 +132,9 @@ def prepare(
 
 
 def load_and_tell(settings: Config, data: Any, reporter: Reporter) -> "Data":
-    from members.data.loading import load_data
+    from orchestrator.training.defaults import load_for
 
-    loaded = load_data(settings.data, data)
+    loaded = load_for(settings, data)
     for note in loaded.notes:
         reporter.note(note)
     for warning in loaded.warnings:

@@ -18,6 +18,7 @@ STAY_HOME = {
     "DO_NOT_TRACK": "true",
     "AWS_EC2_METADATA_DISABLED": "true",
 }
+SLOW_FIXTURES = {"ray_cluster", "two_nodes", "ensemblage_command", "mlflow_server", "serve", "s3"}
 SHARED_RAY = ExitStack()
 
 
@@ -38,6 +39,8 @@ def pytest_collection_modifyitems(items):
     on_ray = {item.path for item in items if "ray_cluster" in item.fixturenames}
     for item in items:
         item.shares_ray = item.path in on_ray
+        if SLOW_FIXTURES & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
         # Under xdist, a file stays on one worker, and so do all who share the one Ray.
         if not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group("ray" if item.shares_ray else item.path.stem))

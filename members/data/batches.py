@@ -1,8 +1,9 @@
 """The batches of a split. Each follows from the seed and the step, on any worker."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,11 +29,12 @@ class Batch:
 class BatchSampler:
     """Visits every example once an epoch, in an order of that epoch's own."""
 
-    def __init__(self, examples: int, batch_size: int, seed: int) -> None:
+    def __init__(self, examples: int, batch_size: int, epochs: int, seed: int) -> None:
         self.examples, self.batch_size, self.seed = examples, batch_size, seed
         # Batch norm cannot train on one row, so a lone last row joins the batch before.
         lone_row = examples % batch_size == 1 and examples > 1
         self.steps_per_epoch = math.ceil(examples / batch_size) - lone_row
+        self.total_steps = epochs * self.steps_per_epoch
         self._order: tuple[int, np.ndarray] | None = None
 
     def rows(self, step: int) -> np.ndarray:
@@ -61,19 +63,39 @@ class BatchLoader:
     def training(self, sampler: BatchSampler, start: int, stop: int) -> Iterator[Batch]:
         """The augmented batches of steps start to stop - 1."""
         for step in range(start, stop):
-            yield self._batch(sampler.rows(step), step, derive_seed(sampler.seed, "augment", step))
+            batch = self._batch(sampler.rows(step), derive_seed(sampler.seed, "augment", step))
+            batch.step = step
+            yield batch
 
     def evaluation(self, rows: np.ndarray, batch_size: int) -> Iterator[Batch]:
         for first in range(0, len(rows), batch_size):
-            yield self._batch(rows[first : first + batch_size], None, None)
+            yield self._batch(rows[first : first + batch_size], None)
 
-    def _batch(self, rows: np.ndarray, step: int | None, seed: int | None) -> Batch:
+    def _batch(self, rows: np.ndarray, seed: int | None) -> Batch:
         weights = None if self._weights is None else self._send(self._weights.take(rows, axis=1))
         targets = self._send(self._targets.take(rows, axis=0))
-        return Batch(self._split.inputs(rows, seed), targets, rows, weights, step)
+        return Batch(self._split.inputs(rows, seed), targets, rows, weights)
 
     def _send(self, array: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(array)
         if self._device is None:
             return tensor
         return tensor.pin_memory().to(self._device, non_blocking=True)
+
+
+def map_inputs(function: Callable[[Tensor], Tensor], inputs: Inputs) -> Inputs:
+    if isinstance(inputs, Tensor):
+        return function(inputs)
+    if isinstance(inputs, dict):
+        return {name: function(part) for name, part in inputs.items()}
+    return tuple(function(part) for part in inputs)
+
+
+def join_inputs(batches: Sequence[Any]) -> Inputs:
+    """One batch from several of the same structure."""
+    first = batches[0]
+    if isinstance(first, dict):
+        return {name: torch.cat([batch[name] for batch in batches]) for name in first}
+    if isinstance(first, tuple):
+        return tuple(torch.cat(parts) for parts in zip(*batches, strict=True))
+    return torch.cat(list(batches))

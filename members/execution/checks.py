@@ -34,7 +34,7 @@ class MemoryBudget:
     ) -> nn.Module:
         """Builds one member, and books the memory of `count`."""
         # With its gradient and the optimiser's state; a checkpoint copies one member's twice.
-        state = 2 if config.optimizer.name == "sgd" else 3
+        state = (2 if config.optimizer.name == "sgd" else 3) + bool(config.optimizer.averaging)
         trained, frozen = (state + 1) * count + 2 * state, count + 2
         # Checked as each layer is made, before its memory is touched. The user's factory may
         # yet freeze it, and runs twice the first time.
@@ -96,7 +96,7 @@ def check_restores(config: MemberConfig, builder: ModelBuilder, batch: Batch) ->
     if not outputs.requires_grad:
         raise InputError(f"The output of {config.model} depends on none of its trainable weights.")
     outputs.sin().mean().backward()
-    members.step(1.0)
+    members.step(0, 1.0)
     try:
         restored.load_state_dict(unpack(pack(trained.state_dict())))
     except (AttributeError, KeyError, RuntimeError, ValueError) as error:

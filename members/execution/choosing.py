@@ -30,6 +30,8 @@ def choose_execution(
     fuse: bool | None,
 ) -> MemberConfig:
     """The config with `fuse` and `channels_last` decided, by rule and never by a stopwatch."""
+    if config.model == "tabular":
+        return dataclasses.replace(config, fuse=fuse is not False)
     if fuse or (fuse is None and _gains_from_fusing(module, count)):
         obstacle = _fusion_obstacle(config, builder, batch)
         if obstacle is None:
@@ -76,7 +78,7 @@ def _fusion_obstacle(config: MemberConfig, builder: ModelBuilder, batch: Batch) 
             seen.append(outputs.detach())
             if step is not None:
                 outputs.sin().mean().backward()
-                members.step(1.0)
+                members.step(step, 1.0)
         return seen + [tensor for module in modules for tensor in module.state_dict().values()]
 
     expected = trial(LoopedMembers)

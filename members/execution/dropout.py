@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from members.randomness import generator_of
+from members.seeds import derive_seed
 
+_OFFSETS = 65_536
 DrawMasks = Callable[[Sequence[int], float, Tensor], Tensor]
 
 
@@ -31,3 +34,24 @@ class DropoutMasks:
             masks.append(torch.dropout(ones, rate, True))
             self._states[member] = generator.get_state()
         return torch.stack(masks)
+
+
+class MaskWindows:
+    """Masks that are windows into one long mask of each member, drawn once, and so only views."""
+
+    def __init__(self, seeds: Sequence[int], rate: float, layers: int, width: int) -> None:
+        self._seeds, self._rate, self._layers, self._width = seeds, rate, layers, width
+        self._long = torch.empty(len(seeds), 0)
+
+    def at(self, step: int, inputs: Tensor) -> list[Tensor]:
+        """[m, width, n] for each layer, already scaled by 1 / (1 - rate)."""
+        if not self._rate:
+            return []
+        size = self._width * len(inputs)
+        if self._long.shape[1] < size + _OFFSETS:
+            # A longer draw from the same seed begins alike, so a restart gets the same masks.
+            draws = [np.random.RandomState(s % 2**32).rand(size + _OFFSETS) for s in self._seeds]
+            kept = torch.from_numpy(np.stack([draw >= self._rate for draw in draws]))
+            self._long = kept.to(inputs.device, torch.float32) / (1 - self._rate)
+        starts = (derive_seed("dropout", step, layer) % _OFFSETS for layer in range(self._layers))
+        return [self._long[:, at : at + size].unflatten(1, (self._width, -1)) for at in starts]

@@ -9,12 +9,12 @@ from torch import Tensor
 from analysis.io.errors import InputError
 from members.data.base import Inputs
 from members.data.batches import Batch
-from members.execution.modules import EnsembleModule, LoopedMembers, StackedMembers
+from members.execution.modules import EnsembleModule, LoopedMembers, StackedMembers, TabularMembers
 from members.execution.sequential import FusibleSequential
 from members.models.building import ModelBuilder, move
 from members.models.weights import pack, unpack
 from members.randomness import CPU
-from members.specs import MemberSpec
+from members.specs import MemberConfig, MemberSpec
 
 # Multiplications per forward pass below which threads wait for each other more than they work.
 _LIGHT_WORK = 10_000_000
@@ -33,10 +33,11 @@ class MemberGroup:
     ) -> None:
         self.specs, self._device, self._mixed_precision = specs, device, mixed_precision
         self._kinds: list[EnsembleModule] = []
-        for config, run in itertools.groupby(specs, key=lambda spec: spec.config):
+        for (config, _), run in itertools.groupby(specs, key=_computation):
             alike = list(run)
             modules = (move(builder.build(config, s.init_seed, example), device) for s in alike)
-            execution = StackedMembers if config.fuse else LoopedMembers
+            usual = StackedMembers if config.fuse else LoopedMembers
+            execution = TabularMembers if config.model == "tabular" else usual
             seeds = [spec.stream_seed for spec in alike]
             self._kinds.append(execution(modules, seeds, config, builder.task))
         self._places = [(kind, k) for kind in self._kinds for k in range(len(kind.modules))]
@@ -45,40 +46,54 @@ class MemberGroup:
 
     def is_light(self, batch_size: int) -> bool:
         """Whether these are dense networks so small that one thread runs them fastest."""
+        if all(isinstance(kind, TabularMembers) for kind in self._kinds):
+            largest = max(sum(p.numel() for p in k.optimizer.parameters) for k in self._kinds)
+            return largest * batch_size < 10 * _LIGHT_WORK
         layers = [FusibleSequential.of(kind.modules[0]) for kind in self._kinds]
         weights = sum(p.numel() for module in self.modules for p in module.parameters())
         return all(s and not s.spatial for s in layers) and weights * batch_size < _LIGHT_WORK
 
-    def forward(self, batch: Batch) -> Tensor:
-        """[m, n, width] raw outputs."""
+    def forward(self, batch: Batch, fold: int | None = None) -> Tensor:
+        """[m, n, width] raw outputs of all members, or of those that hold out `fold`."""
+        kinds = self._kinds if fold is None else [k for k in self._kinds if k.config.fold == fold]
         if self._mixed_precision and batch.step is not None:
             with torch.autocast(self._device.type, torch.bfloat16):
-                outputs = [kind.forward(batch) for kind in self._kinds]
+                outputs = [kind.forward(batch) for kind in kinds]
         else:
-            outputs = [kind.forward(batch) for kind in self._kinds]
+            outputs = [kind.forward(batch) for kind in kinds]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
-    def step(self, lr_factor: float) -> None:
+    def step(self, step: int, lr_factor: float) -> None:
         for kind in self._kinds:
-            kind.step(lr_factor)
+            kind.step(step, lr_factor)
+
+    def set_training(self, training: bool) -> None:
+        for kind in self._kinds:
+            kind.set_training(training)
 
     def keep_as_best(self) -> None:
+        self.set_training(False)
         self._best = [
             {name: tensor.clone() for name, tensor in module.state_dict().items()}
             for module in self.modules
         ]
 
     def return_to_best(self) -> None:
+        self.set_training(False)
         for module, best in zip(self.modules, self._best, strict=True):
             module.load_state_dict(best)
 
-    def squared_norm(self, member: int) -> float:
-        parameters = self.modules[member].parameters()
-        return sum(float(p.detach().double().square().sum()) for p in parameters)
+    def export(self, member: int) -> tuple[bytes, float]:
+        """The weights that a member predicts with, and their squared norm."""
+        self.set_training(False)
+        module = self.modules[member]
+        norm = sum(float(p.detach().double().square().sum()) for p in module.parameters())
+        return pack(module.state_dict()), norm
 
     def save_state(self, member: int) -> bytes:
         """Weights, optimiser and best weights. Random streams follow from the step alone."""
         kind, k = self._places[member]
+        kind.set_training(True)
         parts = {
             "model": kind.modules[k].state_dict(),
             "optimizer": kind.optimizer_state(k),
@@ -92,6 +107,7 @@ class MemberGroup:
             part, _, name = key.partition("/")
             parts[part][name] = tensor
         kind, k = self._places[member]
+        kind.set_training(True)
         try:
             kind.modules[k].load_state_dict(parts["model"])
             for name, view in kind.optimizer_state(k).items():
@@ -102,3 +118,9 @@ class MemberGroup:
                 f"code changed? {' '.join(str(error).split())[:200]}"
             ) from None
         self._best[member] = parts["best"]
+
+
+def _computation(spec: MemberSpec) -> tuple[MemberConfig, int | None]:
+    """Equal for members that run together. Unfused `tabular` members are stacks of one."""
+    alone = spec.config.model == "tabular" and not spec.config.fuse
+    return spec.config, spec.index if alone else None

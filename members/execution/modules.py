@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from members.data.batches import Batch
-from members.execution.dropout import DropoutMasks
+from members.execution.dropout import DropoutMasks, MaskWindows
 from members.execution.optimizer import Optimizer
 from members.execution.vmap import batched_forward
 from members.models.building import use_channels_last
 from members.models.calling import call_model, input_dtype, private_copy
+from members.models.tabular import TabularMember
 from members.randomness import seed_globals
 from members.specs import MemberConfig
 from members.task import Task
@@ -44,23 +45,28 @@ class EnsembleModule(ABC):
                 own[name].data = tensor.data
             self.modules.append(module)
         self._frozen = [part for own in self.modules for part in own.modules() if not part.training]
-        self._seeds, self._training = seeds, True
+        self.config, self._seeds, self._training = config, seeds, True
 
     def forward(self, batch: Batch) -> Tensor:
         """[m, n, width] raw outputs, in training mode if the batch has a step."""
-        if self._training != (batch.step is not None):
-            self._training = not self._training
-            for module in self.modules:
-                module.train(self._training)
-            for part in self._frozen:
-                part.training = False
+        self.set_training(batch.step is not None)
         offset = (batch.step or 0) * _STEP_STRIDE
         return self._forward(batch, ((seed + offset) % 2**63 for seed in self._seeds))
 
-    def step(self, lr_factor: float) -> None:
+    def set_training(self, training: bool) -> None:
+        """In evaluation mode, the modules hold the moving average of their weights, if any."""
+        if training != self._training:
+            self._training = training
+            self.optimizer.swap_average()
+            for module in self.modules:
+                module.train(training)
+            for part in self._frozen:
+                part.training = False
+
+    def step(self, step: int, lr_factor: float) -> None:
         if self.optimizer.spec.clip is not None:
             self._clip(self.optimizer.spec.clip)
-        self.optimizer.step(lr_factor)
+        self.optimizer.step(step, lr_factor)
 
     @abstractmethod
     def optimizer_state(self, member: int) -> dict[str, Tensor]:
@@ -80,20 +86,19 @@ class LoopedMembers(EnsembleModule):
         self, modules: Iterable[nn.Module], seeds: Sequence[int], config: MemberConfig, task: Task
     ) -> None:
         super().__init__(modules, seeds, config)
-        self._task, self._channels_last = task, config.channels_last
-        self._dtype = input_dtype(self.modules[0])
+        self._task, self._dtype = task, input_dtype(self.modules[0])
         self._trained = [_trainable(module) for module in self.modules]
         self._device = next(self.modules[0].parameters()).device
         self._calls = [_compiled(module) if config.compile else module for module in self.modules]
         self.optimizer = Optimizer(
-            config.optimizer, [p for own in self._trained for p in own.values()]
+            config.optimizer, [named for own in self._trained for named in own.items()]
         )
 
-    def step(self, lr_factor: float) -> None:
+    def step(self, step: int, lr_factor: float) -> None:
         for parameter in self.optimizer.parameters:
             if parameter.grad is not None and parameter.grad.is_sparse:
                 parameter.grad = parameter.grad.to_dense()
-        super().step(lr_factor)
+        super().step(step, lr_factor)
 
     def optimizer_state(self, member: int) -> dict[str, Tensor]:
         first = sum(map(len, self._trained[:member]))
@@ -107,7 +112,7 @@ class LoopedMembers(EnsembleModule):
         outputs = []
         for call, seed in zip(self._calls, seeds, strict=True):
             seed_globals(seed, self._device)
-            inputs = private_copy(batch.inputs, self._dtype, self._channels_last)
+            inputs = private_copy(batch.inputs, self._dtype, self.config.channels_last)
             outputs.append(call_model(call, inputs, self._task))
         return torch.stack(outputs)
 
@@ -133,9 +138,10 @@ class StackedMembers(EnsembleModule):
                 tensors[name].data = view
             stacked[name].requires_grad_(first.requires_grad)
         self._names = list(_trainable(self.modules[0]))
-        self.optimizer = Optimizer(config.optimizer, [stacked[name] for name in self._names])
-        self._is_compiled = config.compile
-        forward = batched_forward(self.modules[0], stacked, len(own), task)
+        self.optimizer = Optimizer(
+            config.optimizer, [(name, stacked[name]) for name in self._names]
+        )
+        forward = self._batched(stacked, task)
         self._call = _compiled(forward) if config.compile else forward
 
     def optimizer_state(self, member: int) -> dict[str, Tensor]:
@@ -145,9 +151,12 @@ class StackedMembers(EnsembleModule):
             for name, tensor in zip(self._names, tensors, strict=True)
         }
 
+    def _batched(self, stacked: dict[str, Tensor], task: Task) -> Callable[..., Tensor]:
+        return batched_forward(self.modules[0], stacked, len(self.modules), task)
+
     def _forward(self, batch: Batch, seeds: Iterable[int]) -> Tensor:
         draw = DropoutMasks(seeds).draw
-        if self._is_compiled:
+        if self.config.compile:
             draw = torch.compiler.disable(draw)
         outputs: Tensor = self._call(batch.inputs, draw)
         return outputs
@@ -158,6 +167,22 @@ class StackedMembers(EnsembleModule):
         factors = (limit / (norms + 1e-6)).clamp_(max=1)
         for gradient in gradients:
             gradient.mul_(factors.view(-1, *[1] * (gradient.ndim - 1)))
+
+
+class TabularMembers(StackedMembers):
+    """Stacked by the model's own code, with dropout masks that take no time to draw."""
+
+    def _batched(self, stacked: dict[str, Tensor], task: Task) -> Callable[..., Tensor]:
+        model = self.modules[0]
+        assert isinstance(model, TabularMember)
+        self._masks = MaskWindows(self._seeds, model.dropout, model.depth, model.width)
+        return lambda x, masks: model.run_stacked(stacked, x.to(model.center.dtype), masks)
+
+    def _forward(self, batch: Batch, seeds: Iterable[int]) -> Tensor:
+        assert isinstance(batch.inputs, Tensor)
+        masks = [] if batch.step is None else self._masks.at(batch.step, batch.inputs)
+        outputs: Tensor = self._call(batch.inputs, masks)
+        return outputs
 
 
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:

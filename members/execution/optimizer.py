@@ -1,5 +1,6 @@
 """One fused optimiser step for many members, with state that can be taken apart by member."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
@@ -13,26 +14,47 @@ from members.specs import OptimizerSpec
 class Optimizer:
     """Uses torch's functional steps: its classes cost more per step than a small model does."""
 
-    def __init__(self, spec: OptimizerSpec, parameters: Sequence[Tensor]) -> None:
+    def __init__(self, spec: OptimizerSpec, named: Sequence[tuple[str, Tensor]]) -> None:
         self.spec = spec
-        self.parameters = list(parameters)
+        self.parameters = parameters = [parameter for _, parameter in named]
         slots = ("momentum",) if spec.name == "sgd" else ("mean", "square")
         self.state = {slot: [torch.zeros_like(p) for p in parameters] for slot in slots}
         if spec.name != "sgd":
             self.state["step"] = [p.new_zeros((), dtype=torch.float32) for p in parameters]
+        if spec.averaging:
+            self.state["average"] = [p.detach().clone() for p in parameters]
+        self._groups: dict[tuple[float, float], list[int]] = defaultdict(list)
+        for k, (name, _) in enumerate(named):
+            self._groups[spec.factors.get(name.rstrip("0123456789"), (1.0, 1.0))].append(k)
 
     @torch.no_grad()
-    def step(self, lr_factor: float) -> None:
+    def step(self, step: int, lr_factor: float) -> None:
         """Adds the L2 gradient, steps, and clears the gradients."""
+        spec, parameters = self.spec, self.parameters
+        for (lr, decay), group in self._groups.items():
+            if used := [k for k in group if parameters[k].grad is not None]:
+                self._step_group(used, spec.lr * lr * lr_factor, spec.weight_decay * decay)
+        if spec.averaging:
+            torch._foreach_lerp_(
+                self.state["average"], parameters, min(1, spec.averaging / (step + 1))
+            )
+        for parameter in parameters:
+            parameter.grad = None
+
+    @torch.no_grad()
+    def swap_average(self) -> None:
+        """Exchanges the weights and their moving average, if there is one."""
+        for parameter, average in zip(self.parameters, self.state.get("average", ()), strict=False):
+            before = parameter.clone()
+            parameter.copy_(average)
+            average.copy_(before)
+
+    def _step_group(self, used: list[int], lr: float, weight_decay: float) -> None:
         spec, parameters, state = self.spec, self.parameters, self.state
-        if any(p.grad is None for p in parameters):
-            used = [k for k, p in enumerate(parameters) if p.grad is not None]
+        if len(used) < len(parameters):
             parameters = [parameters[k] for k in used]
             state = {slot: [tensors[k] for k in used] for slot, tensors in state.items()}
         gradients = [p.grad for p in parameters if p.grad is not None]
-        if not gradients:
-            return
-        lr = spec.lr * lr_factor
         if spec.name == "sgd":
             sgd(
                 parameters,
@@ -61,11 +83,9 @@ class Optimizer:
                 decoupled_weight_decay=decoupled,
                 amsgrad=False,
                 beta1=spec.momentum,
-                beta2=0.999,
+                beta2=spec.beta2,
                 lr=lr,
-                weight_decay=spec.weight_decay if decoupled else spec.l2,
+                weight_decay=weight_decay if decoupled else spec.l2,
                 eps=1e-8,
                 maximize=False,
             )
-        for parameter in parameters:
-            parameter.grad = None

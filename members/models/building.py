@@ -4,7 +4,7 @@ import copy
 import difflib
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,21 +15,17 @@ from torch import Tensor, nn
 
 from analysis.io.errors import InputError
 from members import references
-from members.data.base import DataInfo, Inputs
+from members.data.base import Inputs
+from members.data.batches import map_inputs
 from members.models.builtin import BUILT_IN, is_one_tensor
-from members.models.calling import map_inputs, run_module
+from members.models.calling import run_module
+from members.models.tabular import Sample, TabularMember
 from members.models.weights import start_from
 from members.randomness import CPU, preserved_globals, seed_globals
 from members.specs import MemberConfig
 from members.task import Task
 
 Factory = Callable[..., nn.Module]
-
-
-def default_model(info: DataInfo) -> str:
-    shape = info.input_shape
-    is_image = is_one_tensor(shape) and len(shape) == 3 and min(shape[1:]) >= 16
-    return "lenet5" if is_image else "mlp"
 
 
 def find_factory(model: str) -> Factory:
@@ -87,6 +83,8 @@ class ModelBuilder:
     task: Task
     factories: Mapping[str, Factory]
     starting_weights: Mapping[str, bytes] = field(default_factory=dict)
+    samples: Sequence[Sample] = ()
+    """For `tabular` members that are yet to be trained, by fold."""
     _reuses_tensors: dict[str, bool] = field(default_factory=dict)
 
     def build(self, config: MemberConfig, seed: int, example: Inputs | None = None) -> nn.Module:
@@ -101,6 +99,8 @@ class ModelBuilder:
             if example is not None and any(map(nn.parameter.is_lazy, module.parameters())):
                 with torch.no_grad():
                     run_module(module.eval(), map_inputs(Tensor.cpu, example), self.task)
+            if isinstance(module, TabularMember) and self.samples:
+                module.adapt(self.samples[config.fold])
             if config.weights is not None:
                 start_from(module, self.starting_weights[config.weights], config.weights)
         module.train()

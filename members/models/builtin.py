@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor, nn
 
 from analysis.io.errors import InputError
+from members.models.tabular import TabularMember
 
 _ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "gelu": nn.GELU, "silu": nn.SiLU}
 
@@ -82,6 +83,7 @@ def resnet20(input_shape: Sequence[int], outputs: int) -> nn.Module:
 
 
 BUILT_IN: dict[str, Callable[..., nn.Module]] = {
+    "tabular": TabularMember,
     "mlp": mlp,
     "lenet5": lenet5,
     "lenet5_wide": lenet5_wide,

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from analysis.io.errors import InputError
 from members.data.base import Inputs
+from members.data.batches import join_inputs, map_inputs
 from members.task import Task
 
 
@@ -16,7 +17,7 @@ def call_model(model: Callable[..., Any], inputs: Inputs, task: Task) -> Tensor:
     rows = len(_parts(inputs)[0])
     if rows == 1 and not torch.is_grad_enabled():
         # A model's `.squeeze()` would drop the batch axis.
-        return call_model(model, map_inputs(lambda x: torch.cat([x, x]), inputs), task)[:1]
+        return call_model(model, join_inputs([inputs, inputs]), task)[:1]
     if isinstance(inputs, Tensor):
         returned = model(inputs)
     else:
@@ -30,14 +31,6 @@ def with_both_logits(raw: Tensor, task: Task) -> Tensor:
     if raw.shape[-1] == task.width:
         return raw
     return torch.cat([torch.zeros_like(raw), raw], dim=-1)
-
-
-def map_inputs(function: Callable[[Tensor], Tensor], inputs: Inputs) -> Inputs:
-    if isinstance(inputs, Tensor):
-        return function(inputs)
-    if isinstance(inputs, dict):
-        return {name: function(part) for name, part in inputs.items()}
-    return tuple(function(part) for part in inputs)
 
 
 def private_copy(inputs: Inputs, dtype: torch.dtype, channels_last: bool = False) -> Inputs:

@@ -34,9 +34,7 @@ def analyze(
     ] = None,
     kind: Annotated[
         str | None,
-        typer.Option(
-            help="probs, logits, log_probs, votes, values or gaussian."
-        ),
+        typer.Option(help="probs, logits, log_probs, votes, values or gaussian."),
     ] = None,
     validation: Annotated[
         Path | None,

@@ -8,13 +8,22 @@ from orchestrator.config.files import flatten
 from orchestrator.config.schema import Config
 from orchestrator.errors import ConfigError
 
-_MAY_CHANGE = ("cluster.", "checkpoint.", "tracking.", "sweep.", "train.compile")
+_MAY_CHANGE = ("cluster.", "checkpoint.", "tracking.", "sweep.", "train.compile", "train.baselines")
 _PLACES = ("data.source", "data.validation", "data.test")
 
 
-def with_stored_fusing(config: Config, stored: Config) -> Config:
-    """Where the config leaves fusing open, the stored run's choice stands."""
+def with_stored_choices(config: Config, stored: Config) -> Config:
+    """Where the config leaves the model, its defaults or fusing open, the stored choice stands."""
     config = config.model_copy(deep=True)
+    for section, key in set(config.open_keys()) - set(stored.open_keys()):
+        setattr(getattr(config, section), key, getattr(getattr(stored, section), key))
+    for own, began in zip(config.model_sections(), stored.model_sections(), strict=False):
+        if (own.model, began.model) == ("auto", "tabular"):
+            own.model = began.model
+    for kind, before in zip(config.ensemble.members, stored.ensemble.members, strict=False):
+        for key in ("optimizer", "lr", "weight_decay", "l2") if kind.model == "tabular" else ():
+            if getattr(kind, key) is None:
+                setattr(kind, key, getattr(before, key))
     if config.ensemble.fuse == "auto":
         config.ensemble.fuse = stored.ensemble.fuse
     for kind, before in zip(config.ensemble.members, stored.ensemble.members, strict=False):

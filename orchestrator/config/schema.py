@@ -4,7 +4,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, JsonValue, model_validator
+from pydantic import (
+    Field,
+    JsonValue,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
 
 from members import references
 from members.data.settings import DataSettings
@@ -13,6 +19,16 @@ from members.specs import Measure, OptimizerName
 from orchestrator.config.sweep import SweepSettings
 
 MAX_MEMBERS = 1024
+# Setting one of these tunes the optimiser for `mlp`, which `auto` therefore goes on meaning.
+_OPTIMIZER_KEYS = {
+    "train": {"optimizer", "lr", "momentum", "weight_decay", "clip"}
+    | {"schedule", "warmup_epochs", "milestones", "decay"},
+    "objective": {"l2"},
+}
+_LEFT_TO_THE_MODEL = {
+    "train": _OPTIMIZER_KEYS["train"] | {"epochs", "batch_size", "patience"},
+    "objective": _OPTIMIZER_KEYS["objective"],
+}
 Fuse = Literal["auto"] | bool
 Fraction = Annotated[float, Field(gt=0, lt=1)]
 
@@ -42,8 +58,9 @@ class EnsembleSettings(Section):
     size: int = _key(4, "Number of members.", ge=1, le=MAX_MEMBERS)
     model: str = _key(
         "auto",
-        "`mlp`, `lenet5`, `lenet5_wide`, `resnet20`, a torchvision classifier, `file.py:factory` "
-        "or `package.module:factory`. `auto` is `lenet5` for images, otherwise `mlp`.",
+        "`tabular`, `mlp`, `lenet5`, `lenet5_wide`, `resnet20`, a torchvision classifier, "
+        "`file.py:factory` or `package.module:factory`. `auto` is `lenet5` for images and "
+        "[`tabular`](tables.md) for tables, otherwise `mlp`.",
     )
     model_args: dict[str, JsonValue] = _key({}, "Keyword arguments of the model.")
     weights: str | None = _key(None, "File of starting weights: safetensors or a state dict.")
@@ -54,6 +71,14 @@ class EnsembleSettings(Section):
         "different", "Whether members of one kind start from the same weights."
     )
     fuse: Fuse = _key("auto", "Run members of one kind as one batched computation.")
+    folds: int | None = _key(
+        None, "Cross-validation bagging: `size` members for each of so many folds.", ge=2, le=100
+    )
+
+    @property
+    def total(self) -> int:
+        """The members of all folds."""
+        return self.size * (self.folds or 1)
 
     @model_validator(mode="after")
     def _count_members(self) -> Self:
@@ -86,7 +111,9 @@ class ObjectiveSettings(Section):
     class_weights: Literal["balanced"] | dict[Any, Annotated[float, Field(gt=0)]] | None = _key(
         None, "`balanced`, or a weight by label (others get 1). Scales loss and diversity alike."
     )
-    label_smoothing: float = _key(0.0, "Share of each label spread over all classes.", ge=0, lt=1)
+    label_smoothing: float = _key(
+        0.0, "Fraction of each label spread over all classes.", ge=0, lt=1
+    )
 
     @model_validator(mode="after")
     def _keep_the_bound(self) -> Self:
@@ -108,10 +135,12 @@ class TrainSettings(Section):
     lr: float = _key(5e-3, "Learning rate of each member, whatever their number.", gt=0)
     momentum: float = _key(0.9, "SGD's momentum, or Adam's first beta.", ge=0, lt=1)
     weight_decay: float = _key(0.0, "Decoupled weight decay, for `adamw` only.", ge=0)
-    schedule: Literal["cosine", "step", "constant"] = _key("cosine", "How the rate decays.")
+    schedule: Literal["cosine", "linear", "step", "constant"] = _key(
+        "cosine", "How the rate decays."
+    )
     warmup_epochs: float = _key(0.0, "Epochs of linear warm-up.", ge=0)
     milestones: list[Fraction] = _key(
-        [0.3, 0.6, 0.8], "For `step`: the shares of training at which the rate drops."
+        [0.3, 0.6, 0.8], "For `step`: the fractions of training at which the rate drops."
     )
     decay: float = _key(0.2, "For `step`: the factor of each drop.", gt=0, le=1)
     clip: float | None = _key(None, "Largest gradient norm of each member.", gt=0)
@@ -124,6 +153,9 @@ class TrainSettings(Section):
         "float32", "`bfloat16` is mixed precision; scores and predictions stay float32."
     )
     compile: bool = _key(False, "Train through `torch.compile`, which needs a C++ compiler.")
+    baselines: bool = _key(
+        True, "For tables: compare with a constant, a linear model and gradient boosting."
+    )
 
 
 class ClusterSettings(Section):
@@ -136,7 +168,7 @@ class ClusterSettings(Section):
     )
     device: Literal["auto", "cpu", "cuda"] = _key("auto", "`auto` uses GPUs where there are any.")
     cpus_per_worker: float | None = _key(
-        None, "Unset: an equal share of this machine, or 1 on a cluster.", gt=0
+        None, "Unset: an equal part of this machine, or 1 on a cluster.", gt=0
     )
     gpus_per_worker: float | None = _key(
         None, "Unset: 1, or an equal fraction where workers outnumber GPUs.", gt=0, le=1
@@ -169,6 +201,34 @@ class Config(Section):
     tracking: TrackingSettings = _section(TrackingSettings)
     sweep: SweepSettings = _section(SweepSettings)
 
+    @property
+    def prefers_tabular(self) -> bool:
+        """Whether every member is `tabular` if the data is a table."""
+        tuned = any(getattr(self, s).model_fields_set & keys for s, keys in _OPTIMIZER_KEYS.items())
+        harmless = {"count", "fuse"}
+        return all(
+            kind.model == "tabular"
+            or not (tuned or kind.model_dump(exclude_defaults=True, exclude=harmless))
+            for kind in self.ensemble.kinds()
+        )
+
+    def open_keys(self) -> list[tuple[str, str]]:
+        """The section and name of each unset key whose default depends on the model."""
+        if not (self.prefers_tabular or any(k.model == "tabular" for k in self.ensemble.kinds())):
+            return []
+        return [
+            (section, key)
+            for section, keys in _LEFT_TO_THE_MODEL.items()
+            for key in sorted(keys - getattr(self, section).model_fields_set)
+        ]
+
+    @model_serializer(mode="wrap")
+    def _leave_open_keys_unset(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        tree: dict[str, Any] = dump(self)
+        for section, key in self.open_keys():
+            tree.get(section, {}).pop(key, None)
+        return tree
+
     def model_sections(self) -> Sequence[EnsembleSettings | MemberSettings]:
         """The parts that name a model."""
         whole: list[EnsembleSettings] = [self.ensemble]
@@ -186,17 +246,25 @@ class Config(Section):
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         cluster, train = self.cluster, self.train
-        if cluster.workers > self.ensemble.size:
+        if self.ensemble.total > MAX_MEMBERS:
             raise ValueError(
-                f"cluster.workers={cluster.workers} exceeds ensemble.size={self.ensemble.size}, "
-                "and every worker needs a member. Lower cluster.workers or raise ensemble.size."
+                f"ensemble.size times ensemble.folds is over the limit, {MAX_MEMBERS}."
+            )
+        if cluster.workers > self.ensemble.total:
+            folds = f" times ensemble.folds={self.ensemble.folds}" if self.ensemble.folds else ""
+            raise ValueError(
+                f"cluster.workers={cluster.workers} exceeds ensemble.size={self.ensemble.size}"
+                f"{folds}, and every worker needs a member. Lower cluster.workers or raise "
+                "ensemble.size."
             )
         if cluster.device == "cpu" and cluster.gpus_per_worker:
             raise ValueError("cluster.gpus_per_worker is set, but cluster.device=cpu.")
-        if train.warmup_epochs > train.epochs:
+        left_open = [key for _, key in self.open_keys()]
+        if train.warmup_epochs > train.epochs and "epochs" not in left_open:
             raise ValueError(f"train.warmup_epochs exceeds train.epochs={train.epochs}.")
         kinds = self.ensemble.kinds()
-        adamw = [(kind.optimizer or train.optimizer) == "adamw" for kind in kinds]
+        usual = {"tabular": "adamw"} if "optimizer" in left_open else {}
+        adamw = [(k.optimizer or usual.get(k.model, train.optimizer)) == "adamw" for k in kinds]
         if (train.weight_decay and not any(adamw)) or any(
             kind.weight_decay and not uses for kind, uses in zip(kinds, adamw, strict=True)
         ):

@@ -15,7 +15,7 @@ from members import references
 from orchestrator.cluster.resources import live_nodes, this_machine
 from orchestrator.cluster.session import is_embedded, ray_session, started_here
 from orchestrator.config.files import ConfigSource, dump_config, load_config
-from orchestrator.config.resuming import check_continues
+from orchestrator.config.resuming import check_continues, with_stored_choices
 from orchestrator.config.schema import Config
 from orchestrator.errors import ConfigError, RunError
 from orchestrator.interrupts import Interrupts
@@ -63,16 +63,18 @@ def sweep(
     """
     settings, place = prepare(config, overrides, data, out, resume)
     settings, space = plan(settings)
-    destination = find_target(settings.tracking)
+    target = find_target(settings.tracking)
     reporter = Reporter() if quiet else ConsoleReporter()
     interrupts = Interrupts()
     name = f"{default_name(settings)}-sweep"
     with interrupts.handled(), open_folder(place, resume, name=name) as folder:
-        with tracking(folder, destination, reporter, verbose) as begin_logging:
+        with tracking(folder, target, reporter, verbose) as begin_logging:
             from orchestrator.sweep.datasets import DatasetCache
-            from orchestrator.training.spec import resolve
+            from orchestrator.training.defaults import resolve
 
             placement = place_trials(settings, space, verbose)
+            if folder.record():
+                settings = with_stored_choices(settings, load_config(folder.path / CONFIG_FILE))
             loaded = load_and_tell(settings, data, reporter)
             _check_continues(folder, settings, loaded)
             space = Space(settings, lambda each: resolve(each, loaded))
@@ -90,7 +92,7 @@ def sweep(
                             SweepRunner(
                                 state, queue, placement, datasets, progress, interrupts, verbose
                             ).run()
-                analysis = _finish(state)
+                analysis = _finish(state, loaded)
         return SweepResult(
             folder.location, analysis, folder.record().get("mlflow", {}).get("run_id")
         )
@@ -132,12 +134,13 @@ def _check_continues(folder: RunFolder, config: Config, data: "Data") -> None:
         raise ConfigError(f"Cannot resume with fewer than sweep.seeds={stored.sweep.seeds}.")
 
 
-def _finish(state: SweepState) -> "SweepAnalysis":
+def _finish(state: SweepState, data: "Data") -> "SweepAnalysis":
     """Writes best/, best.yaml, the tables and the report, and marks the sweep as finished."""
     from analysis.api import analyze_run
     from analysis.options import Options
     from analysis.sweep.api import analyze_sweep, write_table
     from analysis.sweep.results import trial_rows
+    from orchestrator.training.baselines import write_baselines
 
     path = state.path
     if state.winner() is None:
@@ -155,6 +158,8 @@ def _finish(state: SweepState) -> "SweepAnalysis":
     partial = path / ".best.partial"
     shutil.rmtree(partial, ignore_errors=True)
     shutil.copytree(best.path, partial, ignore=shutil.ignore_patterns(".*"))
+    if config.train.baselines:
+        write_baselines(data, partial)
     analyze_run(partial)
     shutil.rmtree(path / BEST_DIR, ignore_errors=True)
     partial.rename(path / BEST_DIR)

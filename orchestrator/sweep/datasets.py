@@ -7,10 +7,11 @@ import numpy as np
 from analysis.io.errors import InputError
 from analysis.sweep.labels import describe
 from analysis.sweep.stored import DIVERSITY, L2, MEASURE, SIZE
-from members.data.loading import Data, load_data
+from members.data.loading import Data
 from orchestrator.config.schema import Config
 from orchestrator.errors import ConfigError
 from orchestrator.sweep.space import Space
+from orchestrator.training.defaults import load_for
 from orchestrator.training.spec import make_spec
 
 # No value of these that the schema accepts can make a model or the data unusable.
@@ -25,7 +26,7 @@ class DatasetCache:
         if not len(data.splits["validation"]):
             raise ConfigError("A sweep chooses on validation data. Raise data.validation.")
         self._first, self._source = data, source
-        self._loaded = {config.data.model_dump_json(): data}
+        self._loaded = {_key(config): data}
         distinct = {
             repr([value for key, value in point.items() if key not in _HARMLESS]): point
             for point in space.extremes
@@ -39,9 +40,9 @@ class DatasetCache:
                 raise ConfigError(f"At {describe(point, space.keys)}: {error}") from None
 
     def data(self, config: Config) -> Data:
-        key = config.data.model_dump_json()
+        key = _key(config)
         if key not in self._loaded:
-            data = load_data(config.data, self._source)
+            data = load_for(config, self._source)
             for name, split in data.splits.items():
                 first = self._first.splits[name]
                 same_rows = np.array_equal(split.rows, first.rows)
@@ -49,3 +50,7 @@ class DatasetCache:
                     raise InputError(f"The {name} examples change, but all trials share one split.")
             self._loaded[key] = data
         return self._loaded[key]
+
+
+def _key(config: Config) -> tuple[str, bool]:
+    return config.data.model_dump_json(), config.prefers_tabular

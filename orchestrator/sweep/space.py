@@ -5,6 +5,7 @@ import json
 import math
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from operator import attrgetter
 from typing import Any
 
 from analysis.sweep.labels import value_text
@@ -15,10 +16,21 @@ from orchestrator.config.sweep import MAX_POINTS
 from orchestrator.errors import ConfigError
 
 DEFAULT_SPACE = {DIVERSITY: [0.0, 0.5, 1.0]}
-_SPLIT_KEYS = ("source", "target", "task", "validation", "test", "split_seed", "group", "limit")
+_SPLIT_KEYS = (
+    "source",
+    "target",
+    "task",
+    "validation",
+    "test",
+    "split_seed",
+    "group",
+    "limit",
+    "time",
+)
 _FIXED = {
     "seed": "set sweep.seeds instead",
     **dict.fromkeys(("sweep", "tracking", "cluster.address"), "it belongs to the whole sweep"),
+    "ensemble.folds": "all trials share one validation split",
     **{f"data.{key}": "all trials share one split of the same examples" for key in _SPLIT_KEYS},
 }
 _MOST_CORNERS = 500
@@ -54,9 +66,9 @@ class Space:
     def point(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """The point, with its values as the config holds them."""
         config = self._load(values)
-        given, resolved = config.model_dump(), self._resolve(config).model_dump()
+        given, resolved = config.model_dump(), self._resolve(config)
         settings = {key: _look_up(given, key) for key in self.keys}
-        settings |= {key: _look_up(resolved, key) for key in ALWAYS_STORED}
+        settings |= {key: attrgetter(key)(resolved) for key in ALWAYS_STORED}
         if settings[DIVERSITY] == 0:
             del settings[MEASURE]  # Without diversity, every measure trains the same members.
         return dict(json.loads(json.dumps(settings)))

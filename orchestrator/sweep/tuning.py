@@ -42,7 +42,7 @@ from orchestrator.sweep.trainable import (
     TrialRegistry,
     TrialSpec,
 )
-from orchestrator.training.spec import resolve
+from orchestrator.training.defaults import resolve
 
 TUNE_DIR = "tune"
 _TUNE_SETTINGS = {

@@ -3,9 +3,11 @@
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+from pyarrow import parquet
 
-from analysis.io.atomic import atomic_write
-from analysis.io.run_folder import MODEL_DIR, predictions_file
+from analysis.io.atomic import atomic_write, replacing
+from analysis.io.run_folder import FOLDS_FILE, MODEL_DIR, predictions_file
 from analysis.storage import PredictionWriter, read_predictions
 from members.data.base import SPLITS
 from members.data.loading import Data
@@ -36,6 +38,11 @@ def export(spec: TrainingSpec, config: Config, data: Data, trainer: Trainer, fol
         atomic_write(weights_file(folder / MODEL_DIR, index), packed)
         norms.append(norm)
     describe_model(folder / MODEL_DIR, spec.members, data.info, data.preprocessor)
+    if data.folds is not None:
+        with replacing(folder / FOLDS_FILE) as partial:
+            parquet.write_table(
+                pa.table({"row": data.splits["train"].rows, "fold": data.folds}), partial
+            )
     for name in SPLITS:
         if not len(split := spec.splits[name]):
             continue
@@ -57,7 +64,7 @@ def export(spec: TrainingSpec, config: Config, data: Data, trainer: Trainer, fol
 @preserved_globals(CPU)
 def check_saved_model(folder: Path, spec: TrainingSpec, reporter: Reporter) -> None:
     """Loads each member as `predict` does, and compares it with some stored predictions."""
-    task, name = spec.task, [name for name in SPLITS if len(spec.splits[name])][-1]
+    task, name = spec.task, "test" if len(spec.splits["test"]) else "train"
     _, stored = next(iter(read_predictions(predictions_file(folder, name)).chunks()))
     split, rows = spec.splits[name], np.arange(min(_CHECKED_EXAMPLES, stored.shape[1]))
     inputs, entries = split.inputs(rows), read_description(folder / MODEL_DIR)["members"]

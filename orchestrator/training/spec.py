@@ -1,8 +1,11 @@
 """Turns a config and its data into the spec that every worker receives."""
 
-from dataclasses import dataclass
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -15,7 +18,8 @@ from members.data.loading import Data
 from members.diversity import DiversityTerm
 from members.execution.checks import MemoryBudget, check_module, check_restores
 from members.execution.choosing import choose_execution
-from members.models.building import ModelBuilder, default_model, find_factory
+from members.models.building import ModelBuilder, find_factory
+from members.models.tabular_defaults import TabularDefaults, draw_samples
 from members.models.weights import read_starting_weights
 from members.objective import Objective
 from members.randomness import CPU, preserved_globals
@@ -24,6 +28,7 @@ from members.specs import MemberConfig, MemberSpec, OptimizerSpec
 from members.task import Task, make_task
 from orchestrator.config.schema import Config, MemberSettings, TrainSettings
 from orchestrator.errors import ConfigError
+from orchestrator.training.defaults import resolve
 
 _PROBE_EXAMPLES = 8
 T = TypeVar("T")
@@ -38,6 +43,8 @@ class TrainingSpec:
     sampler: BatchSampler
     splits: dict[str, Split]
     class_weights: np.ndarray | None
+    folds: np.ndarray | None
+    """[N] the fold of each training example, which is then a validation example too."""
 
     @property
     def task(self) -> Task:
@@ -45,11 +52,17 @@ class TrainingSpec:
 
     @property
     def is_joint(self) -> bool:
-        return self.objective.diversity != 0 and len(self.members) > 1
+        return self.objective.diversity != 0 and len(self.members) > self.objective.term.folds
 
-    @property
-    def total_steps(self) -> int:
-        return self.settings.epochs * self.sampler.steps_per_epoch
+    def example_weights(self, members: Sequence[MemberSpec]) -> np.ndarray | None:
+        """[m or 1, N] for the training examples: 0 where a member's fold holds one out."""
+        train = self.splits["train"]
+        factors: list[Any] = [] if train.weights is None else [train.weights / train.weights.mean()]
+        if self.class_weights is not None:
+            factors.append(self.class_weights[train.targets])
+        if self.folds is not None:
+            factors.append(self.folds != np.array([[member.config.fold] for member in members]))
+        return np.atleast_2d(math.prod(factors)).astype(np.float32) if factors else None
 
 
 @torch.inference_mode(False)
@@ -65,20 +78,24 @@ def make_spec(
     _check_against_data(config, data)
     wanted, train, kinds = config.objective, data.splits["train"], config.ensemble.kinds()
     task = make_task(data.info, wanted.label_smoothing)
+    folds = config.ensemble.folds or 1
     builder = ModelBuilder(
         task,
         {kind.model: find_factory(kind.model) for kind in kinds},
         {k.weights: read_starting_weights(Path(k.weights)) for k in kinds if k.weights},
+        draw_samples(data, task, folds) if any(k.model == "tabular" for k in kinds) else (),
     )
     loader = BatchLoader(train, task.targets(train.targets), CPU)
     batch = next(loader.evaluation(np.arange(len(train)), _PROBE_EXAMPLES))
     on_gpu = config.cluster.device != "cpu" and torch.cuda.is_available()
     trains_here = not on_gpu and (not config.cluster.workers or embedded_ray)
-    members: list[MemberSpec] = []
+    configs: list[MemberConfig] = []
     memory = MemoryBudget()
     for kind, section in zip(kinds, config.model_sections(), strict=True):
-        member = _member_config(kind, config)
-        module = memory.build(builder, member, batch.inputs, kind.count if trains_here else 1)
+        member = _member_config(kind, config, data)
+        module = memory.build(
+            builder, member, batch.inputs, kind.count * folds if trains_here else 1
+        )
         check_module(module, member.model, task, batch.inputs, config.train.batch_size)
         if train_a_step and references.is_reference(member.model):
             check_restores(member, builder, batch)
@@ -86,30 +103,27 @@ def make_spec(
         asked = None if fuse == "auto" else bool(fuse)
         member = choose_execution(member, builder, module, batch, kind.count, asked)
         section.fuse = member.fuse
-        for index in range(len(members), len(members) + kind.count):
-            source = 0 if config.ensemble.init == "identical" else index
-            seeds = derive_seed(config.seed, "init", source), derive_seed(config.seed, "run", index)
-            members.append(MemberSpec(index, member, *seeds))
-    objective = Objective(task, DiversityTerm(task.term(wanted.measure)), wanted.diversity)
-    sampler = BatchSampler(len(train), config.train.batch_size, config.seed)
+        configs += [member] * kind.count
+    members: list[MemberSpec] = []
+    for fold, member in itertools.product(range(folds), configs):
+        index, identical = len(members), config.ensemble.init == "identical"
+        init_seed = derive_seed(config.seed, "init", 0 if identical else index)
+        seeds = init_seed, derive_seed(config.seed, "run", index)
+        members.append(MemberSpec(index, replace(member, fold=fold), *seeds))
+    objective = Objective(task, DiversityTerm(task.term(wanted.measure), folds), wanted.diversity)
+    sampler = BatchSampler(len(train), config.train.batch_size, config.train.epochs, config.seed)
     weights = _class_weights(config, data)
-    spec = TrainingSpec(members, builder, objective, config.train, sampler, data.splits, weights)
+    spec = TrainingSpec(
+        members, builder, objective, config.train, sampler, data.splits, weights, data.folds
+    )
     return spec, config
-
-
-def resolve(config: Config, data: Data) -> Config:
-    """A copy with absolute paths, and with what `auto` stands for on this data."""
-    config = config.absolute()
-    for kind in config.model_sections():
-        kind.model = default_model(data.info) if kind.model == "auto" else kind.model
-    return config
 
 
 def _either(own: T | None, general: T) -> T:
     return general if own is None else own
 
 
-def _member_config(kind: MemberSettings, config: Config) -> MemberConfig:
+def _member_config(kind: MemberSettings, config: Config, data: Data) -> MemberConfig:
     optimizer = OptimizerSpec(
         name=_either(kind.optimizer, config.train.optimizer),
         lr=_either(kind.lr, config.train.lr),
@@ -118,9 +132,14 @@ def _member_config(kind: MemberSettings, config: Config) -> MemberConfig:
         weight_decay=_either(kind.weight_decay, config.train.weight_decay),
         clip=config.train.clip,
     )
+    model_args = kind.model_args
+    if kind.model == "tabular":
+        defaults = TabularDefaults.of(data)
+        model_args = defaults.model_args | model_args
+        optimizer = replace(optimizer, beta2=0.95, factors=defaults.factors, averaging=6.0)
     return MemberConfig(
         kind.model,
-        kind.model_args,
+        model_args,
         optimizer,
         kind.weights or None,
         compile=config.train.compile,

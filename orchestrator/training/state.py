@@ -7,29 +7,32 @@ import numpy as np
 
 from members.diversity import Term, diversity
 
+_CLEARLY_WORSE = 0.05
+
 
 @dataclass
 class LossMeter:
     """Sums of the losses over the examples seen so far, as plain JSON."""
 
-    examples: int = 0
+    examples: float = 0
     ensemble: float = 0.0
     diversity: float = 0.0
     members: list[float] = field(default_factory=list)
 
-    def add(self, scores: np.ndarray, term: Term) -> None:
+    def add(self, scores: np.ndarray, term: Term, weights: np.ndarray | None = None) -> None:
         """Scores are [M, n] log p(y|x), or [M, n, D] errors in the targets' own units."""
         scores = scores.astype(np.float64, copy=False)
         spread = diversity(scores, term)
         if term == "squared":
-            members = np.square(scores).sum(axis=(1, 2)) / scores.shape[2]
-            spread = spread.mean(axis=1)
-            gap = spread.sum()
+            losses = np.square(scores).mean(axis=2)
+            spread = gap = spread.mean(axis=1)
         else:
-            members = -scores.sum(axis=1)
-            gap = diversity(scores, "gap").sum()
-        self.examples += scores.shape[1]
-        self.ensemble += float(members.mean() - gap)
+            losses, gap = -scores, diversity(scores, "gap")
+        if weights is not None:
+            losses, spread, gap = losses * weights, spread * weights, gap * weights
+        members = losses.sum(axis=1)
+        self.examples += len(gap) if weights is None else float(weights.sum())
+        self.ensemble += float(members.mean() - gap.sum())
         self.diversity += float(spread.sum())
         self.members = (members + (self.members or 0.0)).tolist()
 
@@ -75,3 +78,14 @@ class TrainState:
             "compute_share": 1 - data - exchange,
             "exchange_share": exchange,
         }
+
+
+def overfitting_advice(history: list[dict[str, Any]]) -> str | None:
+    """A warning for a run that keeps its last epoch, if that is clearly not its best."""
+    curve = [epoch["validation"]["ensemble"] for epoch in history if "validation" in epoch]
+    if not curve or curve[-1] - min(curve) <= _CLEARLY_WORSE * abs(min(curve)):
+        return None
+    return (
+        f"The validation loss ended at {curve[-1]:.4g}, but was {min(curve):.4g} at epoch "
+        f"{curve.index(min(curve)) + 1}. Set train.patience to keep the best epoch."
+    )

@@ -53,7 +53,7 @@ class Trainer:
     def epochs(self, interrupts: Interrupts) -> Iterator[dict[str, Any]]:
         """Trains to the end, yielding each epoch's line of the history."""
         state, spec = self.state, self._spec
-        while state.step < spec.total_steps and not self._out_of_patience():
+        while state.step < spec.sampler.total_steps and not self._out_of_patience():
             began = time.perf_counter()
             self._train_some_steps()
             losses = None if state.step % spec.sampler.steps_per_epoch else self._end_epoch()
@@ -68,7 +68,9 @@ class Trainer:
                 state.seconds["all"] += time.perf_counter() - began
                 interrupts.raise_if_received()
             latest = state.history[-1] if state.history else None
-            self._reporter.advance(state.step, spec.total_steps, spec.settings.epochs, latest)
+            self._reporter.advance(
+                state.step, spec.sampler.total_steps, spec.settings.epochs, latest
+            )
             if losses is not None:
                 yield losses
 
@@ -96,6 +98,9 @@ class Trainer:
             results = self._workers.execute(Call(Worker.predict, split, part.start, part.stop))
             outputs = self._workers.in_member_order(results)
             self._check_evaluation(outputs, split)
+            if split == "validation":
+                own = self._of_one_fold(outputs, part)
+                outputs = np.tile(own, (self._spec.objective.term.folds, 1, 1))
             yield part, self._spec.task.outputs_in_own_units(outputs)
 
     def _train_some_steps(self) -> None:
@@ -110,9 +115,12 @@ class Trainer:
             state.seconds["data"] += each.data_seconds
             state.seconds["exchange"] += each.exchange_seconds
         scores = self._workers.in_member_order([each.scores for each in results])
+        batches = results[0].rows
         if found := _first_unusable(scores):
-            done = np.searchsorted(np.cumsum(results[0].batch_sizes), found[1], side="right")
+            done = np.searchsorted(np.cumsum(list(map(len, batches))), found[1], side="right")
             raise self._diverged(found[0], f"at step {start + done + 1}")
+        # The next fold is one that trains on the example.
+        scores = self._of_one_fold(scores, np.concatenate(batches), shift=1)
         state.meter.add(spec.task.scores_in_own_units(scores), spec.objective.term.name)
         state.step += steps
 
@@ -134,16 +142,18 @@ class Trainer:
         return losses
 
     def _validate(self) -> dict[str, Any]:
-        spec, meter, correct = self._spec, LossMeter(), []
+        spec, split, meter, correct = self._spec, self._spec.splits["validation"], LossMeter(), []
         for part in self._parts("validation"):
             results = self._workers.execute(Call(Worker.validate, part.start, part.stop))
             scores = self._workers.in_member_order([each.scores for each in results])
             self._check_evaluation(scores, "validation")
-            meter.add(spec.task.scores_in_own_units(scores), spec.objective.term.name)
+            scores = spec.task.scores_in_own_units(self._of_one_fold(scores, part))
+            weights = None if split.weights is None else split.weights[part]
+            meter.add(scores, spec.objective.term.name, weights)
             if sums := [each.probabilities for each in results if each.probabilities is not None]:
                 predicted = np.sum(sums, axis=0).argmax(1)
-                correct.append(int((predicted == spec.splits["validation"].targets[part]).sum()))
-        return meter.means() | ({"accuracy": sum(correct) / meter.examples} if correct else {})
+                correct.append(int((predicted == split.targets[part]).sum()))
+        return meter.means() | ({"accuracy": sum(correct) / len(split)} if correct else {})
 
     def _keep_if_best(self) -> None:
         state = self.state
@@ -157,6 +167,17 @@ class Trainer:
     def _out_of_patience(self) -> bool:
         patience, best = self._spec.settings.patience, self.state.best_epoch
         return bool(patience and best and len(self.state.history) - best >= patience)
+
+    def _of_one_fold(
+        self, values: np.ndarray, rows: np.ndarray | slice, shift: int = 0
+    ) -> np.ndarray:
+        """[M / folds, n, ...] from [M, n, ...]: for each row, the members that hold it out."""
+        if self._spec.folds is None:
+            return values
+        count = self._spec.objective.term.folds
+        by_fold = values.reshape(count, -1, *values.shape[1:])
+        chosen = (self._spec.folds[rows] + shift) % count
+        return by_fold[chosen, :, np.arange(len(chosen))].swapaxes(0, 1)
 
     def _parts(self, split: str) -> Iterator[slice]:
         count = len(self._spec.splits[split])

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from members.data.batches import Batch, BatchLoader
 from members.execution.group import MemberGroup
-from members.models.weights import pack
 from members.randomness import preserved_globals
 from orchestrator.training.exchange import Exchange
 from orchestrator.training.schedule import lr_schedule
@@ -25,7 +24,8 @@ _EVALUATION_BATCHES = 4
 class StepResults:
     scores: np.ndarray
     """[m, n, ...] over the examples of all the steps."""
-    batch_sizes: list[int]
+    rows: list[np.ndarray]
+    """Each step's examples."""
     data_seconds: float
     exchange_seconds: float
     seconds: float
@@ -34,7 +34,7 @@ class StepResults:
 @dataclass
 class ValidationResults:
     scores: np.ndarray
-    """[m, n, ...]"""
+    """[m, n, ...], and 0 where a member trains on the example."""
     probabilities: np.ndarray | None
     """[n, C] summed over the worker's members, where there are classes."""
 
@@ -58,15 +58,14 @@ class Worker:
             heartbeat,
         )
         self._task, settings, train = spec.task, spec.settings, spec.splits["train"]
-        weights = {}
-        if spec.class_weights is not None:
-            weights["train"] = spec.class_weights[train.targets][None].astype(np.float32)
+        members = spec.members[rank::workers]
+        weights = {"train": spec.example_weights(members)}
         self._loaders = {
             name: BatchLoader(split, self._task.targets(split.targets), device, weights.get(name))
             for name, split in spec.splits.items()
         }
         self._group = MemberGroup(
-            spec.members[rank::workers],
+            members,
             spec.builder,
             train.inputs(np.arange(2)),
             device,
@@ -81,7 +80,7 @@ class Worker:
     def train(self, start: int, stop: int) -> StepResults:
         """Runs steps start to stop - 1. Nothing in here reads a value back from the device."""
         spec, task, group, exchange = self._spec, self._task, self._group, self._exchange
-        kept, exchange_seconds = [], 0.0
+        kept, rows, exchange_seconds = [], [], 0.0
         began = perf_counter()
         with preserved_globals(self._device), torch.enable_grad():
             batches = self._loaders["train"].training(spec.sampler, start, stop)
@@ -91,6 +90,7 @@ class Worker:
                 outputs = task.outputs(group.forward(batch))
                 scores = task.scores(outputs, batch.targets)
                 kept.append(scores.detach())
+                rows.append(batch.rows)
 
                 sending = perf_counter()
                 if exchange is not None:
@@ -103,24 +103,32 @@ class Worker:
                 data_seconds += prepared - sent
 
                 spec.objective.backward(outputs, scores, gradient, batch.weights)
-                group.step(lr_schedule(spec.settings, spec.sampler.steps_per_epoch, step))
+                group.step(step, lr_schedule(spec.settings, spec.sampler.steps_per_epoch, step))
                 batch = following
                 self._heartbeat()
-        joined, sizes = torch.cat(kept, dim=1).cpu().numpy(), [part.shape[1] for part in kept]
-        return StepResults(joined, sizes, data_seconds, exchange_seconds, perf_counter() - began)
+        joined = torch.cat(kept, dim=1).cpu().numpy()
+        return StepResults(joined, rows, data_seconds, exchange_seconds, perf_counter() - began)
 
     def validate(self, start: int, stop: int) -> ValidationResults:
-        scores, sums = [], []
-        for batch, outputs in self._evaluate("validation", start, stop):
-            scores.append(self._task.scores(outputs, batch.targets))
-            if (probabilities := self._task.probabilities(outputs)) is not None:
-                sums.append(probabilities.sum(0))
-        summed = torch.cat(sums).cpu().numpy() if sums else None
-        return ValidationResults(torch.cat(scores, dim=1).cpu().numpy(), summed)
+        """Runs each member on those of the examples that it does not train on."""
+        task, rows, folds = self._task, np.arange(start, stop), self._spec.folds
+        held_out = np.array([member.config.fold for member in self._group.specs])
+        scores = np.zeros((len(held_out), len(rows), *task.score_shape), np.float32)
+        summed = np.zeros((len(rows), task.width), np.float32) if task.kind == "log_probs" else None
+        for fold in dict.fromkeys(held_out.tolist()):
+            own = rows if folds is None else rows[folds[rows] == fold]
+            for batch, outputs in self._evaluate("validation", own, fold):
+                at = batch.rows - start
+                scores[np.ix_(held_out == fold, at)] = (
+                    task.scores(outputs, batch.targets).cpu().numpy()
+                )
+                if summed is not None:
+                    summed[at] = outputs.exp().sum(0).cpu().numpy()
+        return ValidationResults(scores, summed)
 
     def predict(self, split: str, start: int, stop: int) -> np.ndarray:
         """[m, stop - start, width] outputs, in standardised units."""
-        parts = [outputs for _, outputs in self._evaluate(split, start, stop)]
+        parts = [outputs for _, outputs in self._evaluate(split, np.arange(start, stop))]
         return torch.cat(parts, dim=1).cpu().numpy()
 
     def keep_as_best(self) -> None:
@@ -136,12 +144,12 @@ class Worker:
         self._group.load_state(k, packed)
 
     def export(self, k: int) -> tuple[bytes, float]:
-        """A member's weights and their squared norm."""
-        return pack(self._group.modules[k].state_dict()), self._group.squared_norm(k)
+        return self._group.export(k)
 
-    def _evaluate(self, split: str, start: int, stop: int) -> Iterator[tuple[Batch, Tensor]]:
+    def _evaluate(
+        self, split: str, rows: np.ndarray, fold: int | None = None
+    ) -> Iterator[tuple[Batch, Tensor]]:
         with preserved_globals(self._device), torch.no_grad():
-            rows = np.arange(start, stop)
             for batch in self._loaders[split].evaluation(rows, self._evaluation_size):
-                yield batch, self._task.outputs(self._group.forward(batch))
+                yield batch, self._task.outputs(self._group.forward(batch, fold))
                 self._heartbeat()

@@ -7,12 +7,12 @@ import pytest
 
 @pytest.fixture
 def fit(tmp_path):
-    """Trains without report or tracking, and returns the run's folder."""
-    from members.data.loading import load_data
+    """Trains `mlp` or the model given, without report or tracking, and returns the run's folder."""
     from orchestrator.progress import Reporter
     from orchestrator.run import Run
     from orchestrator.storage.run_folder import open_folder
     from orchestrator.train import prepare
+    from orchestrator.training.defaults import load_for
 
     numbers = itertools.count()
     small = {"data.source": "digits", "data.limit": 200, "train.epochs": 2, "train.batch_size": 32}
@@ -20,8 +20,10 @@ def fit(tmp_path):
     def fit(overrides=None, data=None):
         out = tmp_path / f"run-{next(numbers)}"
         config, _ = prepare(small | {"cluster.device": "cpu"}, overrides, data, out, False)
+        for kind in config.model_sections():
+            kind.model = "mlp" if kind.model == "auto" and config.prefers_tabular else kind.model
         with open_folder(out, resume=False) as folder:
-            list(Run(config, load_data(config.data, data), folder, Reporter()).epochs())
+            list(Run(config, load_for(config, data), folder, Reporter()).epochs())
         return folder
 
     return fit

@@ -167,7 +167,7 @@ def test_no_diversity_is_each_member_trained_alone(fit, name, make):
         }
     )
     _, spec, modules, inputs, targets = starting_point(folder)
-    steps = spec.total_steps
+    steps = spec.sampler.total_steps
     for index, module in enumerate(modules):
         optimizer = make(module.parameters())
         decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)

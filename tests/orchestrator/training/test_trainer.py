@@ -136,7 +136,7 @@ def test_training_leaves_the_callers_random_state_alone(fit):
 
 @pytest.mark.parametrize("examples", [2, 31, 32, 33, 34, 65])
 def test_an_epoch_visits_every_example_once(examples):
-    sampler = BatchSampler(examples, 32, seed=0)
+    sampler = BatchSampler(examples, 32, epochs=1, seed=0)
     batches = [sampler.rows(step) for step in range(sampler.steps_per_epoch)]
     assert sorted(np.concatenate(batches)) == list(range(examples))
     assert min(map(len, batches)) > 1

@@ -1,0 +1,76 @@
+"""Cross-validation bagging: training and validation examples as one pool, cut into folds."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import torch
+
+from analysis.io.errors import InputError
+from members.data.arrays import ArraySplit
+from members.data.base import Inputs, Split
+from members.data.batches import join_inputs, map_inputs
+from members.data.loading import Data
+from members.seeds import derive_seed
+
+
+def with_folds(data: Data, count: int, seed: int) -> Data:
+    """The same data, with the pool as both its training and its validation split.
+
+    No label decides a fold, so that a fold's members cannot depend on its held-out labels.
+    """
+    if data.ordered:
+        raise InputError(
+            "ensemble.folds would train on later rows than it validates on (data.time)."
+        )
+    pool = _join(data.splits["train"], data.splits["validation"])
+    units = np.arange(len(pool)) if pool.groups is None else pool.groups
+    distinct, codes = np.unique(units, return_inverse=True)
+    if len(distinct) < count:
+        what = "examples" if pool.groups is None else "groups"
+        raise InputError(f"ensemble.folds={count}, but there are only {len(distinct)} {what}.")
+    order = np.random.RandomState(derive_seed("folds", seed) % 2**32).permutation(len(distinct))
+    return dataclasses.replace(
+        data,
+        splits=data.splits | {"train": pool, "validation": pool},
+        folds=(order % count)[codes],
+        notes=[*data.notes, f"{count} folds over the {len(pool):,} train and validation examples."],
+    )
+
+
+class _JoinedSplit(Split):
+    def __init__(self, first: Split, second: Split) -> None:
+        self._first, self._second = first, second
+
+    def inputs(self, indices: np.ndarray, seed: int | None = None) -> Inputs:
+        later = indices >= len(self._first)
+        parts = [(self._first, indices[~later]), (self._second, indices[later] - len(self._first))]
+        joined = join_inputs([split.inputs(rows, seed) for split, rows in parts if len(rows)])
+        order = np.argsort(np.argsort(later, kind="stable"))
+        return map_inputs(lambda tensor: tensor[order], joined)
+
+    def to(self, device: torch.device) -> Split:
+        moved = _JoinedSplit(self._first.to(device), self._second.to(device))
+        vars(moved).update(vars(self) | vars(moved))
+        return moved
+
+
+def _join(first: Split, second: Split) -> Split:
+    if not len(second):
+        return first
+    pool: Split = _JoinedSplit(first, second)
+    if type(first) is type(second) is ArraySplit:
+        pool = ArraySplit(np.concatenate([first.features, second.features]))
+
+    def both(one: np.ndarray, other: np.ndarray | None, default: Any) -> np.ndarray:
+        return np.concatenate([one, np.full(len(second), default) if other is None else other])
+
+    pool.targets = np.concatenate([first.targets, second.targets])
+    pool.rows = np.concatenate([first.rows, second.rows])
+    if first.weights is not None:
+        pool.weights = both(first.weights, second.weights, first.weights.mean())
+    if first.groups is not None:
+        if second.groups is None:
+            raise InputError("With ensemble.folds, the validation examples need data.group too.")
+        pool.groups = both(first.groups, second.groups, None)
+    return pool

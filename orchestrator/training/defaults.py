@@ -1,0 +1,65 @@
+"""Fills in what a config leaves to the data: the model, and that model's way of training."""
+
+import math
+from typing import Any
+
+from members.data.batches import BatchSampler
+from members.data.folds import with_folds
+from members.data.loading import Data, load_data
+from members.models.builtin import is_one_tensor
+from members.models.tabular_defaults import TabularDefaults
+from orchestrator.config.schema import Config
+from orchestrator.errors import ConfigError
+
+
+def load_for(config: Config, source: Any = None) -> Data:
+    """The data as the config's members need it."""
+    data = load_data(config.data, source, embed=config.prefers_tabular)
+    folds = config.ensemble.folds
+    return data if folds is None else with_folds(data, folds, config.data.split_seed)
+
+
+def resolve(config: Config, data: Data) -> Config:
+    """A copy with absolute paths, and with what `auto` and unset keys stand for on this data."""
+    config = config.absolute()
+    unset, shape = config.open_keys(), data.info.input_shape
+    is_image = is_one_tensor(shape) and len(shape) == 3 and min(shape[1:]) >= 16
+    usual = (
+        "lenet5" if is_image else "tabular" if data.is_table and config.prefers_tabular else "mlp"
+    )
+    for kind in config.model_sections():
+        kind.model = usual if kind.model == "auto" else kind.model
+    chosen: dict[str, object] = {}
+    if any(kind.model == "tabular" for kind in config.model_sections()):
+        if not data.is_table:
+            raise ConfigError("ensemble.model=tabular needs a table, or an array of flat examples.")
+        chosen = _tabular_settings(config, data, [key for _, key in unset])
+    for section, key in unset:  # Even those that keep their default now count as set.
+        settings = getattr(config, section)
+        setattr(settings, key, chosen.get(key, getattr(settings, key)))
+    return config
+
+
+def _tabular_settings(config: Config, data: Data, unset: list[str]) -> dict[str, object]:
+    defaults, train = TabularDefaults.of(data), config.train
+    own: dict[str, object] = {"l2": 0.0}
+    if "optimizer" in unset or train.optimizer == "adamw":
+        own |= {"optimizer": "adamw", "weight_decay": defaults.weight_decay}
+    if "optimizer" in unset or train.optimizer != "sgd":
+        own["lr"] = defaults.lr
+    if not config.prefers_tabular:  # Beside other models, only what each kind can have for itself.
+        for kind in config.ensemble.members:
+            for key, value in own.items() if kind.model == "tabular" and not kind.optimizer else ():
+                if key in unset and getattr(kind, key) is None:
+                    setattr(kind, key, value)
+        return {}
+    rows = len(data.splits["train"])
+    per_epoch = BatchSampler(rows, defaults.batch_size, 1, 0).steps_per_epoch
+    epochs = math.ceil(defaults.steps / per_epoch) if "epochs" in unset else train.epochs
+    return own | {
+        "batch_size": defaults.batch_size,
+        "epochs": epochs,
+        "schedule": "linear",
+        "warmup_epochs": round(0.05 * epochs, 2),
+        "patience": max(2, math.ceil(epochs / 4)) if len(data.splits["validation"]) else None,
+    }
