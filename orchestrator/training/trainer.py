@@ -16,7 +16,7 @@ from orchestrator.training.checkpoints import load_checkpoint, save_checkpoint
 from orchestrator.training.schedule import lr_schedule
 from orchestrator.training.spec import TrainingSpec
 from orchestrator.training.state import LossMeter, TrainState
-from orchestrator.training.worker import Worker
+from orchestrator.training.worker import ValidationResults, Worker
 from orchestrator.training.worker_group import Call, WorkerGroup
 
 # Workers run this long undisturbed; it bounds how late a NaN or Ctrl-C is noticed.
@@ -55,8 +55,8 @@ class Trainer:
         state, spec = self.state, self._spec
         while state.step < spec.sampler.total_steps and not self._out_of_patience():
             began = time.perf_counter()
-            self._train_some_steps()
-            losses = None if state.step % spec.sampler.steps_per_epoch else self._end_epoch()
+            validated = self._train_some_steps()
+            losses = None if state.step % spec.sampler.steps_per_epoch else self._end_epoch(validated)
             state.seconds["all"] += time.perf_counter() - began
             if losses is not None:
                 losses["seconds"] = state.seconds["all"]
@@ -103,11 +103,15 @@ class Trainer:
                 outputs = np.tile(own, (self._spec.objective.term.folds, 1, 1))
             yield part, self._spec.task.outputs_in_own_units(outputs)
 
-    def _train_some_steps(self) -> None:
+    def _train_some_steps(self) -> list[ValidationResults]:
+        """At the end of an epoch, also gives each worker's first part of the validation split."""
         state, spec, start = self.state, self._spec, self.state.step
         per_epoch = spec.sampler.steps_per_epoch
         steps = min(self._steps_per_call, per_epoch - start % per_epoch)
-        results = self._workers.execute(Call(Worker.train, start, start + steps))
+        call = Call(Worker.train, start, start + steps)
+        if (start + steps) % per_epoch == 0 and (part := next(self._parts("validation"), None)):
+            call = Call(Worker.train_and_validate, start, start + steps, part)
+        results = self._workers.execute(call)
         fitting = int(_SECONDS_PER_CALL * steps / max(1e-6, *(each.seconds for each in results)))
         self._steps_per_call = max(1, min(fitting, 16 * self._steps_per_call))
         for each in results:
@@ -123,8 +127,9 @@ class Trainer:
         scores = self._of_one_fold(scores, np.concatenate(batches), shift=1)
         state.meter.add(spec.task.scores_in_own_units(scores), spec.objective.term.name)
         state.step += steps
+        return [each.validation for each in results if each.validation]
 
-    def _end_epoch(self) -> dict[str, Any]:
+    def _end_epoch(self, validated: list[ValidationResults]) -> dict[str, Any]:
         state, spec = self.state, self._spec
         factor = lr_schedule(spec.settings, spec.sampler.steps_per_epoch, state.step - 1)
         losses = {
@@ -135,16 +140,16 @@ class Trainer:
             "train": state.meter.means(),
         }
         state.meter = LossMeter()
-        if len(spec.splits["validation"]):
-            losses["validation"] = self._validate()
+        if validated:
+            losses["validation"] = self._validate(validated)
         state.history.append(losses)
         self._keep_if_best()
         return losses
 
-    def _validate(self) -> dict[str, Any]:
+    def _validate(self, first: list[ValidationResults]) -> dict[str, Any]:
         spec, split, meter, correct = self._spec, self._spec.splits["validation"], LossMeter(), []
         for part in self._parts("validation"):
-            results = self._workers.execute(Call(Worker.validate, part.start, part.stop))
+            results = self._workers.execute(Call(Worker.validate, part)) if part.start else first
             scores = self._workers.in_member_order([each.scores for each in results])
             self._check_evaluation(scores, "validation")
             scores = spec.task.scores_in_own_units(self._of_one_fold(scores, part))

@@ -21,6 +21,14 @@ _EVALUATION_BATCHES = 4
 
 
 @dataclass
+class ValidationResults:
+    scores: np.ndarray
+    """[m, n, ...], and 0 where a member trains on the example."""
+    probabilities: np.ndarray | None
+    """[n, C] summed over the worker's members, where there are classes."""
+
+
+@dataclass
 class StepResults:
     scores: np.ndarray
     """[m, n, ...] over the examples of all the steps."""
@@ -29,14 +37,7 @@ class StepResults:
     data_seconds: float
     exchange_seconds: float
     seconds: float
-
-
-@dataclass
-class ValidationResults:
-    scores: np.ndarray
-    """[m, n, ...], and 0 where a member trains on the example."""
-    probabilities: np.ndarray | None
-    """[n, C] summed over the worker's members, where there are classes."""
+    validation: ValidationResults | None = None
 
 
 class Worker:
@@ -109,16 +110,22 @@ class Worker:
         joined = torch.cat(kept, dim=1).cpu().numpy()
         return StepResults(joined, rows, data_seconds, exchange_seconds, perf_counter() - began)
 
-    def validate(self, start: int, stop: int) -> ValidationResults:
+    def train_and_validate(self, start: int, stop: int, part: slice) -> StepResults:
+        """Both in one call, which on Ray costs as much as several small steps."""
+        results = self.train(start, stop)
+        results.validation = self.validate(part)
+        return results
+
+    def validate(self, part: slice) -> ValidationResults:
         """Runs each member on those of the examples that it does not train on."""
-        task, rows, folds = self._task, np.arange(start, stop), self._spec.folds
+        task, rows, folds = self._task, np.arange(part.start, part.stop), self._spec.folds
         held_out = np.array([member.config.fold for member in self._group.specs])
         scores = np.zeros((len(held_out), len(rows), *task.score_shape), np.float32)
         summed = np.zeros((len(rows), task.width), np.float32) if task.kind == "log_probs" else None
         for fold in dict.fromkeys(held_out.tolist()):
             own = rows if folds is None else rows[folds[rows] == fold]
             for batch, outputs in self._evaluate("validation", own, fold):
-                at = batch.rows - start
+                at = batch.rows - part.start
                 scores[np.ix_(held_out == fold, at)] = (
                     task.scores(outputs, batch.targets).cpu().numpy()
                 )
