@@ -24,7 +24,7 @@ from members.specs import MemberConfig, MemberSpec
 from members.stored_code import allow_code, is_trusted, store_code, warn_of_other_code
 from members.task import Task, make_task
 
-FORMAT = 1
+FORMAT = 2
 
 
 def weights_file(folder: Path, index: int) -> Path:

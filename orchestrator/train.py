@@ -88,7 +88,7 @@ def train(
 
             if folder.record():
                 settings = with_stored_choices(settings, load_config(folder.path / CONFIG_FILE))
-            loaded = load_and_tell(settings, data, reporter)
+            loaded = load_and_tell(settings, data, reporter, folder.record().get("fingerprint"))
             analyses: list[Analysis] = []
 
             def conclude(path: Path) -> None:
@@ -131,10 +131,12 @@ def prepare(
     return settings, place
 
 
-def load_and_tell(settings: Config, data: Any, reporter: Reporter) -> "Data":
+def load_and_tell(
+    settings: Config, data: Any, reporter: Reporter, resumes: str | None = None
+) -> "Data":
     from orchestrator.training.defaults import load_for
 
-    loaded = load_for(settings, data)
+    loaded = load_for(settings, data, resumes)
     for note in loaded.notes:
         reporter.note(note)
     for warning in loaded.warnings:

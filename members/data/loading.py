@@ -14,7 +14,7 @@ from analysis.io.errors import InputError, TableError
 from analysis.io.table import Table
 from analysis.io.text import counted, listed
 from members.data import builtin
-from members.data.arrays import ArrayEncoder
+from members.data.arrays import ArrayEncoder, ArraySplit
 from members.data.base import SPLITS, DataInfo, Split
 from members.data.datasets import DatasetEncoder, DatasetSplit
 from members.data.encoder import EncodedSplit, FitOptions
@@ -57,6 +57,15 @@ class Data:
     notes: list[str] = field(default_factory=list)
     """What was inferred and dropped."""
     warnings: list[str] = field(default_factory=list)
+    folds: np.ndarray | None = None
+    """[N] each training example's fold. The validation split is then the training split."""
+
+    @property
+    def is_table(self) -> bool:
+        """Whether each example is a row of numbers: from a table, or from a flat array."""
+        train = self.splits["train"]
+        flat = isinstance(train, ArraySplit) and train.features.ndim == 2
+        return flat and not getattr(self.preprocessor.encoder, "integers", False)
 
 
 def load_data(

@@ -9,7 +9,7 @@ from orchestrator.config.schema import Config
 from orchestrator.errors import ConfigError
 
 _MAY_CHANGE = ("cluster.", "checkpoint.", "tracking.", "sweep.", "train.compile", "train.baselines")
-_PLACES = ("data.source", "data.validation", "data.test")
+_PLACES = ("data.source", "data.validation", "data.test", "data.unlabelled")
 
 
 def with_stored_choices(config: Config, stored: Config) -> Config:
@@ -45,7 +45,10 @@ def check_continues(config: Config, stored: Config, same_data: bool) -> None:
                 f"{redact(repr(old))}. Set it back, or start a new run with another --out."
             )
     if not same_data:
-        raise ConfigError("Cannot resume: the examples in data.source changed since the run began.")
+        raise ConfigError(
+            "Cannot resume: the examples in data.source changed since the run began, or this "
+            "version reads them differently, as with a total row or Parquet partitions."
+        )
 
 
 def _same(key: str, value: Any, old: Any) -> bool:

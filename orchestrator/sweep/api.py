@@ -75,7 +75,7 @@ def sweep(
             placement = place_trials(settings, space, verbose)
             if folder.record():
                 settings = with_stored_choices(settings, load_config(folder.path / CONFIG_FILE))
-            loaded = load_and_tell(settings, data, reporter)
+            loaded = load_and_tell(settings, data, reporter, folder.record().get("fingerprint"))
             _check_continues(folder, settings, loaded)
             space = Space(settings, lambda each: resolve(each, loaded))
             datasets = DatasetCache(space, settings, loaded, data)

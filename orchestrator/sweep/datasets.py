@@ -42,7 +42,7 @@ class DatasetCache:
     def data(self, config: Config) -> Data:
         key = _key(config)
         if key not in self._loaded:
-            data = load_for(config, self._source)
+            data = load_for(config, self._source, legacy=self._first.preprocessor.legacy)
             for name, split in data.splits.items():
                 first = self._first.splits[name]
                 same_rows = np.array_equal(split.rows, first.rows)

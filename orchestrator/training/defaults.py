@@ -12,9 +12,13 @@ from orchestrator.config.schema import Config
 from orchestrator.errors import ConfigError
 
 
-def load_for(config: Config, source: Any = None) -> Data:
-    """The data as the config's members need it."""
-    data = load_data(config.data, source, embed=config.prefers_tabular)
+def load_for(
+    config: Config, source: Any = None, resumes: str | None = None, legacy: bool = False
+) -> Data:
+    """The data as the config's members need it. The other arguments are `load_data`'s."""
+    data = load_data(
+        config.data, source, config.prefers_tabular, config.train.batch_size, resumes, legacy
+    )
     folds = config.ensemble.folds
     return data if folds is None else with_folds(data, folds, config.data.split_seed)
 

@@ -55,6 +55,7 @@ def export(spec: TrainingSpec, config: Config, data: Data, trainer: Trainer, fol
             weight_norms=norms,
             l2=config.objective.l2,
             grouped=data.grouped,
+            ordered=data.ordered,
             input_ids=data.test_input_ids if name == "test" else None,
         ) as writer:
             for part, outputs in trainer.predict(name):

@@ -56,7 +56,9 @@ class Trainer:
         while state.step < spec.sampler.total_steps and not self._out_of_patience():
             began = time.perf_counter()
             validated = self._train_some_steps()
-            losses = None if state.step % spec.sampler.steps_per_epoch else self._end_epoch(validated)
+            losses = (
+                None if state.step % spec.sampler.steps_per_epoch else self._end_epoch(validated)
+            )
             state.seconds["all"] += time.perf_counter() - began
             if losses is not None:
                 losses["seconds"] = state.seconds["all"]
