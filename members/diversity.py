@@ -4,6 +4,7 @@ Written for NumPy and torch alike (`xp`), so that the parameter server needs no 
 a GPU needs no copy to the host. Ortega, Cabañas and Masegosa 2022, arXiv:2110.13786.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -20,13 +21,21 @@ class DiversityTerm:
     name: Term
     folds: int = 1
     """Members come fold by fold, and are coupled only within theirs."""
+    unlabelled: tuple[int, int] = (0, 0)
+    """The examples and classes of the log-probabilities that follow each member's scores."""
 
     def gradient(self, scores: Any, xp: Any = np) -> Any:
         """[M, ...] from the [M, ...] scores of all members, in order."""
-        if self.folds == 1:
+        if self.folds == 1 and not self.unlabelled[0]:
             return diversity_gradient(scores, self.name, xp)
-        by_fold = scores.reshape(self.folds, -1, *scores.shape[1:]).swapaxes(0, 1)
-        return diversity_gradient(by_fold, self.name, xp).swapaxes(0, 1).reshape(scores.shape)
+        by_fold = scores.reshape(self.folds, len(scores) // self.folds, -1).swapaxes(0, 1)
+        end = by_fold.shape[2] - math.prod(self.unlabelled)
+        gradient = diversity_gradient(by_fold[..., :end], self.name, xp)
+        if self.unlabelled[0]:
+            log_probs = by_fold[..., end:].reshape(*by_fold.shape[:2], *self.unlabelled)
+            extra = mutual_information_gradient(log_probs, xp).reshape(*by_fold.shape[:2], -1)
+            gradient = xp.concatenate([gradient, extra], -1)
+        return gradient.swapaxes(0, 1).reshape(scores.shape)
 
 
 def diversity(scores: Any, term: Term, xp: Any = np) -> Any:
@@ -66,6 +75,18 @@ def diversity_gradient(scores: Any, term: Term, xp: Any = np) -> Any:
             gradient = ratios / mean - 1
         else:
             gradient = (ratios - mean) * ratios * (2 * _factor(mean, term, xp))
+    return xp.asarray(gradient, dtype=xp.float32)
+
+
+def mutual_information_gradient(log_probs: Any, xp: Any = np) -> Any:
+    """M times the gradient of H(mean_i p_i) - mean_i H(p_i) in each log p_i(c), in float32.
+
+    That is p_i(c) * ln(p_i(c) / mean_j p_j(c)), for [M, ..., C] log-probabilities.
+    """
+    # A class that a member rules out has no gradient, rather than 0 times infinity.
+    log_probs = xp.asarray(log_probs, dtype=xp.float64).clip(-700)
+    probabilities = xp.exp(log_probs)
+    gradient = probabilities * (log_probs - xp.log(probabilities.mean(0)))
     return xp.asarray(gradient, dtype=xp.float32)
 
 

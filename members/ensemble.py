@@ -32,12 +32,13 @@ def weights_file(folder: Path, index: int) -> Path:
 
 
 def describe_model(
-    folder: Path, specs: Sequence[MemberSpec], info: DataInfo, preprocessor: Preprocessor
+    folder: Path, specs: Sequence[MemberSpec], info: DataInfo, preprocessor: Preprocessor, loss: str
 ) -> None:
     """Writes model.json beside the weights, with a copy of the user's model code."""
     stored = {model: store_code(folder, model) for model in {s.config.model for s in specs}}
     description = {
         "format": FORMAT,
+        "loss": loss,
         "data": dataclasses.asdict(info),
         "preprocessor": preprocessor.to_json(),
         "members": [
@@ -73,7 +74,7 @@ class TrainedEnsemble:
         if foreign := [model for model in stored if not is_trusted(model)]:
             allow_code(folder, foreign, trust_code)
         builder = ModelBuilder(
-            make_task(DataInfo(**description["data"])),
+            make_task(DataInfo(**description["data"]), description.get("loss", "auto")),
             {model: find_factory(references.relocated(model, folder.joinpath)) for model in stored},
         )
         members = description["members"]

@@ -1,22 +1,30 @@
 """What members predict, and the loss that they train on. A new loss is a new class here."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from analysis.io.errors import InputError
 from members.data.base import DataInfo
 from members.diversity import Term
 from members.specs import Measure
+
+_LOG_SQRT_2PI = math.log(2 * math.pi) / 2
+# In standardised units. Without it, one repeated target could send the loss to minus infinity.
+_LEAST_STD = 1e-3
 
 
 @dataclass(frozen=True)
 class Task(ABC):
     """Axes are members m, examples n, and classes C or targets D."""
 
-    kind: ClassVar[Literal["log_probs", "values"]]
+    kind: ClassVar[Literal["log_probs", "values", "gaussian"]]
     """What the outputs are called in a prediction file."""
     info: DataInfo
 
@@ -120,5 +128,54 @@ class SquaredError(Task):
         return scores * np.asarray(self.info.target_scale)
 
 
-def make_task(info: DataInfo, label_smoothing: float = 0.0) -> Task:
-    return SquaredError(info) if info.task == "regression" else CrossEntropy(info, label_smoothing)
+@dataclass(frozen=True)
+class Gaussian(Task):
+    """Outputs are D standardised means, then D standard deviations; the score is log p(y|x)."""
+
+    kind = "gaussian"
+
+    @property
+    def width(self) -> int:
+        return 2 * self.info.outputs
+
+    def targets(self, values: np.ndarray) -> np.ndarray:
+        return SquaredError(self.info).targets(values)
+
+    def outputs(self, raw: Tensor) -> Tensor:
+        mean, spread = raw.float().chunk(2, dim=-1)
+        return torch.cat([mean, F.softplus(spread) + _LEAST_STD], dim=-1)
+
+    def scores(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        mean, std = outputs.chunk(2, dim=-1)
+        return -(((targets - mean) / std).square() / 2 + std.log() + _LOG_SQRT_2PI).sum(-1)
+
+    def loss(self, outputs: Tensor, scores: Tensor) -> Tensor:
+        return -scores
+
+    def outputs_in_own_units(self, outputs: np.ndarray) -> np.ndarray:
+        return outputs * self._scale + self._offset
+
+    def scores_in_own_units(self, scores: np.ndarray) -> np.ndarray:
+        return scores - np.log(self.info.target_scale).sum()
+
+    def comparable(self, outputs: np.ndarray) -> np.ndarray:
+        return (outputs - self._offset) / self._scale
+
+    @property
+    def _scale(self) -> np.ndarray:
+        return np.tile(self.info.target_scale, 2)
+
+    @property
+    def _offset(self) -> np.ndarray:
+        return np.pad(self.info.target_mean, (0, self.info.outputs))
+
+
+def make_task(info: DataInfo, loss: str = "auto", label_smoothing: float = 0.0) -> Task:
+    """The task that `objective.loss` names for this data."""
+    if info.task == "regression":
+        return Gaussian(info) if loss == "gaussian" else SquaredError(info)
+    if loss == "gaussian":
+        raise InputError(
+            "objective.loss=gaussian is for regression, but the task is classification."
+        )
+    return CrossEntropy(info, label_smoothing)

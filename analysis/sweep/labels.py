@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from analysis.io.text import printable
-from analysis.sweep.stored import DIVERSITY, MEASURE, Settings
+from analysis.sweep.stored import DIVERSITY, MEASURE, UNLABELLED, Settings, is_joint
 
 
 def shown_keys(keys: Sequence[str]) -> list[str]:
@@ -36,8 +36,11 @@ def describe(settings: Settings, keys: Sequence[str]) -> str:
 
 
 def method(settings: Settings, keys: Sequence[str]) -> str:
-    if settings[DIVERSITY] == 0:
+    if not is_joint(settings):
         return "independent"
+    if settings.get(UNLABELLED):
+        weights = value_text(settings[DIVERSITY]), value_text(settings[UNLABELLED])
+        return "diversity {}, unlabelled {}".format(*weights)
     measure = f"{printable(settings.get(MEASURE))} " if MEASURE in keys else "diversity "
     return measure + value_text(settings[DIVERSITY])
 

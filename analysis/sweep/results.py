@@ -13,12 +13,12 @@ from analysis.io.run_folder import read_history
 from analysis.sweep.metrics import SplitMetrics, flat_metrics, member_scores, run_metrics
 from analysis.sweep.stored import (
     ALWAYS_STORED,
-    DIVERSITY,
     FORMAT,
     Settings,
     StoredSweep,
     Trial,
     control_of,
+    is_joint,
 )
 
 Row = dict[str, Any]
@@ -127,7 +127,7 @@ def compute_results(sweep: StoredSweep, name: str, status: str) -> SweepResults:
         winner=winner,
         best_trial=min(sweep.trials[winner], key=lambda trial: trial.loss or 0).name,
         control=control,
-        best_joint=sweep.winner([at for at in family if sweep.points[at][DIVERSITY] != 0]),
+        best_joint=sweep.winner([at for at in family if is_joint(sweep.points[at])]),
         family=family,
         against_best_member=_compare(losses(winner), baseline),
         best_members=members,

@@ -12,14 +12,20 @@ from analysis.io.run_folder import RUN_FILE, TRIALS_DIR, read_record, trial_name
 FORMAT = 1
 SIZE, L2 = "ensemble.size", "objective.l2"
 DIVERSITY, MEASURE = "objective.diversity", "objective.measure"
+UNLABELLED = "objective.unlabelled_diversity"
 ALWAYS_STORED = (SIZE, DIVERSITY, MEASURE, L2)
 Settings = dict[str, Any]
-"""A point: the swept keys and ALWAYS_STORED, but no measure where diversity is 0."""
+"""A point: the swept keys and ALWAYS_STORED, UNLABELLED if in use, and no measure at diversity 0."""
 
 
 def control_of(settings: Settings) -> Settings:
     """The same settings, with the members trained independently."""
-    return {key: value for key, value in settings.items() if key != MEASURE} | {DIVERSITY: 0.0}
+    weights = {key: 0.0 for key in (DIVERSITY, UNLABELLED) if key in settings}
+    return {key: value for key, value in settings.items() if key != MEASURE} | weights
+
+
+def is_joint(settings: Settings) -> bool:
+    return bool(settings[DIVERSITY] or settings.get(UNLABELLED))
 
 
 @dataclass(eq=False)
@@ -82,7 +88,7 @@ class StoredSweep:
         losses = self.complete()
         return min(
             losses if among is None else among,
-            key=lambda point: (losses[point], self.points[point][DIVERSITY] != 0, point),
+            key=lambda point: (losses[point], is_joint(self.points[point]), point),
             default=None,
         )
 

@@ -16,6 +16,7 @@ from members.seeds import derive_seed
 @dataclass(slots=True)
 class Batch:
     inputs: Inputs
+    """Of the n examples, and then of any unlabelled ones."""
     targets: Tensor
     """[n] class indices, or [n, D] standardised values."""
     rows: np.ndarray
@@ -56,8 +57,10 @@ class BatchLoader:
         targets: np.ndarray,
         device: torch.device,
         weights: np.ndarray | None = None,
+        unlabelled: Split | None = None,
     ) -> None:
         self._split, self._targets, self._weights = split.to(device), targets, weights
+        self._unlabelled = None if unlabelled is None else unlabelled.to(device)
         self._device = None if device.type == "cpu" else device
 
     def training(self, sampler: BatchSampler, start: int, stop: int) -> Iterator[Batch]:
@@ -65,6 +68,13 @@ class BatchLoader:
         for step in range(start, stop):
             batch = self._batch(sampler.rows(step), derive_seed(sampler.seed, "augment", step))
             batch.step = step
+            if self._unlabelled is not None:
+                seed, total = derive_seed(sampler.seed, "unlabelled", step), len(self._unlabelled)
+                # With replacement, which costs the same for any number of examples.
+                rows = np.random.RandomState(seed % 2**32).randint(
+                    total, size=min(total, sampler.batch_size)
+                )
+                batch.inputs = join_inputs([batch.inputs, self._unlabelled.inputs(rows, seed >> 1)])
             yield batch
 
     def evaluation(self, rows: np.ndarray, batch_size: int) -> Iterator[Batch]:

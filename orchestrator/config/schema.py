@@ -106,7 +106,15 @@ class ObjectiveSettings(Section):
     diversity: float = _key(
         0.5, "Weight of the diversity term: 0 trains members alone, 1 is the paper's P2B.", le=1
     )
-    measure: Measure = _key("tight", "The diversity term for cross-entropy.")
+    loss: Literal["auto", "gaussian"] = _key(
+        "auto", "`auto` is cross-entropy or squared error; `gaussian` also predicts a variance."
+    )
+    measure: Measure = _key("tight", "The diversity term for cross-entropy and `gaussian`.")
+    unlabelled_diversity: float | None = _key(
+        None,
+        "Weight of the diversity on `data.unlabelled`. Unset: 0.2 if there is such data.",
+        ge=0,
+    )
     l2: float = _key(5e-4, "Adds l2/2 times each member's squared weights to its loss.", ge=0)
     class_weights: Literal["balanced"] | dict[Any, Annotated[float, Field(gt=0)]] | None = _key(
         None, "`balanced`, or a weight by label (others get 1). Scales loss and diversity alike."

@@ -9,7 +9,7 @@ from operator import attrgetter
 from typing import Any
 
 from analysis.sweep.labels import value_text
-from analysis.sweep.stored import ALWAYS_STORED, DIVERSITY, MEASURE, Settings
+from analysis.sweep.stored import ALWAYS_STORED, DIVERSITY, MEASURE, UNLABELLED, Settings
 from orchestrator.config.files import load_config
 from orchestrator.config.schema import Config
 from orchestrator.config.sweep import MAX_POINTS
@@ -60,7 +60,9 @@ class Space:
         """Points that between them ask for the most that any trial can."""
 
     def config_at(self, settings: Settings, seed: int | None = None) -> Config:
-        chosen = {key: settings[key] for key in (*self.keys, DIVERSITY) if key in settings}
+        chosen = {
+            key: settings[key] for key in (*self.keys, DIVERSITY, UNLABELLED) if key in settings
+        }
         return self._load(chosen if seed is None else chosen | {"seed": seed})
 
     def point(self, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -69,6 +71,8 @@ class Space:
         given, resolved = config.model_dump(), self._resolve(config)
         settings = {key: _look_up(given, key) for key in self.keys}
         settings |= {key: attrgetter(key)(resolved) for key in ALWAYS_STORED}
+        if resolved.objective.unlabelled_diversity is not None:
+            settings[UNLABELLED] = resolved.objective.unlabelled_diversity
         if settings[DIVERSITY] == 0:
             del settings[MEASURE]  # Without diversity, every measure trains the same members.
         return dict(json.loads(json.dumps(settings)))

@@ -11,6 +11,8 @@ from members.models.tabular_defaults import TabularDefaults
 from orchestrator.config.schema import Config
 from orchestrator.errors import ConfigError
 
+_UNLABELLED_DIVERSITY = 0.2
+
 
 def load_for(
     config: Config, source: Any = None, resumes: str | None = None, legacy: bool = False
@@ -33,6 +35,9 @@ def resolve(config: Config, data: Data) -> Config:
     )
     for kind in config.model_sections():
         kind.model = usual if kind.model == "auto" else kind.model
+    given = config.data.unlabelled is not None or data.unlabelled is not None
+    if given and config.objective.unlabelled_diversity is None:
+        config.objective.unlabelled_diversity = _UNLABELLED_DIVERSITY
     chosen: dict[str, object] = {}
     if any(kind.model == "tabular" for kind in config.model_sections()):
         if not data.is_table:

@@ -37,7 +37,9 @@ def export(spec: TrainingSpec, config: Config, data: Data, trainer: Trainer, fol
     for index, (packed, norm) in enumerate(trainer.final_weights()):
         atomic_write(weights_file(folder / MODEL_DIR, index), packed)
         norms.append(norm)
-    describe_model(folder / MODEL_DIR, spec.members, data.info, data.preprocessor)
+    describe_model(
+        folder / MODEL_DIR, spec.members, data.info, data.preprocessor, config.objective.loss
+    )
     if data.folds is not None:
         with replacing(folder / FOLDS_FILE) as partial:
             parquet.write_table(

@@ -15,6 +15,7 @@ from members import references
 from members.data.base import Split
 from members.data.batches import BatchLoader, BatchSampler
 from members.data.loading import Data
+from members.data.shuffled import ShuffledSplit
 from members.diversity import DiversityTerm
 from members.execution.checks import MemoryBudget, check_module, check_restores
 from members.execution.choosing import choose_execution
@@ -45,6 +46,7 @@ class TrainingSpec:
     class_weights: np.ndarray | None
     folds: np.ndarray | None
     """[N] the fold of each training example, which is then a validation example too."""
+    unlabelled: Split | None
 
     @property
     def task(self) -> Task:
@@ -52,7 +54,8 @@ class TrainingSpec:
 
     @property
     def is_joint(self) -> bool:
-        return self.objective.diversity != 0 and len(self.members) > self.objective.term.folds
+        coupled = self.objective.diversity != 0 or self.unlabelled is not None
+        return coupled and len(self.members) > self.objective.term.folds
 
     def example_weights(self, members: Sequence[MemberSpec]) -> np.ndarray | None:
         """[m or 1, N] for the training examples: 0 where a member's fold holds one out."""
@@ -77,7 +80,7 @@ def make_spec(
     config = resolve(config, data)
     _check_against_data(config, data)
     wanted, train, kinds = config.objective, data.splits["train"], config.ensemble.kinds()
-    task = make_task(data.info, wanted.label_smoothing)
+    task = make_task(data.info, wanted.loss, wanted.label_smoothing)
     folds = config.ensemble.folds or 1
     builder = ModelBuilder(
         task,
@@ -110,11 +113,22 @@ def make_spec(
         init_seed = derive_seed(config.seed, "init", 0 if identical else index)
         seeds = init_seed, derive_seed(config.seed, "run", index)
         members.append(MemberSpec(index, replace(member, fold=fold), *seeds))
-    objective = Objective(task, DiversityTerm(task.term(wanted.measure), folds), wanted.diversity)
+    unlabelled = _unlabelled(config, data)
+    count = 0 if unlabelled is None else min(len(unlabelled), config.train.batch_size)
+    term = DiversityTerm(task.term(wanted.measure), folds, (count, task.width))
+    objective = Objective(task, term, wanted.diversity, wanted.unlabelled_diversity or 0.0)
     sampler = BatchSampler(len(train), config.train.batch_size, config.train.epochs, config.seed)
     weights = _class_weights(config, data)
     spec = TrainingSpec(
-        members, builder, objective, config.train, sampler, data.splits, weights, data.folds
+        members,
+        builder,
+        objective,
+        config.train,
+        sampler,
+        data.splits,
+        weights,
+        data.folds,
+        unlabelled,
     )
     return spec, config
 
@@ -152,9 +166,20 @@ def _check_against_data(config: Config, data: Data) -> None:
         raise InputError("Training needs at least 2 examples.")
     if config.train.patience is not None and not len(data.splits["validation"]):
         raise ConfigError("train.patience needs validation data. Raise data.validation.")
-    for key in ("class_weights", "label_smoothing"):
+    for key in ("class_weights", "label_smoothing", "unlabelled_diversity"):
         if data.info.task == "regression" and getattr(config.objective, key):
             raise ConfigError(f"objective.{key} is for classification, but the task is regression.")
+
+
+def _unlabelled(config: Config, data: Data) -> Split | None:
+    """The inputs on which members are to differ, if the objective has that term."""
+    if not config.objective.unlabelled_diversity or config.ensemble.size == 1:
+        return None
+    if config.data.unlabelled == "shuffled":
+        return ShuffledSplit(data.splits["train"], data.feature_columns)
+    if data.unlabelled is None:
+        raise ConfigError("objective.unlabelled_diversity needs data.unlabelled.")
+    return data.unlabelled
 
 
 def _class_weights(config: Config, data: Data) -> np.ndarray | None:

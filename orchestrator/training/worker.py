@@ -60,9 +60,11 @@ class Worker:
         )
         self._task, settings, train = spec.task, spec.settings, spec.splits["train"]
         members = spec.members[rank::workers]
-        weights = {"train": spec.example_weights(members)}
+        extras = {"train": (spec.example_weights(members), spec.unlabelled)}
         self._loaders = {
-            name: BatchLoader(split, self._task.targets(split.targets), device, weights.get(name))
+            name: BatchLoader(
+                split, self._task.targets(split.targets), device, *extras.get(name, ())
+            )
             for name, split in spec.splits.items()
         }
         self._group = MemberGroup(
@@ -80,7 +82,7 @@ class Worker:
 
     def train(self, start: int, stop: int) -> StepResults:
         """Runs steps start to stop - 1. Nothing in here reads a value back from the device."""
-        spec, task, group, exchange = self._spec, self._task, self._group, self._exchange
+        spec, group, exchange = self._spec, self._group, self._exchange
         kept, rows, exchange_seconds = [], [], 0.0
         began = perf_counter()
         with preserved_globals(self._device), torch.enable_grad():
@@ -88,14 +90,13 @@ class Worker:
             batch = next(batches)
             data_seconds = perf_counter() - began
             for step in range(start, stop):
-                outputs = task.outputs(group.forward(batch))
-                scores = task.scores(outputs, batch.targets)
-                kept.append(scores.detach())
+                forward = spec.objective.forward(group.forward(batch), batch)
+                kept.append(forward.scores.detach())
                 rows.append(batch.rows)
 
                 sending = perf_counter()
                 if exchange is not None:
-                    exchange.send(kept[-1])
+                    exchange.send(forward.exchanged.detach())
                 sent = perf_counter()
                 following = next(batches, batch)
                 prepared = perf_counter()
@@ -103,7 +104,7 @@ class Worker:
                 exchange_seconds += (sent - sending) + (perf_counter() - prepared)
                 data_seconds += prepared - sent
 
-                spec.objective.backward(outputs, scores, gradient, batch.weights)
+                spec.objective.backward(forward, gradient, batch.weights)
                 group.step(step, lr_schedule(spec.settings, spec.sampler.steps_per_epoch, step))
                 batch = following
                 self._heartbeat()

@@ -14,7 +14,7 @@ from members import references
 from members.data.settings import local_path
 from orchestrator.errors import ConfigError
 
-_DATA_KEYS = ("source", "validation", "test")
+_DATA_KEYS = ("source", "validation", "test", "unlabelled")
 
 
 class UserFiles:
@@ -34,6 +34,8 @@ class UserFiles:
         if isinstance(node, list):
             return [self.take_from(item, key) for item in node]
         name = key.rpartition(".")[2]
+        if (name, node) == ("unlabelled", "shuffled"):
+            return node
         if not isinstance(node, str) or name not in (*_DATA_KEYS, "model", "weights"):
             return node
         if reference := references.parse(node):
