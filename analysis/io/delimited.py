@@ -19,6 +19,7 @@ from analysis.io.text import counted, listed, quoted
 from analysis.io.values import fraction_matching, looks_numeric, parse_numbers
 
 _SAMPLE = 2**21
+_SPACE = r"[\s\x{a0}\x{feff}]*"
 _TOTAL = re.compile(r"(?i)(grand )?totals?:?|sum(me)?:?")
 
 
@@ -129,6 +130,8 @@ class _Body:
     def __init__(self, content: bytes, separator: str, width: int, line: int, source: str) -> None:
         self.separator, self.width, self.source = separator, width, source
         self.ragged: dict[int, list[str]] = {}
+        if not separator.isascii():  # The parser takes one byte.
+            content, separator = content.replace(separator.encode(), b"\x1f"), "\x1f"
         if b"\0" in content:
             line += content.count(b"\n", 0, content.index(b"\0"))
             raise InputError(f"{source}, line {line} holds a NUL byte. Is the file damaged?")
@@ -185,9 +188,7 @@ class _Body:
         rows = None
         for column, pattern in zip(self.columns.values(), patterns, strict=True):
             cells = column if rows is None else column.take(rows)
-            found = np.flatnonzero(
-                pc.match_substring_regex(cells, rf"^[\s\x{{feff}}]*{pattern}\s*$")
-            )
+            found = np.flatnonzero(pc.match_substring_regex(cells, rf"^{_SPACE}{pattern}{_SPACE}$"))
             if len(rows := found if rows is None else rows[found]) == 0:
                 break
         return [] if rows is None else rows.tolist()
@@ -205,7 +206,9 @@ class _Body:
                 keep[row] = False
                 said.note(f"{source}: skipped lines that start with {cells[0][0]}.")
         if not all(looks_numeric(name) for name in header if name):
-            repeats = self.rows_like([rf"\Q{name}\E".replace("\\E\\E", "\\E") for name in header])
+            repeats = self.rows_like(
+                [re.sub(r"[!-/:-@[-^`{-~]", r"\\\g<0>", name) for name in header]
+            )
             keep[repeats] = False
             if repeats:
                 said.note(f"{source}: skipped lines that repeat the header.")

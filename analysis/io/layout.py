@@ -56,9 +56,9 @@ def find_separator(text: str, candidates: str, expected: Collection[str]) -> str
         if separator == " ":  # Spaces also stand in names, dates and titles.
             cells = next(row for row in reversed(rows) if len(row) == width)
             named = any(_mentions(row, expected) and len(row) == width for row in rows)
-            plain = (
-                sum(map(looks_numeric, cells)) > 1 or named or (width > 3 and count == len(rows))
-            )
+            numbers = sum(map(looks_numeric, cells))
+            headed = numbers > sum(map(looks_numeric, rows[0]))
+            plain = numbers > 1 or named or (count == len(rows) and (width > 2 or headed))
             count *= plain and not any(re.search(r"[,;|\t]$|[;|\t].", cell) for cell in cells)
         return count * (width > 1 and (count > len(rows) / 2 or len(rows) <= 20 * (count > 1)))
 
@@ -97,6 +97,8 @@ def find_layout(rows: Rows, header: bool | None, expected: Collection[str], titl
 
     def is_title(line: int) -> bool:
         cells = rows[line]
+        if cells[0] == "#" and len(cells) == width + 1:  # The header of numpy.savetxt.
+            return False
         lone = used > 1 and cells[0] and not any(cells[1:])
         return bool(lone) or is_remark(cells, width) or len(cells) < used - 1 + (len(cells) == 1)
 
@@ -104,8 +106,11 @@ def find_layout(rows: Rows, header: bool | None, expected: Collection[str], titl
     solid = (n for n in lines if is_data(rows[n]) and sum(map(bool, rows[n])) > used / 2)
     data = next(solid, lines[-1] + 1)
     named = [n for n in lines if _mentions(rows[n], expected) and header is not False]
-    named = [n for n in named if (n <= data and not is_title(n)) or filled(n) > used / 2]
+    # Below the first row of numbers, a name may as well be a value, as with the target y of y/n.
+    late = [n for n in named if n == data or filled(n) > used / 2][:1]
+    named = [n for n in named if n < data and not is_title(n)] or late
     wordy = [n for n in lines if n < data and not is_data(rows[n]) and not is_title(n)]
+    wordy = wordy if data in rows else wordy[:1]
     # Of rows that are equally full, a title has an empty line below it, and units come second.
     found = max(named or wordy, key=lambda n: (filled(n), n + 1 in rows), default=None)
     if found is None or (not named and len(rows) == 1):

@@ -108,10 +108,10 @@ def _infer_task(raw: RawSplit) -> TaskName:
         # A few words among many numbers are slips, which reading them as numbers will name.
         slips = len(distinct) > _MANY_VALUES and len(invalid) < len(table) / 2
         return "regression" if slips or np.any(distinct % 1) else "classification"
+    if word_units(table, name) and len(distinct) <= min(_MANY_VALUES, len(table) / 2):
+        return "classification"  # Such as 3 months, 6 months.
     if np.any(distinct % 1):
         return "regression"
-    if word_units(table, name) and len(distinct) <= _MANY_VALUES:  # Such as 3 months, 6 months.
-        return "classification"
     from_zero = np.array_equal(distinct, np.arange(len(distinct)))
     repeated = len(distinct) <= len(table) / 2
     if len(distinct) <= 2 or (repeated and (_CLASS_COLUMN.search(name) or is_code(table, name))):

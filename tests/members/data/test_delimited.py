@@ -264,3 +264,15 @@ def test_lines_are_counted_through_line_breaks_and_ragged_rows(load, people):
     text = with_line(saved(people), 5, '1,2,"Os\nlo",3,yes,\n# note\n\n1,12o,Oslo,3,yes')
     with pytest.raises(InputError, match="line 12: column 'income' holds '12o'"):
         load("Title\n\n" + text, target="bought")
+
+
+def test_a_value_that_spells_the_target_is_not_the_header(load):
+    text = ",a\\E,y\n" + "".join(f"{n},{n / 7},{'yn'[n % 2]}\n" for n in range(20))
+    assert len(load(text, target="y", validation=0, test=0).splits["train"]) == 20
+
+
+@pytest.mark.parametrize(("header", "separator"), [("# x y", " "), ("x y", " "), ("x§y", "§")])
+def test_two_columns_apart_by_a_space_or_a_declared_sign(load, header, separator):
+    text = "".join(f"\n{n % 7}{separator}{n % 2}" for n in range(20))
+    data = load(header + text, target=-1, separator=separator.strip() or None)
+    assert data.preprocessor.encoder.layout == ["x", "y"]

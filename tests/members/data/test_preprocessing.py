@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -121,3 +122,11 @@ def test_newer_or_damaged_format(data):
         Preprocessor.from_json(stored | {"format": 99})
     with pytest.raises(InputError, match="damaged"):
         Preprocessor.from_json(stored | {"columns": 3})
+
+
+def test_the_stored_sample_of_format_2_encodes_as_it_did(batch):
+    sample = json.loads(Path(__file__).with_name("preprocessing_format_2.json").read_bytes())
+    for stored, inputs, expected in sample.values():
+        raw = np.array(inputs, np.float32) if stored["kind"] == "images" else inputs
+        found = batch(Preprocessor.from_json(stored).prepare(raw).split)
+        np.testing.assert_allclose(found, expected, atol=1e-6)
