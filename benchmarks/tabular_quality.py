@@ -23,8 +23,8 @@ from members.data.loading import load_data
 from members.data.settings import DataSettings
 
 OURS: dict[str, dict[str, Any]] = {
+    "default": {},
     "diversity=0": {"objective.diversity": 0},
-    "diversity=0.5": {"objective.diversity": 0.5},
     "folds=5": {"ensemble.folds": 5},
 }
 PATIENCE = 100

@@ -15,7 +15,7 @@ DIVERSITY, MEASURE = "objective.diversity", "objective.measure"
 UNLABELLED = "objective.unlabelled_diversity"
 ALWAYS_STORED = (SIZE, DIVERSITY, MEASURE, L2)
 Settings = dict[str, Any]
-"""A point: the swept keys and ALWAYS_STORED, UNLABELLED if in use, and no measure at diversity 0."""
+"""A point: the swept keys, ALWAYS_STORED and UNLABELLED if used; no measure at diversity 0."""
 
 
 def control_of(settings: Settings) -> Settings:
