@@ -80,7 +80,7 @@ def silenced() -> Iterator[None]:
             os.close(shown)
 
 
-def rival(given: dict[str, Any], mode: str) -> Figures:
+def torchensemble_run(given: dict[str, Any], mode: str) -> Figures:
     config = load_config(given)
     data = load_data(config.data)
     info, regression = data.info, data.info.task == "regression"
@@ -130,7 +130,9 @@ def main() -> None:
     arguments = options(__doc__, *cases(Path()))
     for case in arguments.cases:
         config = cases(arguments.data.resolve())[case]
-        contenders = {f"TorchEnsemble {m}": functools.partial(rival, config, m) for m in MODES}
+        contenders = {
+            f"TorchEnsemble {m}": functools.partial(torchensemble_run, config, m) for m in MODES
+        }
         ours = {"Ensemblage": functools.partial(train, config)}
         medians = in_turns(ours | contenders, arguments.rounds)
         quality = "accuracy" if case == "cifar10" else "MSE"

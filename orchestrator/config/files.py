@@ -66,7 +66,7 @@ def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
         key, equals, text = word.partition("=")
         if not equals or not key.strip():
             raise ConfigError(
-                f"'{redact(word)}' is no override. Write key=value, as in ensemble.size=8."
+                f"'{redact(word)}' is not an override. Write key=value, as in ensemble.size=8."
             )
         # Anything but a collection, a quotation or one plain word is text as it stands.
         is_yaml = text.lstrip()[:1] in "[{'\"" or re.fullmatch(r"[\w.+-]+", text.strip())

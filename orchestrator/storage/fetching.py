@@ -41,7 +41,9 @@ def find_run(source: str) -> Path:
         return folder.parent
     if (folder / RUN_FILE).is_file():
         raise InputError(f"{source} holds no trained model yet. Finish it with --resume.")
-    raise InputError(f"{source} is no run folder. Name the --out of `ensemblage train` or `sweep`.")
+    raise InputError(
+        f"{source} is not a run folder. Name the --out of `ensemblage train` or `sweep`."
+    )
 
 
 def download_run(source: str, into: Path, tracking_uri: str | None) -> Path:

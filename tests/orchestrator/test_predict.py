@@ -232,7 +232,7 @@ def test_bad_input_gets_one_line_and_costs_no_file(run, people, tmp_path, monkey
         "lacks the column 'age'": [run, "short.csv"],
         "none.csv does not exist": [run, "none.csv"],
         "no run at nowhere": ["nowhere", "new.csv"],
-        "is no run folder": ["new.csv", run],
+        "is not a run folder": ["new.csv", run],
         "no trained model at": [(tmp_path / "nowhere").as_uri(), "new.csv"],
         "Finish it with --resume": ["unfinished", "new.csv"],
         "member-1.safetensors does not load": ["cut", "new.csv"],

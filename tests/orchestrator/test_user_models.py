@@ -232,7 +232,7 @@ def own_files(tmp_path, monkeypatch):
     [
         "os:mkdir",
         "torch:os.mkdir",
-        "members.ensemble:shutil.os.mkdir",
+        "analysis.io.atomic:os.mkdir",
         "pathlib:Path.mkdir",
         f"{shutil.__file__}:os.mkdir",
     ],
