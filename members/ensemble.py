@@ -15,16 +15,22 @@ from torch import nn
 from analysis.io.atomic import atomic_write
 from analysis.io.errors import InputError
 from members import references
+from members.backbones.finetuned import FinetunedMember
+from members.backbones.lora import one_batch
+from members.backbones.preprocessing import BackbonePreprocessor
 from members.data.base import DataInfo, Inputs
+from members.data.batches import split_inputs
 from members.data.preprocessing import Preprocessor
 from members.models.building import ModelBuilder, find_factory, unsaved_tensors
 from members.models.calling import run_module
 from members.models.weights import unpack
-from members.specs import MemberConfig, MemberSpec
+from members.specs import LoraConfig, MemberConfig, MemberSpec
 from members.stored_code import allow_code, is_trusted, store_code, warn_of_other_code
 from members.task import Task, make_task
 
 FORMAT = 2
+# What a backbone holds for each example is far more than the example itself.
+_FINETUNED_BATCH = 64
 
 
 def weights_file(folder: Path, index: int) -> Path:
@@ -32,11 +38,19 @@ def weights_file(folder: Path, index: int) -> Path:
 
 
 def describe_model(
-    folder: Path, specs: Sequence[MemberSpec], info: DataInfo, preprocessor: Preprocessor, loss: str
+    folder: Path,
+    specs: Sequence[MemberSpec],
+    info: DataInfo,
+    preprocessor: Preprocessor,
+    loss: str,
+    others: Iterable[Path] = (),
 ) -> None:
-    """Writes model.json beside the weights, with a copy of the user's model code."""
+    """Writes model.json beside the weights, with the backbones and a copy of the user's code.
+
+    A backbone that one of the `others` models holds is linked to, and takes no further space.
+    """
     stored = {model: store_code(folder, model) for model in {s.config.model for s in specs}}
-    description = {
+    description: dict[str, Any] = {
         "format": FORMAT,
         "loss": loss,
         "data": dataclasses.asdict(info),
@@ -49,10 +63,27 @@ def describe_model(
                 "seed": s.init_seed,
                 "dtype": s.config.dtype,
             }
+            | _backbone_entry(s.config)
             for s in specs
         ],
     }
+    if isinstance(preprocessor, BackbonePreprocessor):
+        description |= preprocessor.save(folder, [spec.config for spec in specs], others)
+        for about in _factories(description):
+            about["name"] = store_code(folder, about["name"])
     atomic_write(folder / "model.json", json.dumps(description, indent=1).encode())
+
+
+def _backbone_entry(config: MemberConfig) -> dict[str, Any]:
+    if config.inputs is None:
+        return {}
+    lora = config.lora and dataclasses.asdict(config.lora)
+    return {"inputs": config.inputs, "finetune": config.finetune, "lora": lora}
+
+
+def _factories(description: dict[str, Any]) -> list[dict[str, Any]]:
+    """The entries of the backbones that the user's own code builds."""
+    return [b for b in description.get("backbones", {}).values() if b["library"] == "factory"]
 
 
 @dataclasses.dataclass
@@ -71,17 +102,24 @@ class TrainedEnsemble:
         for factory in models:
             references.register(factory)
         stored = dict.fromkeys(member["model"] for member in description["members"])
-        if foreign := [model for model in stored if not is_trusted(model)]:
+        foreign = [model for model in stored if not is_trusted(model)]
+        if foreign := foreign + [about["name"] for about in _factories(description)]:
             allow_code(folder, foreign, trust_code)
+        for about in _factories(description):
+            about["name"] = references.relocated(about["name"], folder.joinpath)
+        backbones = (
+            BackbonePreprocessor.load(folder, description) if "inputs" in description else None
+        )
         builder = ModelBuilder(
             make_task(DataInfo(**description["data"]), description.get("loss", "auto")),
             {model: find_factory(references.relocated(model, folder.joinpath)) for model in stored},
+            backbones=backbones,
         )
         members = description["members"]
         modules = [load_member(folder, index, each, builder) for index, each in enumerate(members)]
         if foreign:
             warn_of_other_code(folder)
-        preprocessor = Preprocessor.from_json(description["preprocessor"])
+        preprocessor = backbones or Preprocessor.from_json(description["preprocessor"])
         return cls(builder.task, preprocessor, [member["name"] for member in members], modules)
 
     def outputs(self, inputs: Inputs) -> np.ndarray:
@@ -91,7 +129,14 @@ class TrainedEnsemble:
 @torch.no_grad()
 def member_outputs(modules: Sequence[nn.Module], inputs: Inputs, task: Task) -> np.ndarray:
     """[M, n, C] log-probabilities, or values in the targets' own units."""
-    raw = torch.stack([run_module(module, inputs, task).float() for module in modules])
+    batches = [inputs]
+    if any(isinstance(module, FinetunedMember) for module in modules):
+        batches = split_inputs(inputs, _FINETUNED_BATCH)
+    parts = []
+    for batch in batches:
+        with one_batch():
+            parts.append(torch.stack([run_module(each, batch, task).float() for each in modules]))
+    raw = torch.cat(parts, dim=1)
     return task.outputs_in_own_units(task.outputs(raw).cpu().numpy())
 
 
@@ -102,6 +147,14 @@ def load_member(
     config = MemberConfig(
         member["model"], member["model_args"], dtype=member.get("dtype", "float32")
     )
+    if "inputs" in member:
+        lora = member["lora"]
+        lora = lora and LoraConfig(
+            lora["rank"], lora["blocks"], lora["targets"] and tuple(lora["targets"])
+        )
+        config = dataclasses.replace(
+            config, inputs=member["inputs"], finetune=member["finetune"], lora=lora
+        )
     module, file = builder.build(config, member.get("seed", 0)), weights_file(folder, index)
     if "seed" not in member and (drawn := unsaved_tensors(module)):
         again = unsaved_tensors(builder.build(config, 1))

@@ -5,6 +5,21 @@ from typing import Any, Literal
 
 Measure = Literal["variance", "tight", "gap"]
 OptimizerName = Literal["sgd", "adam", "adamw"]
+Finetune = Literal["head", "lora", "full"]
+
+
+def is_library_backbone(name: str) -> bool:
+    """Whether the name is not that of a factory, though it may look like package:function."""
+    return name.startswith(("timm:", "torchvision:", "hf:"))
+
+
+@dataclass(frozen=True)
+class LoraConfig:
+    rank: int
+    blocks: int | None = None
+    """How many of the last blocks get adapters; None for all."""
+    targets: tuple[str, ...] | None = None
+    """The last parts of the names of the layers that get them."""
 
 
 @dataclass(frozen=True)
@@ -17,7 +32,7 @@ class OptimizerSpec:
     clip: float | None = None
     beta2: float = 0.999
     factors: dict[str, tuple[float, float]] = field(default_factory=dict)
-    """On the learning rate and the weight decay, by a parameter's name without its last digits."""
+    """On the learning rate and the weight decay, by a name's first part without its last digits."""
     averaging: float = 0.0
     """Above 0, members predict with a moving average over the last 1 / averaging of the steps."""
 
@@ -37,6 +52,10 @@ class MemberConfig:
     """With cross-validation bagging, the fold that these members do not train on."""
     dtype: str = "float32"
     """torch's default dtype while the factory runs."""
+    inputs: str | None = None
+    """With a backbone, which `model` is then the head of: the name of what the members take."""
+    finetune: Finetune = "head"
+    lora: LoraConfig | None = None
 
 
 @dataclass(frozen=True)
@@ -48,4 +67,6 @@ class MemberSpec:
 
     @property
     def name(self) -> str:
+        if self.config.finetune != "head":
+            return f"{self.config.finetune}-{self.index}"
         return f"{self.config.model.rpartition(':')[2]}-{self.index}"

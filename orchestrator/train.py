@@ -136,7 +136,7 @@ def load_and_tell(
 ) -> "Data":
     from orchestrator.training.defaults import load_for
 
-    loaded = load_for(settings, data, resumes)
+    loaded = load_for(settings, data, resumes, tell=reporter.note)
     for note in loaded.notes:
         reporter.note(note)
     for warning in loaded.warnings:

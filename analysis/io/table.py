@@ -7,6 +7,7 @@ import difflib
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -53,6 +54,8 @@ class Table:
     """The mark to assume where no cell tells."""
     _parsed: dict[str, tuple[np.ndarray, set[str]]] = field(default_factory=dict, repr=False)
     _marks: set[str] = field(default_factory=set, repr=False)
+    folder: Path | None = None
+    """Where its file lies, which relative paths in its cells start from."""
     whole: Table | None = field(default=None, repr=False)
     """The table that these columns were selected from."""
 

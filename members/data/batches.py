@@ -101,11 +101,29 @@ def map_inputs(function: Callable[[Tensor], Tensor], inputs: Inputs) -> Inputs:
     return tuple(function(part) for part in inputs)
 
 
+def split_inputs(inputs: Inputs, size: int) -> list[Inputs]:
+    """Batches of at most `size` examples."""
+    if isinstance(inputs, Tensor):
+        return list(inputs.split(size))
+    if isinstance(inputs, dict):
+        parts = zip(*(part.split(size) for part in inputs.values()), strict=True)
+        return [dict(zip(inputs, each, strict=True)) for each in parts]
+    return list(zip(*(part.split(size) for part in inputs), strict=True))
+
+
 def join_inputs(batches: Sequence[Any]) -> Inputs:
     """One batch from several of the same structure."""
     first = batches[0]
     if isinstance(first, dict):
-        return {name: torch.cat([batch[name] for batch in batches]) for name in first}
+        return {name: _join([batch[name] for batch in batches]) for name in first}
     if isinstance(first, tuple):
-        return tuple(torch.cat(parts) for parts in zip(*batches, strict=True))
-    return torch.cat(list(batches))
+        return tuple(_join(parts) for parts in zip(*batches, strict=True))
+    return _join(batches)
+
+
+def _join(parts: Sequence[Tensor]) -> Tensor:
+    """Pads batches of tokens, [n, L], with zeros to the longest."""
+    if parts[0].ndim == 2 and not parts[0].is_floating_point():
+        longest = max(part.shape[1] for part in parts)
+        parts = [torch.nn.functional.pad(part, (0, longest - part.shape[1])) for part in parts]
+    return torch.cat(list(parts))

@@ -27,6 +27,7 @@ class FitOptions(NamedTuple):
     embed: bool
     batch_size: int
     legacy: bool
+    backbone_size: tuple[int, int] | None = None
 
 
 class EncodedSplit(Split):

@@ -64,6 +64,14 @@ def split_name(word: str) -> str | None:
 
 def open_path(path: Path, options: ReadOptions, diagnostics: Diagnostics) -> Any:
     """A Table, LabelledImages, an array, NamedArrays, or a dict of those by split."""
+    found = _open(path, options, diagnostics)
+    for each in found.values() if type(found) is dict else [found]:
+        if isinstance(each, Table):
+            each.folder = path if path.is_dir() else path.parent
+    return found
+
+
+def _open(path: Path, options: ReadOptions, diagnostics: Diagnostics) -> Any:
     try:
         if path.is_dir():
             return _open_folder(path, options, diagnostics)

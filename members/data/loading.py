@@ -12,13 +12,14 @@ import numpy as np
 from analysis.io.diagnostics import Diagnostics
 from analysis.io.errors import InputError, TableError
 from analysis.io.table import Table
-from analysis.io.text import counted, listed
+from analysis.io.text import counted, listed, quoted
 from members.data import builtin
 from members.data.arrays import ArrayEncoder, ArraySplit
 from members.data.base import SPLITS, DataInfo, Split
 from members.data.datasets import DatasetEncoder, DatasetSplit
 from members.data.encoder import EncodedSplit, FitOptions
 from members.data.images.encoder import ImageEncoder, ImageSplit
+from members.data.images.paths import ListedImages, listed_images, only_path_column
 from members.data.images.sources import Images
 from members.data.preprocessing import AnyEncoder, Preprocessor
 from members.data.raw_split import RawSplit
@@ -27,6 +28,7 @@ from members.data.sources import UNLABELLED, read_splits
 from members.data.splitting import split_rows, subsample
 from members.data.tabular.encoder import TableEncoder
 from members.data.targets import Targets, explain_missing, read_targets
+from members.data.text import TextEncoder
 from members.seeds import derive_seed
 
 Choice = dict[str, tuple[str, np.ndarray]]
@@ -65,6 +67,7 @@ class Data:
         """Whether each example is a row of numbers: from a table, or from a flat array."""
         train = self.splits["train"]
         flat = isinstance(train, ArraySplit) and train.features.ndim == 2
+        flat = flat and type(self.preprocessor) is Preprocessor  # Not the features of a backbone.
         return flat and not getattr(self.preprocessor.encoder, "integers", False)
 
 
@@ -75,6 +78,7 @@ def load_data(
     batch_size: int = 1,
     resumes: str | None = None,
     legacy: bool = False,
+    backbone_size: tuple[int, int] | None = None,
 ) -> Data:
     """Reads, splits and encodes the data, fitting everything on the training split alone.
 
@@ -86,8 +90,9 @@ def load_data(
         batch_size: to refuse images so large that a batch would not fit in memory.
         resumes: the fingerprint of a run to continue. If it began with `legacy`, it goes on so.
         legacy: types columns and reads images as preprocessing format 1 did.
+        backbone_size: the height and width at which backbones will take the images.
     """
-    options = FitOptions(embed, batch_size, legacy)
+    options = FitOptions(embed, batch_size, legacy, backbone_size)
     try:
         data = _load(settings, source, options)
     except TableError as error:
@@ -106,6 +111,7 @@ def _load(settings: DataSettings, source: Any, options: FitOptions) -> Data:
     settings = builtin.with_defaults(settings)
     diagnostics = Diagnostics()
     raw, unlabelled = read_splits(settings, source, diagnostics)
+    _open_listed_images(raw, settings, options.backbone_size is not None, diagnostics)
     for split in raw.values() if options.legacy else ():
         split.targets.categorical = set()
     targets = read_targets(raw, settings.task, diagnostics)
@@ -127,6 +133,7 @@ def _load(settings: DataSettings, source: Any, options: FitOptions) -> Data:
         unlabelled = settings.places().get(UNLABELLED)
     if unlabelled is not None:
         prepared = preprocessor.prepare(unlabelled, settings)
+        assert isinstance(prepared.split, EncodedSplit)
         splits[UNLABELLED] = prepared.split
         for warning in prepared.warnings:
             diagnostics.warn(f"Unlabelled inputs: {warning}")
@@ -152,6 +159,30 @@ def _load(settings: DataSettings, source: Any, options: FitOptions) -> Data:
         notes=diagnostics.notes,
         warnings=diagnostics.warnings,
     )
+
+
+def _open_listed_images(
+    raw: dict[str, RawSplit], settings: DataSettings, for_backbone: bool, diagnostics: Diagnostics
+) -> None:
+    """Replaces tables with the images that they name, if images are asked for or all there is."""
+    table = raw["train"].inputs
+    if not isinstance(table, Table) or settings.text is not None:
+        return
+    unused = [*raw["train"].reserved, *(table.find(key, "data.drop") for key in settings.drop)]
+    names = [name for name in table.columns if name not in unused]
+    declared = settings.categorical or settings.numeric
+    if not (
+        for_backbone
+        or settings.image_size
+        or settings.augment
+        or (len(names) == 1 and not declared)
+    ):
+        return
+    if name := only_path_column(table, names, "Leave all but one out with data.drop."):
+        diagnostics.note(f"Images: the files in {quoted(name)}. Other columns are no input.")
+        for split in raw.values():
+            if isinstance(split.inputs, Table):
+                split.inputs = listed_images(split.inputs, split.inputs.find(name, "The images"))
 
 
 def _choose_rows(
@@ -220,8 +251,11 @@ def _fit(
     }
     for what, (kind, keys) in only_for.items():
         for key in keys:
-            if getattr(settings, key) and not isinstance(inputs, kind):
+            is_listed = key == "drop" and isinstance(inputs, ListedImages)
+            if getattr(settings, key) and not isinstance(inputs, kind) and not is_listed:
                 raise InputError(f"data.{key} applies only to {what}, and this source is not.")
+    if settings.text is not None:
+        return TextEncoder.fit(inputs, raw.reserved, settings, diagnostics)
     if isinstance(inputs, Table):
         targets = list(raw.targets.columns)
         return TableEncoder.fit(inputs, rows, raw.reserved, targets, settings, diagnostics, options)

@@ -16,24 +16,26 @@ from analysis.io.table import Table, from_array, from_columns, is_frame
 from analysis.io.text import counted, listed, quoted
 from members.data import datasets
 from members.data.arrays import ArrayEncoder, as_array
-from members.data.encoder import EncodedSplit
+from members.data.base import Split
 from members.data.files import LabelledImages, NamedArrays
 from members.data.images.encoder import ImageEncoder
+from members.data.images.paths import listed_images, only_path_column
 from members.data.images.sources import ImageFiles, ImagePixels
 from members.data.settings import BUILT_IN, MEMORY, DataSettings
 from members.data.sources import as_inputs, input_array, open_place
 from members.data.splitting import subsample
 from members.data.tabular.columns import finite_numbers
 from members.data.tabular.encoder import TableEncoder
+from members.data.text import TextEncoder
 
 FORMAT = 2
-AnyEncoder = TableEncoder | ArrayEncoder | ImageEncoder | datasets.DatasetEncoder
+AnyEncoder = TableEncoder | ArrayEncoder | ImageEncoder | TextEncoder | datasets.DatasetEncoder
 _ENCODERS = {kind.model_fields["kind"].default: kind for kind in get_args(AnyEncoder)}
 
 
 @dataclass
 class Prepared:
-    split: EncodedSplit
+    split: Split
     """The examples in the order given. Its targets are placeholders."""
     warnings: list[str]
     columns: Table | None = None
@@ -102,6 +104,12 @@ class Preprocessor:
         elif isinstance(self.encoder, TableEncoder):
             inputs = columns = _as_table(raw)
             inputs.missing = self.encoder.reading["missing"]
+        elif isinstance(self.encoder, TextEncoder):
+            inputs = columns = _as_texts(raw)
+        elif isinstance(self.encoder, ImageEncoder) and (isinstance(raw, Table) or is_frame(raw)):
+            inputs = columns = _as_table(raw)
+            if name := only_path_column(columns, list(columns.columns), "Keep one such column."):
+                inputs, files = listed_images(columns, name), columns.columns[name].to_pylist()
         elif isinstance(self.encoder, ImageEncoder):
             inputs = _as_images(raw, self.encoder)
         elif isinstance(self.encoder, ArrayEncoder):
@@ -117,7 +125,11 @@ class Preprocessor:
 
     def _open(self, place: str, settings: DataSettings, diagnostics: Diagnostics) -> Any:
         encoder = self.encoder
-        options = _as_in_training(encoder) if isinstance(encoder, TableEncoder) else ReadOptions()
+        options = ReadOptions()
+        if isinstance(encoder, TableEncoder | TextEncoder):
+            options = _as_in_training(encoder)
+        if isinstance(encoder, TextEncoder) and " " in place and not os.path.exists(place):
+            raise InputError(f"There is no file {quoted(place)}. In Python, give texts as a list.")
         # A file may be called like a built-in source.
         found = open_place(
             f"./{place}" if place in BUILT_IN else place, settings, options, diagnostics
@@ -144,14 +156,15 @@ class Preprocessor:
         return found
 
 
-def _as_in_training(encoder: TableEncoder) -> ReadOptions:
+def _as_in_training(encoder: TableEncoder | TextEncoder) -> ReadOptions:
     """What the training file suggests about a new one, which may yet be saved another way."""
     usual = ReadOptions()
     separator, encoding = encoder.reading["separator"] or ",", encoder.reading["encoding"] or "utf"
+    separators = separator.strip(usual.separators) + usual.separators
     return ReadOptions(
         expected=encoder.layout * encoder.named,
         code_page=None if encoding.lower().startswith("utf") else encoding,
-        separators=separator.strip(usual.separators) + usual.separators,
+        separators=separators.strip(" ") if isinstance(encoder, TextEncoder) else separators,
     )
 
 
@@ -176,11 +189,19 @@ def _as_table(raw: Any) -> Table:
     return from_array(array if array.dtype.names else np.atleast_2d(array), "the input")
 
 
+def _as_texts(raw: Any) -> Table:
+    """A list, array or Series of strings is a column, where for a table it would be a row."""
+    if not isinstance(raw, Table | Mapping) and not is_frame(raw) and np.ndim(raw) == 1:
+        if all(isinstance(text, str) or text is None or text != text for text in raw):
+            return from_columns("the input", ["0"], [list(raw)])
+        if not hasattr(raw, "iloc") and not all(isinstance(row, Mapping) for row in raw):
+            raise InputError("The model was trained on text: give a table or a list of strings.")
+    return _as_table(raw)
+
+
 def _as_images(raw: Any, encoder: ImageEncoder) -> Any:
     if isinstance(raw, list) and raw and all(isinstance(f, str | os.PathLike) for f in raw):
         return ImageFiles([Path(file) for file in raw])
-    if isinstance(raw, Table) or is_frame(raw):
-        return raw
     array = as_array(raw, "the input")
     channels, height, width = encoder.shape
     colour = array.ndim == 3 and channels == 3 and bool({array.shape[0], array.shape[2]} & {3, 4})

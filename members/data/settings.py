@@ -20,6 +20,8 @@ MEMORY = "<memory>"
 SHUFFLED = "shuffled"
 """The value of data.unlabelled that names no source."""
 BUILT_IN = ("cifar10", "cifar100", "diabetes", "digits", "fashion_mnist", "mnist", "wine_quality")
+TEXT_BACKBONE = "ensemble.backbone=hf:sentence-transformers/all-MiniLM-L6-v2"
+"""What messages suggest."""
 
 ColumnKey = StrictStr | StrictInt
 Side = Annotated[StrictInt, Field(ge=1, le=8192)]
@@ -107,10 +109,14 @@ class DataSettings(Section):
         default=[], description="Columns to use as categories, whatever they look like."
     )
 
+    text: ColumnKey | None = Field(
+        default=None, description="The column of free text, for a [backbone](text.md) to read."
+    )
+
     image_size: Side | Annotated[list[Side], Field(min_length=2, max_length=2)] | None = Field(
         default=None,
         description="The side, or [height, width], that images are resized to; by default "
-        "their median size, at most 224.",
+        "their median size, at most 224, or a backbone's own size.",
     )
     augment: list[Literal["crop", "flip"]] | None = Field(
         default=None,

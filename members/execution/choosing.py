@@ -32,6 +32,12 @@ def choose_execution(
     """The config with `fuse` and `channels_last` decided, by rule and never by a stopwatch."""
     if config.model == "tabular":
         return dataclasses.replace(config, fuse=fuse is not False)
+    if config.finetune != "head":
+        if fuse:
+            raise InputError(
+                f"fuse=true, but members with finetune={config.finetune} run one by one."
+            )
+        return config
     if fuse or (fuse is None and _gains_from_fusing(module, count)):
         obstacle = _fusion_obstacle(config, builder, batch)
         if obstacle is None:

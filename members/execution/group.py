@@ -2,11 +2,13 @@
 
 import itertools
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
 
 from analysis.io.errors import InputError
+from members.backbones.lora import one_batch
 from members.data.base import Inputs
 from members.data.batches import Batch
 from members.execution.modules import EnsembleModule, LoopedMembers, StackedMembers, TabularMembers
@@ -40,6 +42,7 @@ class MemberGroup:
             execution = TabularMembers if config.model == "tabular" else usual
             seeds = [spec.stream_seed for spec in alike]
             self._kinds.append(execution(modules, seeds, config, builder.task))
+        self._shares_blocks = sum(spec.config.finetune == "lora" for spec in specs) > 1
         self._places = [(kind, k) for kind in self._kinds for k in range(len(kind.modules))]
         self.modules = [kind.modules[k] for kind, k in self._places]
         self._best: list[dict[str, Tensor]] = [{} for _ in specs]
@@ -56,11 +59,12 @@ class MemberGroup:
     def forward(self, batch: Batch, fold: int | None = None) -> Tensor:
         """[m, n, width] raw outputs of all members, or of those that hold out `fold`."""
         kinds = self._kinds if fold is None else [k for k in self._kinds if k.config.fold == fold]
-        if self._mixed_precision and batch.step is not None:
-            with torch.autocast(self._device.type, torch.bfloat16):
+        with one_batch() if self._shares_blocks else nullcontext():
+            if self._mixed_precision and batch.step is not None:
+                with torch.autocast(self._device.type, torch.bfloat16):
+                    outputs = [kind.forward(batch) for kind in kinds]
+            else:
                 outputs = [kind.forward(batch) for kind in kinds]
-        else:
-            outputs = [kind.forward(batch) for kind in kinds]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
     def step(self, step: int, lr_factor: float) -> None:

@@ -25,7 +25,8 @@ class Optimizer:
             self.state["average"] = [p.detach().clone() for p in parameters]
         self._groups: dict[tuple[float, float], list[int]] = defaultdict(list)
         for k, (name, _) in enumerate(named):
-            self._groups[spec.factors.get(name.rstrip("0123456789"), (1.0, 1.0))].append(k)
+            part = name.partition(".")[0].rstrip("0123456789")
+            self._groups[spec.factors.get(part, (1.0, 1.0))].append(k)
 
     @torch.no_grad()
     def step(self, step: int, lr_factor: float) -> None:

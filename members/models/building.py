@@ -6,8 +6,8 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -52,10 +52,11 @@ def torchvision_names() -> list[str]:
 
 
 def build_model(
-    model: str, factory: Factory, model_args: Mapping[str, Any], task: Task
+    model: str, factory: Factory, model_args: Mapping[str, Any], task: Task, input_shape: Any = None
 ) -> nn.Module:
     """Calls the factory with `model_args`, and those properties of the data that it names."""
     signature, info = inspect.signature(factory), task.info
+    info = info if input_shape is None else replace(info, input_shape=input_shape)
     offered = {"input_shape": info.input_shape, "outputs": task.width}
     offered |= dict.fromkeys(("num_classes", "num_outputs", "out_features"), task.width)
     if is_one_tensor(info.input_shape) and len(info.input_shape) == 1:
@@ -76,6 +77,14 @@ def build_model(
     return module
 
 
+class Backbones(Protocol):
+    """In a run that has them, a member's model is only its head."""
+
+    def head_shape(self, config: MemberConfig) -> Any: ...
+
+    def complete(self, head: nn.Module, config: MemberConfig) -> nn.Module: ...
+
+
 @dataclass
 class ModelBuilder:
     """All it takes to build any member, on a machine that has none of the user's files."""
@@ -85,6 +94,7 @@ class ModelBuilder:
     starting_weights: Mapping[str, bytes] = field(default_factory=dict)
     samples: Sequence[Sample] = ()
     """For `tabular` members that are yet to be trained, by fold."""
+    backbones: Backbones | None = None
     _reuses_tensors: dict[str, bool] = field(default_factory=dict)
 
     def build(self, config: MemberConfig, seed: int, example: Inputs | None = None) -> nn.Module:
@@ -94,7 +104,10 @@ class ModelBuilder:
         """
         with preserved_globals(CPU), _default_dtype(config.dtype), torch.inference_mode(False):
             seed_globals(seed, CPU)
-            module = move(self._own_module(config), CPU)
+            module = self._own_module(config)
+            if self.backbones is not None:
+                module = self.backbones.complete(module, config)
+            module = move(module, CPU)
             frozen = _frozen_parts(module)
             if example is not None and any(map(nn.parameter.is_lazy, module.parameters())):
                 with torch.no_grad():
@@ -111,12 +124,13 @@ class ModelBuilder:
     def _own_module(self, config: MemberConfig) -> nn.Module:
         """Copied if the factory wraps tensors that it did not make, such as a global backbone."""
         factory, kind = self.factories[config.model], repr((config.model, config.model_args))
-        module = build_model(config.model, factory, config.model_args, self.task)
+        shape = None if self.backbones is None else self.backbones.head_shape(config)
+        module = build_model(config.model, factory, config.model_args, self.task, shape)
         if not references.is_reference(config.model):
             return module
         if kind not in self._reuses_tensors:
             with preserved_globals(CPU):
-                other = build_model(config.model, factory, config.model_args, self.task)
+                other = build_model(config.model, factory, config.model_args, self.task, shape)
             self._reuses_tensors[kind] = bool(_memory_of(module) & _memory_of(other))
         if not self._reuses_tensors[kind]:
             return module

@@ -42,6 +42,17 @@ def mlp(
     return nn.Sequential(*layers, nn.Linear(width, outputs))
 
 
+def head(
+    input_shape: Sequence[int],
+    outputs: int,
+    hidden: Sequence[int] | int = 256,
+    activation: str = "relu",
+    dropout: float = 0.5,
+) -> nn.Module:
+    """An `mlp` with the defaults for a backbone's features."""
+    return mlp(input_shape, outputs, hidden, activation, dropout=dropout)
+
+
 def lenet5(input_shape: Sequence[int], outputs: int) -> nn.Module:
     """The classic: two unpadded 5x5 convolutions of 6 and 16 channels, then 120 and 84 units."""
     channels, height, width = _image(input_shape, "lenet5", smallest=16)
@@ -85,6 +96,7 @@ def resnet20(input_shape: Sequence[int], outputs: int) -> nn.Module:
 BUILT_IN: dict[str, Callable[..., nn.Module]] = {
     "tabular": TabularMember,
     "mlp": mlp,
+    "head": head,
     "lenet5": lenet5,
     "lenet5_wide": lenet5_wide,
     "resnet20": resnet20,

@@ -59,7 +59,9 @@ class CodeSnapshot:
 
     def add(self, config: Config) -> bool:
         """Adds the models and weights of a resolved config, and tells whether any is new."""
-        new = {(kind.model, kind.weights) for kind in config.ensemble.kinds()} - self._added
+        new = {(kind.model, kind.weights) for kind in config.ensemble.kinds()}
+        new |= {(kind.factory, None) for kind in config.ensemble.kinds() if kind.factory}
+        new -= self._added
         for model, weights in new:
             if reference := references.parse(model):
                 factory = references.resolve(model)
@@ -96,6 +98,9 @@ class CodeSnapshot:
         config = config.model_copy(deep=True)
         for kind in config.model_sections():
             kind.model = references.relocated(kind.model, lambda file: f"{scratch}{file}")
+            kind.backbone = kind.backbone and references.relocated(
+                kind.backbone, lambda file: f"{scratch}{file}"
+            )
             kind.weights = kind.weights and f"{scratch}{kind.weights}"
         return config
 

@@ -29,7 +29,7 @@ MAX_CHARACTERS = 2_000_000
 MAX_DEPTH = 20
 # Among all code pages, the one or two accented letters of a config would often be misread.
 _NAMES_A_FILE = re.compile(
-    r"data\.(source|validation|test|unlabelled)|ensemble\.(members\.\d+\.)?(model|weights)"
+    r"data\.(source|validation|test|unlabelled)|ensemble\.(members\.\d+\.)?(model|weights|backbone)"
 )
 ConfigSource = str | Path | Mapping[str, Any]
 

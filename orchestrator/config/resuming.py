@@ -21,7 +21,11 @@ def with_stored_choices(config: Config, stored: Config) -> Config:
         if (own.model, began.model) == ("auto", "tabular"):
             own.model = began.model
     for kind, before in zip(config.ensemble.members, stored.ensemble.members, strict=False):
-        for key in ("optimizer", "lr", "weight_decay", "l2") if kind.model == "tabular" else ():
+        for key in (
+            ("optimizer", "lr", "weight_decay", "l2")
+            if kind.model == "tabular" or kind.backbone
+            else ()
+        ):
             if getattr(kind, key) is None:
                 setattr(kind, key, getattr(before, key))
     if config.ensemble.fuse == "auto":
@@ -44,6 +48,10 @@ def check_continues(config: Config, stored: Config, same_data: bool) -> None:
                 f"Cannot resume: {key} is {redact(repr(value))}, but the run began with "
                 f"{redact(repr(old))}. Set it back, or start a new run with another --out."
             )
+    if not same_data and any(kind.backbone for kind in config.ensemble.kinds()):
+        raise ConfigError(
+            "Cannot resume: the examples or the backbone changed since the run began."
+        )
     if not same_data:
         raise ConfigError(
             "Cannot resume: the examples in data.source changed since the run began, or this "
@@ -53,6 +61,10 @@ def check_continues(config: Config, stored: Config, same_data: bool) -> None:
 
 def _same(key: str, value: Any, old: Any) -> bool:
     # Files may move, as uploaded ones do with each Ray job, so only their names are compared.
-    if key.endswith((".model", ".weights")) and isinstance(value, str) and isinstance(old, str):
+    if (
+        key.endswith((".model", ".weights", ".backbone"))
+        and isinstance(value, str)
+        and isinstance(old, str)
+    ):
         return value.rpartition("/")[2] == old.rpartition("/")[2]
     return bool(value == old)

@@ -13,9 +13,9 @@ from pydantic import (
 )
 
 from members import references
-from members.data.settings import DataSettings
+from members.data.settings import TEXT_BACKBONE, DataSettings
 from members.settings import Section
-from members.specs import Measure, OptimizerName
+from members.specs import Finetune, Measure, OptimizerName, is_library_backbone
 from orchestrator.config.sweep import SweepSettings
 
 MAX_MEMBERS = 1024
@@ -41,17 +41,52 @@ def _section(kind: Callable[[], Section]) -> Any:
     return Field(default_factory=kind)
 
 
+_LORA_KEYS = ("lora_rank", "lora_blocks", "lora_targets")
+_BACKBONE_KEYS = ("backbone", "backbone_args", "finetune", *_LORA_KEYS)
+
+
+def _check_backbone(section: "MemberSettings") -> None:
+    name = section.backbone
+    given = [key for key in _BACKBONE_KEYS if key in section.model_dump(exclude_defaults=True)]
+    if name is None and given:
+        raise ValueError(f"{given[0]} needs ensemble.backbone.")
+    if name is not None and not (is_library_backbone(name) or references.is_reference(name)):
+        raise ValueError(
+            f"The backbone '{name}' must say where it comes from: timm:NAME, torchvision:NAME, "
+            "hf:NAME or file.py:factory."
+        )
+
+
+def _absolute_backbone(name: str) -> str:
+    if not is_library_backbone(name):
+        return references.absolute(name)
+    prefix = "timm:local-dir:" if name.startswith("timm:") else "hf:"
+    folder = Path(name.removeprefix(prefix)).expanduser()
+    return f"{prefix}{folder.resolve()}" if name.startswith(prefix) and folder.is_dir() else name
+
+
 class MemberSettings(Section):
     model: str = _key("auto", "As `ensemble.model`.")
     model_args: dict[str, JsonValue] = _key({}, "As `ensemble.model_args`.")
     count: int = _key(1, "Members of this kind.", ge=1, le=MAX_MEMBERS)
     weights: str | None = _key(None, "As `ensemble.weights`.")
+    backbone: str | None = _key(None, "As `ensemble.backbone`.")
+    backbone_args: dict[str, JsonValue] = _key({}, "As `ensemble.backbone_args`.")
+    finetune: Finetune = _key("head", "As `ensemble.finetune`.")
+    lora_rank: int = _key(8, "As `ensemble.lora_rank`.", ge=1, le=1024)
+    lora_blocks: int | None = _key(None, "As `ensemble.lora_blocks`.", ge=1)
+    lora_targets: list[str] | None = _key(None, "As `ensemble.lora_targets`.", min_length=1)
     fuse: Fuse | None = _key(None, "Replaces `ensemble.fuse`.")
     optimizer: OptimizerName | None = _key(None, "Replaces `train.optimizer`.")
     lr: float | None = _key(None, "Replaces `train.lr`.", gt=0)
     momentum: float | None = _key(None, "Replaces `train.momentum`.", ge=0, lt=1)
     weight_decay: float | None = _key(None, "Replaces `train.weight_decay`.", ge=0)
     l2: float | None = _key(None, "Replaces `objective.l2`.", ge=0)
+
+    @property
+    def factory(self) -> str | None:
+        """The backbone, if the user's own code builds it."""
+        return None if is_library_backbone(self.backbone or "") else self.backbone
 
 
 class EnsembleSettings(Section):
@@ -64,8 +99,24 @@ class EnsembleSettings(Section):
     )
     model_args: dict[str, JsonValue] = _key({}, "Keyword arguments of the model.")
     weights: str | None = _key(None, "File of starting weights: safetensors or a state dict.")
+    backbone: str | None = _key(
+        None,
+        "A pretrained network for [images](images.md) or [text](text.md), of which `model` is then "
+        "the head: `timm:NAME`, `torchvision:NAME`, `hf:NAME` or `file.py:factory`.",
+    )
+    backbone_args: dict[str, JsonValue] = _key({}, "Keyword arguments of the backbone.")
+    finetune: Finetune = _key(
+        "head", "What each member trains: a `head`, also `lora` adapters, or a `full` copy."
+    )
+    lora_rank: int = _key(8, "The rank of the adapters.", ge=1, le=1024)
+    lora_blocks: int | None = _key(None, "Adapt only so many of the last blocks.", ge=1)
+    lora_targets: list[str] | None = _key(
+        None,
+        "The layers to adapt, such as `[query, value]`. Unset: peft's choice, else all.",
+        min_length=1,
+    )
     members: list[MemberSettings] = _key(
-        [], "A mixed ensemble, in place of the four keys above.", max_length=MAX_MEMBERS
+        [], "A mixed ensemble, in place of the keys above.", max_length=MAX_MEMBERS
     )
     init: Literal["different", "identical"] = _key(
         "different", "Whether members of one kind start from the same weights."
@@ -82,6 +133,10 @@ class EnsembleSettings(Section):
 
     @model_validator(mode="after")
     def _count_members(self) -> Self:
+        if self.members and set(_BACKBONE_KEYS) & set(self.model_dump(exclude_defaults=True)):
+            raise ValueError("With ensemble.members, set the backbone and its keys per entry.")
+        for kind in self.kinds():
+            _check_backbone(kind)
         if not self.members:
             return self
         total = sum(kind.count for kind in self.members)
@@ -98,7 +153,7 @@ class EnsembleSettings(Section):
         return self
 
     def kinds(self) -> list[MemberSettings]:
-        alike = self.model_dump(include={"model", "model_args", "weights"})
+        alike = self.model_dump(include={"model", "model_args", "weights", *_BACKBONE_KEYS})
         return self.members or [MemberSettings(count=self.size, **alike)]
 
 
@@ -222,7 +277,8 @@ class Config(Section):
 
     def open_keys(self) -> list[tuple[str, str]]:
         """The section and name of each unset key whose default depends on the model."""
-        if not (self.prefers_tabular or any(k.model == "tabular" for k in self.ensemble.kinds())):
+        has_own = any(k.model == "tabular" or k.backbone for k in self.ensemble.kinds())
+        if not (self.prefers_tabular or has_own):
             return []
         return [
             (section, key)
@@ -248,6 +304,7 @@ class Config(Section):
         config.data = config.data.absolute()
         for kind in config.model_sections():
             kind.model = references.absolute(kind.model)
+            kind.backbone = kind.backbone and _absolute_backbone(kind.backbone)
             kind.weights = kind.weights and str(Path(kind.weights).expanduser().resolve())
         return config
 
@@ -265,14 +322,22 @@ class Config(Section):
                 f"{folds}, and every worker needs a member. Lower cluster.workers or raise "
                 "ensemble.size."
             )
+        if self.data.text is not None and not all(k.backbone for k in self.ensemble.kinds()):
+            raise ValueError(
+                f"With data.text, every member needs a backbone, as in {TEXT_BACKBONE}"
+            )
+        tunes = any(kind.finetune != "head" for kind in self.ensemble.kinds())
+        if tunes and self.data.text is not None and self.data.unlabelled == "shuffled":
+            raise ValueError("data.unlabelled=shuffled cannot mix texts. Give a file of them.")
         if cluster.device == "cpu" and cluster.gpus_per_worker:
             raise ValueError("cluster.gpus_per_worker is set, but cluster.device=cpu.")
         left_open = [key for _, key in self.open_keys()]
         if train.warmup_epochs > train.epochs and "epochs" not in left_open:
             raise ValueError(f"train.warmup_epochs exceeds train.epochs={train.epochs}.")
         kinds = self.ensemble.kinds()
-        usual = {"tabular": "adamw"} if "optimizer" in left_open else {}
-        adamw = [(k.optimizer or usual.get(k.model, train.optimizer)) == "adamw" for k in kinds]
+        own = "adamw" if "optimizer" in left_open else train.optimizer
+        usual = [own if k.model == "tabular" or k.backbone else train.optimizer for k in kinds]
+        adamw = [(k.optimizer or name) == "adamw" for k, name in zip(kinds, usual, strict=True)]
         if (train.weight_decay and not any(adamw)) or any(
             kind.weight_decay and not uses for kind, uses in zip(kinds, adamw, strict=True)
         ):

@@ -52,5 +52,8 @@ class DatasetCache:
         return self._loaded[key]
 
 
-def _key(config: Config) -> tuple[str, bool]:
-    return config.data.model_dump_json(), config.prefers_tabular
+def _key(config: Config) -> tuple[str, bool, str]:
+    kinds = config.absolute().ensemble.kinds()
+    backbones = [(k.backbone, k.backbone_args, k.finetune == "head") for k in kinds]
+    uses = repr(backbones) if any(kind.backbone for kind in kinds) else ""
+    return config.data.model_dump_json(), config.prefers_tabular, uses

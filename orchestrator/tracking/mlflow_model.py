@@ -55,7 +55,7 @@ def save_mlflow_model(run_folder: Path, destination: Path) -> None:
             artifacts={"run": str(run)},
             code_paths=[str(_zip_packages(Path(scratch, "ensemblage.zip")))],
             signature=signature,
-            pip_requirements=_requirements(run / MODEL_DIR / "code"),
+            pip_requirements=_requirements(run / MODEL_DIR / "code", description),
             uv_project_path=scratch,  # Else the working folder's uv.lock would decide.
         )
 
@@ -70,6 +70,10 @@ def _input_schema(preprocessor: dict[str, Any]) -> Schema:
     kind = preprocessor["kind"]
     if kind == "table":
         return _table_schema(preprocessor)
+    if kind == "text":
+        return Schema(
+            [ColSpec(AnyType(), preprocessor["column"] if preprocessor["named"] else None)]
+        )
     if kind == "images":
         colour = [3] * (preprocessor["shape"][0] == 3)
         dtype = np.dtype(preprocessor.get("dtype") or "uint8")
@@ -112,9 +116,21 @@ def _zip_packages(file: Path) -> Path:
     return file
 
 
-def _requirements(user_code: Path) -> list[str]:
+def _backbone_packages(description: dict[str, Any]) -> set[str]:
+    backbones = description.get("backbones", {}).values()
+    libraries = {about["library"] for about in backbones}
+    needed = {
+        "timm": "timm" in libraries,
+        "transformers": "hf" in libraries,
+        "tokenizers": any(about["takes_text"] for about in backbones),
+        "peft": any(member.get("lora") for member in description["members"]),
+    }
+    return {package for package, is_needed in needed.items() if is_needed}
+
+
+def _requirements(user_code: Path, description: dict[str, Any]) -> list[str]:
     """The versions in use, of what prediction needs and of what the user's models import."""
-    wanted = set(_NEEDED)
+    wanted = set(_NEEDED) | _backbone_packages(description)
     if files := list(user_code.rglob("*.py")):
         providers = importlib.metadata.packages_distributions()
         for module in {name.partition(".")[0] for file in files for name in imports_of(file)}:

@@ -1,6 +1,7 @@
 """Fills in what a config leaves to the data: the model, and that model's way of training."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from members.data.batches import BatchSampler
@@ -10,17 +11,39 @@ from members.models.builtin import is_one_tensor
 from members.models.tabular_defaults import TabularDefaults
 from orchestrator.config.schema import Config
 from orchestrator.errors import ConfigError
+from orchestrator.training.backbones import (
+    backbone_settings,
+    largest_image,
+    load_backbones,
+    through_backbones,
+)
 
 _UNLABELLED_DIVERSITY = 0.2
 
 
 def load_for(
-    config: Config, source: Any = None, resumes: str | None = None, legacy: bool = False
+    config: Config,
+    source: Any = None,
+    resumes: str | None = None,
+    legacy: bool = False,
+    tell: Callable[[str], None] = lambda _: None,
 ) -> Data:
-    """The data as the config's members need it. The other arguments are `load_data`'s."""
+    """The data as the config's members need it. `tell` announces long waits.
+
+    The other arguments are `load_data`'s.
+    """
+    uses = load_backbones(config.absolute())
     data = load_data(
-        config.data, source, config.prefers_tabular, config.train.batch_size, resumes, legacy
+        config.data,
+        source,
+        config.prefers_tabular,
+        config.train.batch_size,
+        None if any(uses) else resumes,
+        legacy,
+        largest_image(config, uses),
     )
+    if any(uses):
+        data = through_backbones(data, uses, config, tell)
     folds = config.ensemble.folds
     return data if folds is None else with_folds(data, folds, config.data.split_seed)
 
@@ -28,13 +51,13 @@ def load_for(
 def resolve(config: Config, data: Data) -> Config:
     """A copy with absolute paths, and with what `auto` and unset keys stand for on this data."""
     config = config.absolute()
-    unset, shape = config.open_keys(), data.info.input_shape
+    unset, shape = config.open_keys(), data.preprocessor.encoder.input_shape()
     is_image = is_one_tensor(shape) and len(shape) == 3 and min(shape[1:]) >= 16
     usual = (
         "lenet5" if is_image else "tabular" if data.is_table and config.prefers_tabular else "mlp"
     )
     for kind in config.model_sections():
-        kind.model = usual if kind.model == "auto" else kind.model
+        kind.model = ("head" if kind.backbone else usual) if kind.model == "auto" else kind.model
     given = config.data.unlabelled is not None or data.unlabelled is not None
     if given and config.objective.unlabelled_diversity is None:
         config.objective.unlabelled_diversity = _UNLABELLED_DIVERSITY
@@ -43,6 +66,8 @@ def resolve(config: Config, data: Data) -> Config:
         if not data.is_table:
             raise ConfigError("ensemble.model=tabular needs a table, or an array of flat examples.")
         chosen = _tabular_settings(config, data, [key for _, key in unset])
+    if any(kind.backbone for kind in config.model_sections()):
+        chosen = backbone_settings(config, data, [key for _, key in unset])
     for section, key in unset:  # Even those that keep their default now count as set.
         settings = getattr(config, section)
         setattr(settings, key, chosen.get(key, getattr(settings, key)))

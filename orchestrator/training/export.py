@@ -7,7 +7,7 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from analysis.io.atomic import atomic_write, replacing
-from analysis.io.run_folder import FOLDS_FILE, MODEL_DIR, predictions_file
+from analysis.io.run_folder import FOLDS_FILE, MODEL_DIR, TRIALS_DIR, predictions_file
 from analysis.storage import PredictionWriter, read_predictions
 from members.data.base import SPLITS
 from members.data.loading import Data
@@ -37,8 +37,14 @@ def export(spec: TrainingSpec, config: Config, data: Data, trainer: Trainer, fol
     for index, (packed, norm) in enumerate(trainer.final_weights()):
         atomic_write(weights_file(folder / MODEL_DIR, index), packed)
         norms.append(norm)
+    trials = folder.parent.glob(f"*/{MODEL_DIR}") if folder.parent.name == TRIALS_DIR else ()
     describe_model(
-        folder / MODEL_DIR, spec.members, data.info, data.preprocessor, config.objective.loss
+        folder / MODEL_DIR,
+        spec.members,
+        data.info,
+        data.preprocessor,
+        config.objective.loss,
+        trials,
     )
     if data.folds is not None:
         with replacing(folder / FOLDS_FILE) as partial:
@@ -73,7 +79,9 @@ def check_saved_model(folder: Path, spec: TrainingSpec, reporter: Reporter) -> N
     inputs, entries = split.inputs(rows), read_description(folder / MODEL_DIR)["members"]
     pairs = zip(entries, spec.members, strict=True)
     builder = ModelBuilder(
-        task, {e["model"]: spec.builder.factories[m.config.model] for e, m in pairs}
+        task,
+        {e["model"]: spec.builder.factories[m.config.model] for e, m in pairs},
+        backbones=spec.builder.backbones,
     )
 
     def agree(first: np.ndarray, second: np.ndarray, tolerance: float) -> bool:

@@ -12,6 +12,7 @@ import torch
 
 from analysis.io.errors import InputError
 from members import references
+from members.backbones.preprocessing import BackbonePreprocessor
 from members.data.base import Split
 from members.data.batches import BatchLoader, BatchSampler
 from members.data.loading import Data
@@ -29,6 +30,7 @@ from members.specs import MemberConfig, MemberSpec, OptimizerSpec
 from members.task import Task, make_task
 from orchestrator.config.schema import Config, MemberSettings, TrainSettings
 from orchestrator.errors import ConfigError
+from orchestrator.training.backbones import on_backbone
 from orchestrator.training.defaults import resolve
 
 _PROBE_EXAMPLES = 8
@@ -82,11 +84,13 @@ def make_spec(
     wanted, train, kinds = config.objective, data.splits["train"], config.ensemble.kinds()
     task = make_task(data.info, wanted.loss, wanted.label_smoothing)
     folds = config.ensemble.folds or 1
+    backbones = data.preprocessor if isinstance(data.preprocessor, BackbonePreprocessor) else None
     builder = ModelBuilder(
         task,
         {kind.model: find_factory(kind.model) for kind in kinds},
         {k.weights: read_starting_weights(Path(k.weights)) for k in kinds if k.weights},
         draw_samples(data, task, folds) if any(k.model == "tabular" for k in kinds) else (),
+        backbones=backbones,
     )
     loader = BatchLoader(train, task.targets(train.targets), CPU)
     batch = next(loader.evaluation(np.arange(len(train)), _PROBE_EXAMPLES))
@@ -94,8 +98,12 @@ def make_spec(
     trains_here = not on_gpu and (not config.cluster.workers or embedded_ray)
     configs: list[MemberConfig] = []
     memory = MemoryBudget()
-    for kind, section in zip(kinds, config.model_sections(), strict=True):
+    for place, (kind, section) in enumerate(zip(kinds, config.model_sections(), strict=True)):
         member = _member_config(kind, config, data)
+        if backbones is not None and kind.backbone:
+            member = on_backbone(member, kind, backbones.names[place])
+            if kind.factory:
+                backbones.locate(backbones.names[place], kind.factory)
         module = memory.build(
             builder, member, batch.inputs, kind.count * folds if trains_here else 1
         )

@@ -47,8 +47,13 @@ class ImageEncoder(Encoder):
         described = [images.describe(row) for row in _spread(rows, _SAMPLE // 4)]
         shapes = np.array([shape for shape, _ in described])
         size = np.median(shapes[:, 1:], axis=0)
-        size *= min(1, _LARGEST_DEFAULT_SIDE / size.max())
-        height, width = np.broadcast_to(settings.image_size or size.round().clip(1), 2)
+        if options.backbone_size is not None:  # Small images grow only on their way into it.
+            size = np.minimum(size, options.backbone_size)
+        elif settings.image_size:
+            size = np.broadcast_to(settings.image_size, 2)
+        else:
+            size *= min(1, _LARGEST_DEFAULT_SIDE / size.max())
+        height, width = size.round().clip(1)
         shape = (int(shapes[:, 0].max()), int(height), int(width))
         batch_size = min(options.batch_size, len(rows))
         require_memory(

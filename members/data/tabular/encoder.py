@@ -13,10 +13,11 @@ from analysis.io.table import Table
 from analysis.io.text import counted, listed, quoted
 from members.data.arrays import ArraySplit
 from members.data.encoder import Encoder, FitOptions
-from members.data.settings import DataSettings
+from members.data.settings import TEXT_BACKBONE, DataSettings
 from members.data.tabular import inference
 from members.data.tabular.columns import CategoryColumn, EmbeddedColumn, NumberColumn
 from members.data.tabular.lookalikes import lookalikes
+from members.data.text import is_prose
 
 
 class TableEncoder(Encoder):
@@ -60,6 +61,8 @@ class TableEncoder(Encoder):
                 if dropped
                 else "beside the target. Check data.separator."
             )
+            if texts := [name for name in dropped if is_prose(table, name)]:
+                rest += f" To train on text, set data.text={texts[0]} {TEXT_BACKBONE}"
             raise InputError(f"{table.source} has no input column {rest}")
         _describe(columns, diagnostics)
         if dropped:

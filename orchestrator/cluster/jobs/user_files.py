@@ -12,6 +12,7 @@ from typing import Any
 
 from members import references
 from members.data.settings import local_path
+from members.specs import is_library_backbone
 from orchestrator.errors import ConfigError
 
 _DATA_KEYS = ("source", "validation", "test", "unlabelled")
@@ -36,7 +37,12 @@ class UserFiles:
         name = key.rpartition(".")[2]
         if (name, node) == ("unlabelled", "shuffled"):
             return node
-        if not isinstance(node, str) or name not in (*_DATA_KEYS, "model", "weights"):
+        if not isinstance(node, str) or name not in (*_DATA_KEYS, "model", "weights", "backbone"):
+            return node
+        if name == "backbone" and is_library_backbone(node):
+            folder = Path(node.removeprefix("hf:").removeprefix("timm:local-dir:"))
+            if folder.is_dir() and not folder.is_absolute():
+                self.add(folder, key)
             return node
         if reference := references.parse(node):
             if reference.file is None:

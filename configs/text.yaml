@@ -1,0 +1,3 @@
+# Eight heads on a sentence encoder. Name your own table and columns: data.source=FILE ...
+data: {source: texts.csv, text: text}
+ensemble: {size: 8, backbone: "hf:sentence-transformers/all-MiniLM-L6-v2"}

@@ -1,0 +1,88 @@
+"""A table's column of free text, which a backbone's tokenizer later turns into inputs."""
+
+from typing import Any, Literal, Self
+
+import numpy as np
+import pyarrow as pa
+
+from analysis.io.diagnostics import Diagnostics
+from analysis.io.errors import InputError
+from analysis.io.table import Table
+from analysis.io.text import counted, listed, quoted
+from members.data.base import Inputs
+from members.data.encoder import EncodedSplit, Encoder, digest_each
+from members.data.settings import TEXT_BACKBONE, DataSettings
+
+
+class TextEncoder(Encoder):
+    kind: Literal["text"] = "text"
+    column: str
+    named: bool
+    reading: dict[str, Any]
+    """The training file's separator and encoding."""
+
+    @classmethod
+    def fit(
+        cls, table: Any, reserved: list[str], settings: DataSettings, diagnostics: Diagnostics
+    ) -> Self:
+        if not isinstance(table, Table):
+            raise InputError("data.text applies only to a table, and this source is not.")
+        assert settings.text is not None
+        column = table.find(settings.text, "data.text")
+        if column in reserved:
+            raise InputError(f"data.text: {quoted(column)} is the target, or otherwise no input.")
+        if not table.is_text(column):
+            raise InputError(
+                f"data.text: {quoted(column)} holds {table.columns[column].type}, not text."
+            )
+        others = [name for name in table.columns if name not in (column, *reserved)]
+        unused = f" Not used beside it: {listed(others, 20)}." if others else ""
+        diagnostics.note(f"Text: {quoted(column)}.{unused}")
+        reading = {"separator": table.separator, "encoding": table.encoding}
+        return cls(column=column, named=table.named, reading=reading)
+
+    @property
+    def layout(self) -> list[str]:
+        return [self.column]
+
+    def input_shape(self) -> list[int]:
+        return []
+
+    def encode(
+        self, inputs: Any, rows: np.ndarray, settings: DataSettings, diagnostics: Diagnostics
+    ) -> "TextSplit":
+        if not isinstance(inputs, Table):
+            raise InputError("The model was trained on text: give a table or a list of strings.")
+        name = inputs.match(self.column)
+        if name is None and len(inputs.columns) == 1 and not (self.named and inputs.named):
+            if self.named and inputs.lines is not None:
+                diagnostics.warn(
+                    f"{inputs.source} has no header, so its first line counts as a text."
+                )
+            (name,) = inputs.columns
+        if name is None:
+            raise InputError(f"{inputs.source} lacks the column {quoted(self.column)}.")
+        texts = inputs.text(name, missing=[""]).take(rows)
+        if texts.null_count:
+            diagnostics.warn(
+                f"{inputs.source}: {counted(texts.null_count, 'text')} missing or empty."
+            )
+        return TextSplit(texts.fill_null(""))
+
+
+def is_prose(table: Table, name: str) -> bool:
+    """Whether the column holds text that is more than codes."""
+    cells = table.columns[name][:100].to_pylist() if table.is_text(name) else []
+    return any(cell and (" " in cell.strip() or not cell.isascii()) for cell in cells)
+
+
+class TextSplit(EncodedSplit):
+    def __init__(self, texts: pa.Array) -> None:
+        super().__init__(len(texts))
+        self.texts = texts
+
+    def inputs(self, indices: np.ndarray, seed: int | None = None) -> Inputs:
+        raise InputError(f"With data.text, every member needs a backbone, as in {TEXT_BACKBONE}.")
+
+    def digests(self) -> np.ndarray:
+        return digest_each(text.encode() for text in self.texts.to_pylist())
