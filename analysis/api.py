@@ -30,6 +30,11 @@ def analyze(
     floor: float | None = None,
     tolerance: float = Options.tolerance,
     weights: Sequence[float] | None = None,
+    coverage: float = Options.coverage,
+    abstain: float = Options.abstain,
+    metric: str | None = None,
+    costs: tuple[float, float] | None = None,
+    positive: Any = None,
     tracking_uri: str | None = None,
 ) -> Analysis:
     """Decomposes, certifies and explains an ensemble from its members' predictions.
@@ -51,12 +56,20 @@ def analyze(
         floor: The least probability of a class in the cross-entropy certificates.
         tolerance: The fraction by which the subset's loss may exceed the whole ensemble's.
         weights: Member weights at which to decompose and bound the loss as well.
+        coverage: The level of intervals or sets that the verdict speaks of.
+        abstain: The fraction of inputs to abstain on that the verdict speaks of.
+        metric: What the threshold between two classes maximises: "f1" (the default),
+            "balanced_accuracy" or "accuracy".
+        costs: In place of a metric, the costs of (a false alarm, a miss) to minimise.
+        positive: The class that is to be found; by default the second.
         tracking_uri: The MLflow store of a "runs:/ID" source.
 
     Raises:
         InputError: The predictions or options are wrong; the message names the cause.
     """
-    options = Options(delta, target_range, floor, tolerance, weights)
+    options = Options(
+        delta, target_range, floor, tolerance, weights, coverage, abstain, metric, costs, positive
+    )
 
     def analysed(opened: Any) -> Analysis:
         if not (isinstance(opened, str | os.PathLike) and is_sweep(Path(opened).expanduser())):

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from analysis.intervals import Difference, paired
-from analysis.metrics import summarise
+from analysis.metrics import task_metrics
 from analysis.outcomes import Outcome, evaluate
 from analysis.predictions import Predictions
 from analysis.predictor import Predictor
@@ -20,7 +20,7 @@ class Baseline:
     difference: Difference
 
 
-def compare(baselines: Predictions, ensemble: Outcome) -> dict[str, Baseline]:
+def compare(baselines: Predictions, ensemble: Outcome, positive: int) -> dict[str, Baseline]:
     """By name. Each member of `baselines` is one, on the examples of the ensemble's outcome."""
     scores, uniform = scan(baselines).scores, Predictor.uniform(baselines.task, baselines.size)
     alone = {
@@ -30,8 +30,8 @@ def compare(baselines: Predictions, ensemble: Outcome) -> dict[str, Baseline]:
     return {
         name: Baseline(
             float(outcome[scores.loss].mean()),
-            summarise(outcome),
+            task_metrics(outcome, scores.labels, positive),
             paired(ensemble[scores.loss], outcome[scores.loss]),
         )
-        for name, outcome in evaluate(alone, baselines, scores).items()
+        for name, outcome in evaluate(alone, baselines, scores, ranked=alone).items()
     }

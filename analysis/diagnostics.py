@@ -7,9 +7,9 @@ import numpy as np
 
 from analysis.decomposition import pairwise_diversity
 from analysis.io.text import counted, listed, printable
+from analysis.report import units
 from analysis.schema import Results
 from analysis.scores import ZERO_PROBABILITY, Scan, Scores
-from analysis.wording import LOSS_NAMES, loss_value
 
 # With fewer examples, noise would set off the warnings about members.
 FEW_EXAMPLES = 30
@@ -104,9 +104,9 @@ def _cancelling(results: Results, scores: Scores) -> Found:
         cancels = cancels and np.median(results.losses["zero_one"].members) > 1.5 * error + 0.05
     if cancels:
         message = (
-            f"The members mostly cancel each other's errors: {LOSS_NAMES[scores.loss]} is "
-            f"{loss_value(scores.loss, typical)} for a typical member and "
-            f"{loss_value(scores.loss, whole)} together. Use none of them alone, and compare "
+            f"The members mostly cancel each other's errors: {units.name(scores.loss)} is "
+            f"{units.text(scores.loss, typical)} for a typical member and "
+            f"{units.text(scores.loss, whole)} together. Use none of them alone, and compare "
             "with members trained independently (objective.diversity=0)."
         )
         yield "cancelling_members", message
@@ -119,8 +119,8 @@ def _lost_diversity(results: Results, scores: Scores) -> Found:
     train, held_out = results.train.losses[loss], results.losses[scores.loss]
     if train.diversity > max(2 * held_out.diversity, 0.02 * held_out.member_mean):
         message = (
-            f"Diversity is {loss_value(loss, train.diversity)} on train but only "
-            f"{loss_value(loss, held_out.diversity)} on {results.split}: the members learned "
+            f"Diversity is {units.text(loss, train.diversity)} on train but only "
+            f"{units.text(loss, held_out.diversity)} on {results.split}: the members learned "
             "to differ on the training examples, and that does not carry over."
         )
         yield "diversity_does_not_carry_over", message

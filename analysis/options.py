@@ -3,11 +3,15 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from analysis.io.errors import InputError
+from analysis.io.text import listed, quoted
 from analysis.predictions import Predictions
+
+THRESHOLD_METRICS = ("f1", "balanced_accuracy", "accuracy")
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,11 @@ class Options:
     floor: float | None = None
     tolerance: float = 0.01
     weights: Sequence[float] | None = None
+    coverage: float = 0.9
+    abstain: float = 0.1
+    metric: str | None = None
+    costs: tuple[float, float] | None = None
+    positive: Any = None
 
     def check(self, predictions: Predictions) -> None:
         if not 1e-100 <= self.delta <= 0.5:
@@ -28,6 +37,8 @@ class Options:
             )
         if not 0 <= self.tolerance < math.inf:
             raise InputError(f"--tolerance is {self.tolerance}, but must be 0 or more.")
+        check_fractions(self.coverage, self.abstain)
+        self._check_threshold(predictions)
         classes = len(predictions.names)
         if self.floor is not None:
             if predictions.kind not in ("probs", "log_probs"):
@@ -44,6 +55,31 @@ class Options:
                 )
             if not (weights.min() >= 0 and 0 < weights.sum() < math.inf):
                 raise InputError("--weights must be finite, non-negative and not all zero.")
+
+    def _check_threshold(self, predictions: Predictions) -> None:
+        if (self.metric, self.costs, self.positive) == (None, None, None):
+            return
+        if not predictions.is_binary:
+            raise InputError("--metric, --costs and --positive need probabilities of two classes.")
+        if self.metric not in (None, *THRESHOLD_METRICS):
+            raise InputError(
+                f"--metric is {self.metric!r}, but must be one of {', '.join(THRESHOLD_METRICS)}."
+            )
+        if self.costs is not None and self.metric is not None:
+            raise InputError("Give --metric or --costs, not both.")
+        if self.costs is not None and not (
+            len(self.costs) == 2 and all(0 < cost < math.inf for cost in self.costs)
+        ):
+            raise InputError("--costs takes two numbers above 0: for a false alarm and for a miss.")
+        self.positive_class(predictions.names)
+
+    def positive_class(self, names: list[Any]) -> int:
+        """Its position among two classes; by default the second."""
+        if self.positive is None:
+            return 1
+        if str(self.positive) not in map(str, names):
+            raise InputError(f"--positive is {quoted(self.positive)}, not one of {listed(names)}.")
+        return list(map(str, names)).index(str(self.positive))
 
     def given_weights(self) -> np.ndarray | None:
         if self.weights is None:
@@ -68,3 +104,9 @@ def _check_range(target_range: tuple[float, float], predictions: Predictions) ->
             f"The target {outside[0]:g} lies outside --range {low:g} {high:g}. The range must hold "
             "every value the target can take, from what you know of it and not from this sample."
         )
+
+
+def check_fractions(coverage: float | None, abstain: float | None) -> None:
+    for flag, value, example in (("--coverage", coverage, 0.9), ("--abstain", abstain, 0.1)):
+        if value is not None and not 0 < value < 1:
+            raise InputError(f"{flag} is {value}, but must lie between 0 and 1, as {example} does.")

@@ -1,6 +1,7 @@
 """Runs predictors over the examples, through the same code as `ensemblage predict`."""
 
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -13,21 +14,30 @@ from analysis.scores import Scores, describe, finite_logs, pick, probabilities
 
 # Arrays over the examples: each loss that applies by its name, and what the metrics need.
 Outcome = dict[str, np.ndarray]
+_RANKED_CLASSES = 30
 
 
 def evaluate(
-    predictors: dict[str, Predictor], predictions: Predictions, scores: Scores
+    predictors: dict[str, Predictor],
+    predictions: Predictions,
+    scores: Scores,
+    ranked: Collection[str] = (),
 ) -> dict[str, Outcome]:
-    """Each predictor's outcome on every example, in one pass over the outputs."""
+    """Each predictor's outcome on every example, in one pass over the outputs.
+
+    For the `ranked` predictors it includes the [N, C] `log_probabilities`, unless C is large.
+    """
     # A floor changes only the last step, so it shares the work of its unfloored predictor.
     distinct = list(dict.fromkeys(replace(each, floor=0.0) for each in predictors.values()))
     if scores.is_regression:
         found = {each: _of_values(each, scores) for each in distinct}
     else:
         averages = [each for each in distinct if each.rule == "average"]
-        found = _of_probabilities(averages, predictions) if averages else {}
+        whole = [predictors[name] for name in ranked if len(predictions.names) <= _RANKED_CLASSES]
+        found = _of_probabilities(averages, predictions, whole) if averages else {}
         for voter in (each for each in distinct if each.rule == "vote"):
-            found[voter] = {"zero_one": vote_winners(voter, scores.predictions) != scores.labels}
+            winners = vote_winners(voter, scores.predictions)
+            found[voter] = {"prediction": winners, "zero_one": winners != scores.labels}
     outcomes = {}
     for name, predictor in predictors.items():
         outcome = found[replace(predictor, floor=0.0)]
@@ -48,7 +58,7 @@ def _of_values(predictor: Predictor, scores: Scores) -> Outcome:
 
 
 def _of_probabilities(
-    predictors: list[Predictor], predictions: Predictions
+    predictors: list[Predictor], predictions: Predictions, whole: list[Predictor]
 ) -> dict[Predictor, Outcome]:
     pieces: dict[Predictor, dict[str, list]] = {each: defaultdict(list) for each in predictors}
     for part, chunk in predictions.chunks():
@@ -60,11 +70,14 @@ def _of_probabilities(
             assert pooled is not None
             true_logs = pick(pooled, labels)
             piece = {
+                "prediction": combined.prediction,
                 "zero_one": combined.prediction != labels,
                 "cross_entropy": -finite_logs(true_logs),
                 "true_logs": true_logs,
                 **describe(pooled, np.exp(pooled), combined.prediction, labels),
             }
+            if predictor in whole:
+                piece["log_probabilities"] = pooled
             for name, values in piece.items():
                 pieces[predictor][name].append(values)
     return {

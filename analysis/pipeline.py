@@ -1,56 +1,28 @@
 """The steps of an analysis, in order."""
 
-import os
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
 from analysis.baselines import compare
 from analysis.bounds import certificates
+from analysis.bounds.held_out import HeldOut
 from analysis.decomposition import pairwise_diversity
 from analysis.diagnostics import find_warnings
+from analysis.ensemble_analysis import EnsembleAnalysis
 from analysis.intervals import paired
-from analysis.io.atomic import write_text
-from analysis.io.text import counted
 from analysis.metrics import measure, pairwise_disagreement
 from analysis.options import Options
 from analysis.outcomes import evaluate
 from analysis.posthoc import fitting
 from analysis.posthoc.subsets import leave_one_out, size_curve, subset_losses
+from analysis.posthoc.threshold import certify_threshold, fit_threshold
 from analysis.predictions import Predictions
 from analysis.predictor import Predictor
-from analysis.report import tables
-from analysis.report.verdict import headline, verdict
-from analysis.result import Analysis
-from analysis.schema import Pairwise, Results, TrainingExpression, TrainResults, to_json
+from analysis.schema import Pairwise, Results, TrainingExpression, TrainResults
 from analysis.scores import Scores, scan
 from analysis.sources.source import Source
-
-
-class EnsembleAnalysis(Analysis):
-    """The analysis of one ensemble, whose `results` hold the figures of the JSON, typed."""
-
-    def __init__(self, results: Results, warnings: list[dict[str, str]], source: Source) -> None:
-        super().__init__(to_json(results) | {"warnings": warnings, "verdict": verdict(results)})
-        self.results, self._history, self._run = results, source.history, source.run
-
-    def write_report(self, path: str | os.PathLike[str]) -> Path:
-        from analysis.report.ensemble import report_page  # Matplotlib is slow to import.
-
-        return write_text(path, report_page(self.results, self.warnings, self._history, self._run))
-
-    def __repr__(self) -> str:
-        lines = [f"Analysis of {counted(self.size, 'member')}. {headline(self.results)}."]
-        lines += self.verdict.values()
-        lines += [f"Warning: {warning['message']}" for warning in self.warnings]
-        return "\n".join(lines)
-
-    def _repr_html_(self) -> str:
-        from analysis.report.page import render
-
-        table = tables.decomposition(self.results)
-        return render("notebook.html", facts=self, headline=headline(self.results), table=table)
+from analysis.uncertainty.calibrating import calibrate
 
 
 def analyze_source(source: Source, options: Options) -> EnsembleAnalysis:
@@ -64,6 +36,10 @@ def analyze_source(source: Source, options: Options) -> EnsembleAnalysis:
     if fit is not None:
         learned, decided = fitting.fit(fit, predictors["uniform"], options.tolerance, options.delta)
         predictors |= learned
+    positive = options.positive_class(predictions.names)
+    cut = fit_threshold(fit.scores, positive, options) if fit and predictions.is_binary else None
+    if cut is not None:
+        predictors["threshold"] = replace(predictors["uniform"], threshold=cut)
     withheld = certificates.reason_to_withhold(predictions, options)
     repeats = source.repeats if predictions.split == "test" else None
     claims = []
@@ -76,8 +52,19 @@ def analyze_source(source: Source, options: Options) -> EnsembleAnalysis:
             unseen = certificates.for_unseen_inputs(claims[0], predictions.input_ids)
             claims = claims if unseen is None else [unseen, *claims]
         predictors |= {claim.predictor_name: claim.predictor for claim in claims}
-    outcomes = evaluate(predictors, predictions, scores)
+    outcomes = evaluate(predictors, predictions, scores, ranked=["uniform"])
     issued = certificates.issue(claims, outcomes, scores, options.delta)
+
+    rows = np.arange(scores.examples) if fit is None else fit.held_out
+    sample, threshold = HeldOut.of(predictions, rows, repeats), None
+    if cut is not None:
+        predicted = outcomes["threshold"]["prediction"]
+        threshold = certify_threshold(cut, predicted, predictions, sample, options)
+    calibration = uncertainty = None
+    if predictions.split != "train":
+        outcome = outcomes.get("uniform_clipped", outcomes["uniform"])
+        fit_on = None if fit is None else fit.examples
+        calibration, uncertainty = calibrate(predictions, fit_on, sample, outcome, options)
 
     losses_at = {}
     if fit is not None and decided is not None:
@@ -105,6 +92,7 @@ def analyze_source(source: Source, options: Options) -> EnsembleAnalysis:
         members=predictions.members,
         folds=source.folds,
         names=predictions.names,
+        target=predictions.target,
         loss=loss,
         losses=losses,
         losses_at=losses_at,
@@ -116,13 +104,18 @@ def analyze_source(source: Source, options: Options) -> EnsembleAnalysis:
             for name, each in predictors.items()
         },
         decisions=decided,
-        metrics=measure(seen, outcomes["uniform"], disagreement),
-        baselines=compare(source.baselines, outcomes["uniform"]) if source.baselines else {},
+        metrics=measure(seen, outcomes["uniform"], disagreement, len(predictions.names), positive),
+        baselines=compare(source.baselines, outcomes["uniform"], positive)
+        if source.baselines
+        else {},
         leave_one_out=leave_one_out(of_subsets, scores.size),
         size_curve=size_curve(of_subsets, scores.size, losses[loss].least),
         pairwise=Pairwise(diversity.tolist(), disagreement.tolist()),
         train=_on_train(source, scores),
         zero_probabilities=seen.zeros,
+        threshold=threshold,
+        uncertainty=uncertainty,
+        calibration=calibration,
     )
     warnings = find_warnings(results, seen, source.notes, source.run.get("warnings"))
     return EnsembleAnalysis(results, warnings, source)

@@ -42,6 +42,8 @@ class Predictions:
         ordered: True if the splits are in time order.
         input_ids: [N] equal for equal inputs, and -1 for the inputs of a training or validation
             example, if known.
+        input_distances: [N] how far each input lies outside the training range, if known.
+        target: The name of the column that holds the classes, if known.
     """
 
     kind: Kind
@@ -56,6 +58,8 @@ class Predictions:
     grouped: bool = False
     ordered: bool = False
     input_ids: np.ndarray | None = None
+    input_distances: np.ndarray | None = None
+    target: str | None = None
 
     @property
     def size(self) -> int:
@@ -70,12 +74,17 @@ class Predictions:
         return "regression" if self.kind in REGRESSION_KINDS else "classification"
 
     @property
+    def is_binary(self) -> bool:
+        """Whether these are probabilities of two classes."""
+        return self.kind in ("probs", "log_probs") and len(self.names) == 2
+
+    @property
     def width(self) -> int:
         return output_width(self.kind, self.names)
 
-    def chunks(self) -> Iterator[tuple[slice, np.ndarray]]:
-        """Yields (which examples, their outputs) in order, in bounded memory."""
-        step = max(1, CHUNK_VALUES // (self.size * self.width))
+    def chunks(self, most: int = CHUNK_VALUES) -> Iterator[tuple[slice, np.ndarray]]:
+        """Yields (which examples, their outputs) in order, at `most` so many at a time."""
+        step = max(1, min(most, CHUNK_VALUES // (self.size * self.width)))
         done = 0
         for block in self.blocks():
             for start in range(0, block.shape[1], step):

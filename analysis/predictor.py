@@ -2,6 +2,8 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -47,6 +49,7 @@ class Predictor:
         floor: Mixes in a uniform guess so that no class gets less than this probability.
         clip: (low, high) that each member's values are held to, before they are averaged.
         gaussian: The outputs are means and then standard deviations, and the means are combined.
+        threshold: Of two classes, the second is predicted from this probability up.
     """
 
     task: Literal["classification", "regression"]
@@ -56,6 +59,7 @@ class Predictor:
     floor: float = 0.0
     clip: tuple[float, float] | None = None
     gaussian: bool = False
+    threshold: float | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "weights", tuple(float(weight) for weight in self.weights))
@@ -94,6 +98,8 @@ class Predictor:
             return self._average_values(outputs.astype(np.float64, copy=False), weights)
         pooled = _log_mean_probabilities(outputs, weights)
         prediction = pooled.argmax(axis=1)
+        if self.threshold is not None:
+            prediction = (np.exp(pooled[:, 1]) >= self.threshold).astype(np.int64)
         if self.temperature != 1:
             pooled = log_softmax(pooled / self.temperature, axis=1)
         if self.floor:
@@ -119,7 +125,11 @@ class Predictor:
         clip = None if self.clip is None else list(self.clip)
         values = {**asdict(self), "weights": list(self.weights), "clip": clip}
         # Left out where unused, so that older versions still read the predictor.
-        return {key: each for key, each in values.items() if each or key != "gaussian"}
+        return {
+            key: each
+            for key, each in values.items()
+            if each or key not in ("gaussian", "threshold")
+        }
 
     def _average_values(self, values: np.ndarray, weights: np.ndarray) -> Combined:
         if self.clip is not None:
@@ -150,8 +160,9 @@ def _log_mean_probabilities(log_probs: np.ndarray, weights: np.ndarray) -> np.nd
     return pooled
 
 
-def load_predictor(run_folder: str | os.PathLike[str], name: str = "uniform") -> Predictor:
-    """The predictor that the run's analysis.json calls `name`, such as "weighted" or "subset"."""
+@contextmanager
+def stored_analysis(run_folder: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
+    """Reads the run's analysis.json. Whatever the block misses in it counts as damage."""
     path = Path(run_folder) / ANALYSIS_FILE
     remedy = f"Run `ensemblage analyze {run_folder} --save` to write it."
     try:
@@ -161,15 +172,22 @@ def load_predictor(run_folder: str | os.PathLike[str], name: str = "uniform") ->
                 f"{path} has format {stored['format']}, and this version reads up to "
                 f"{ANALYSIS_FORMAT}. Upgrade ensemblage."
             )
-        predictors = stored["predictors"]
-        if name not in predictors:
-            raise InputError(
-                f"This run has no predictor {name!r}. It has: {', '.join(predictors)}."
-            )
-        return Predictor(**predictors[name])
+        yield stored
     except InputError:
         raise
     except FileNotFoundError as error:
         raise InputError(f"There is no {path}. {remedy}") from error
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged ({error!r}). {remedy}") from error
+
+
+def named_predictor(analysis: dict[str, Any], name: str) -> Predictor:
+    if name not in (predictors := analysis["predictors"]):
+        raise InputError(f"There is no predictor {name!r}. There are: {', '.join(predictors)}.")
+    return Predictor(**predictors[name])
+
+
+def load_predictor(run_folder: str | os.PathLike[str], name: str = "uniform") -> Predictor:
+    """The predictor that the run's analysis.json calls `name`, such as "weighted" or "subset"."""
+    with stored_analysis(run_folder) as stored:
+        return named_predictor(stored, name)

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from analysis.io.atomic import write_text
-from analysis.io.errors import InputError
-from analysis.predictor import Predictor
+from analysis.predictor import Predictor, named_predictor
 
 
 class Analysis(ABC):
@@ -35,11 +34,7 @@ class Analysis(ABC):
 
     def predictor(self, name: str = "uniform") -> Predictor:
         """The predictor that a certificate or decision calls `name`."""
-        if name not in self.predictors:
-            raise InputError(
-                f"There is no predictor {name!r}. There are: {', '.join(self.predictors)}."
-            )
-        return Predictor(**self.predictors[name])
+        return named_predictor(self._json, name)
 
     def write_json(self, path: str | os.PathLike[str]) -> Path:
         return write_text(path, self.to_json() + "\n")

@@ -10,7 +10,10 @@ from analysis.intervals import Difference
 from analysis.metrics import Metrics
 from analysis.posthoc.fitting import Decisions
 from analysis.posthoc.subsets import SizeCurve
+from analysis.posthoc.threshold import Threshold
 from analysis.predictor import ANALYSIS_FORMAT, Predictor
+from analysis.uncertainty.calibrating import Uncertainty
+from analysis.uncertainty.calibration import Calibration
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class Results:
     members: list[str]
     folds: int
     names: list[Any]
+    target: str | None
     loss: str
     losses: dict[str, Decomposition]
     losses_at: dict[str, dict[str, Decomposition]]
@@ -63,6 +67,9 @@ class Results:
     pairwise: Pairwise
     train: TrainResults | None
     zero_probabilities: int
+    threshold: Threshold | None
+    uncertainty: Uncertainty | None
+    calibration: Calibration | None
 
     @property
     def main(self) -> Decomposition:

@@ -44,6 +44,9 @@ class PredictionWriter:
         ordered: True if the splits are in time order.
         input_ids: [N] for all the rows to come: equal for equal inputs, and -1 for the inputs
             of a training or validation example.
+        input_distances: [N] likewise: 0 for an input like those of training, and more for one
+            that lies farther outside.
+        target: The name of the column that holds the classes.
     """
 
     def __init__(
@@ -59,6 +62,8 @@ class PredictionWriter:
         grouped: bool = False,
         ordered: bool = False,
         input_ids: np.ndarray | None = None,
+        input_distances: np.ndarray | None = None,
+        target: str | None = None,
     ) -> None:
         self._path = Path(path)
         self._header: dict[str, Any] = {
@@ -71,11 +76,15 @@ class PredictionWriter:
             "l2": None if l2 is None else float(l2),
             "grouped": bool(grouped),
             "ordered": bool(ordered),
+            "target": target,
         }
         _check_header(self._header, self._path)
         self._pending: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
         self._pending_bytes = 0
-        self._unwritten_ids = None if input_ids is None else np.array(input_ids, np.int64)
+        given = {"input_id": (input_ids, np.int64), "input_distance": (input_distances, float)}
+        self._unwritten = {
+            n: np.array(v, dtype) for n, (v, dtype) in given.items() if v is not None
+        }
         self._dtype: type | None = None
         self._file: pq.ParquetWriter | None = None
 
@@ -130,8 +139,9 @@ class PredictionWriter:
             try:
                 if error_type is None:
                     self._flush()
-                    if self._unwritten_ids is not None and len(self._unwritten_ids):
-                        raise InputError(f"{self._path}: there are more input_ids than rows.")
+                    for name, values in self._unwritten.items():
+                        if len(values):
+                            raise InputError(f"{self._path}: there are more {name}s than rows.")
             finally:
                 if self._file is not None:
                     self._file.close()
@@ -148,12 +158,12 @@ class PredictionWriter:
         columns = [pa.array(np.concatenate(rows)), _column(np.concatenate(labels))]
         columns += [_column(member) for member in block]
         names = ["row", "label", *_member_columns(len(block))]
-        if self._unwritten_ids is not None:
-            ids, self._unwritten_ids = np.split(self._unwritten_ids, [block.shape[1]])
-            if len(ids) < block.shape[1]:
-                raise InputError(f"{self._path}: there are more rows than input_ids.")
-            columns.append(pa.array(ids))
-            names.append("input_id")
+        for name, values in self._unwritten.items():
+            own, self._unwritten[name] = np.split(values, [block.shape[1]])
+            if len(own) < block.shape[1]:
+                raise InputError(f"{self._path}: there are more rows than {name}s.")
+            columns.append(pa.array(own))
+            names.append(name)
         if self._file is None:
             fields = [pa.field(n, c.type, False) for n, c in zip(names, columns, strict=True)]
             header = json.dumps(self._header, default=str)
@@ -183,9 +193,12 @@ def read_predictions(path: str | os.PathLike[str]) -> Predictions:
         table = file.read(["row", "label"], use_threads=False)
         rows = _matrix(table["row"], 1)[:, 0]
         labels = _matrix(table["label"], len(names) if kind in REGRESSION_KINDS else 1)
-        input_ids = None
-        if "input_id" in file.schema_arrow.names:
-            input_ids = _matrix(file.read(["input_id"], use_threads=False)["input_id"], 1)[:, 0]
+        optional = {
+            name: _matrix(file.read([name], use_threads=False)[name], 1)[:, 0]
+            for name in {"input_id", "input_distance"} & set(file.schema_arrow.names)
+        }
+        if not np.all(np.abs(optional.get("input_distance", 0)) < 1e100):
+            raise InputError(f"{path}: an input_distance is NaN, infinite or huge.")
     width = output_width(kind, names)
 
     def blocks() -> Iterator[np.ndarray]:
@@ -208,7 +221,9 @@ def read_predictions(path: str | os.PathLike[str]) -> Predictions:
         l2=header.get("l2"),
         grouped=bool(header.get("grouped")),
         ordered=bool(header.get("ordered")),
-        input_ids=input_ids,
+        input_ids=optional.get("input_id"),
+        input_distances=optional.get("input_distance"),
+        target=header.get("target"),
     )
 
 

@@ -7,9 +7,11 @@ import tempfile
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -17,13 +19,17 @@ import torch
 
 from analysis.io.errors import InputError
 from analysis.io.run_folder import ANALYSIS_FILE, MODEL_DIR
-from analysis.predictor import Combined, Predictor, load_predictor
+from analysis.predictor import Combined, Predictor, load_predictor, named_predictor, stored_analysis
 from members.data.base import Split
+from members.data.input_range import InputRange
 from members.data.preprocessing import Prepared
 from members.ensemble import TrainedEnsemble
 from members.models.building import move
-from orchestrator.storage.fetching import download_run, find_run, is_remote
-from orchestrator.storage.prediction_table import answer_columns
+from orchestrator.storage.fetching import download_predictions, download_run, find_run, is_remote
+from orchestrator.storage.prediction_table import for_each_target, prediction_columns
+
+if TYPE_CHECKING:
+    from analysis.uncertainty.calibration import Calibration
 
 Source = str | os.PathLike[str]
 Models = Iterable[Callable[..., Any]]
@@ -47,31 +53,54 @@ class Ensemble:
         self._trained = TrainedEnsemble.load(folder / MODEL_DIR, models, trust_code)
         self.task, self.names = self._trained.task.info.task, self._trained.task.info.names
         modules = [move(module, self._device) for module in self._trained.modules]
+        self._remote: tuple[str, str | None] | None = None
         self.members = dict(zip(self._trained.names, modules, strict=True))
 
     def predict(
-        self, inputs: Any, predictor: str | Predictor = "uniform", *, keep: Sequence[str] = ()
+        self,
+        inputs: Any,
+        predictor: str | Predictor = "uniform",
+        *,
+        keep: Sequence[str] = (),
+        coverage: float | None = None,
+        uncertainty: bool = False,
+        abstain: float | None = None,
     ) -> pd.DataFrame:
         """One row per example: `prediction`, `probability_<label>` and `disagreement`.
+
+        The last three options describe the equally weighted ensemble, whatever the predictor.
 
         Args:
             inputs: What the ensemble was trained on, with or without targets: a file or folder,
                 a DataFrame, a dict for one row, an array, images or a Dataset.
             predictor: How to combine the members: a name from the run's analysis, such as
-                "weighted", "calibrated", "subset" or "vote", or `analysis.predictor(name)`.
+                "weighted", "subset", "vote" or "threshold", or `analysis.predictor(name)`.
             keep: Columns of the input to copy in front, such as an ID.
+            coverage: Adds `lower` and `upper`, or `set`, which hold the truth this often.
+            uncertainty: Adds `entropy` or `std`, `epistemic` and `novelty_p`.
+            abstain: Adds `abstained`, which is true for about this fraction of ordinary inputs.
         """
         chosen = replace(self._predictor(predictor), gaussian=self._trained.task.kind == "gaussian")
+        assessed = coverage is not None or uncertainty or abstain is not None
+        if assessed:
+            self.calibration.check(coverage, abstain)
         prepared = self._prepare(inputs)
-        columns = answer_columns(self.task, self.names)
         kept = prepared.kept([keep] if isinstance(keep, str) else keep)
+        # Members without weight are not run at all, which is what a subset is for.
+        used = np.flatnonzero(np.array(chosen.weights) + assessed)
+        chosen = replace(chosen, weights=tuple(chosen.weights[index] for index in used))
+        distances = self._distances(prepared.split) if assessed else None
+        parts, extras = [], []
+        for rows, outputs in self._batches(prepared.split, used):
+            parts.append(chosen.combine(outputs))
+            if assessed:
+                own = None if distances is None else distances[rows]
+                extras.append(self.calibration.assess(outputs, own, coverage, uncertainty, abstain))
+        names = prediction_columns(self.task, self.names)
+        columns = dict(zip(names, self._columns(parts), strict=True)) | self._extra_columns(extras)
         if clashes := [name for name in kept if name in columns]:
             raise InputError(f"Cannot keep {clashes[0]!r}: the output has a column of that name.")
-        # Members without weight are not run at all, which is what a subset is for.
-        used = np.flatnonzero(chosen.weights)
-        chosen = replace(chosen, weights=tuple(chosen.weights[index] for index in used))
-        parts = [chosen.combine(outputs) for outputs in self._batches(prepared.split, used)]
-        table = pd.DataFrame(kept | dict(zip(columns, self._columns(parts), strict=True)))
+        table = pd.DataFrame(kept | columns)
         if isinstance(inputs, pd.DataFrame):
             table.index = inputs.index
         return table
@@ -79,7 +108,18 @@ class Ensemble:
     def outputs(self, inputs: Any) -> np.ndarray:
         """[members, examples, classes or targets]: log-probabilities, or values in own units."""
         batches = self._batches(self._prepare(inputs).split, range(len(self.members)))
-        return np.concatenate(list(batches), axis=1)
+        return np.concatenate([outputs for _, outputs in batches], axis=1)
+
+    @cached_property
+    def calibration(self) -> "Calibration":
+        """What intervals, sets, novelty and abstention rest on, with the certificates."""
+        from analysis.uncertainty.calibration import NOT_CALIBRATED, Calibration
+
+        with self._analysis() as analysis:
+            if analysis["calibration"] is None:
+                raise InputError(NOT_CALIBRATED)
+            self._check_fits(named_predictor(analysis, "uniform"), f"The run's {ANALYSIS_FILE}")
+            return Calibration.from_json(analysis["calibration"])
 
     def __repr__(self) -> str:
         what = f"{len(self.names)} classes" if self.task == "classification" else self.names
@@ -88,14 +128,55 @@ class Ensemble:
     def _predictor(self, wanted: str | Predictor) -> Predictor:
         if wanted == "uniform":
             return Predictor.uniform(self.task, len(self.members))
-        found = wanted if isinstance(wanted, Predictor) else load_predictor(self._folder, wanted)
+        if isinstance(wanted, Predictor):
+            return self._check_fits(wanted, "That predictor")
+        if wanted == "threshold":
+            with self._analysis() as analysis:
+                found = named_predictor(analysis, wanted)
+        else:
+            found = load_predictor(self._folder, wanted)
+        return self._check_fits(found, f"The run's {ANALYSIS_FILE}")
+
+    def _check_fits(self, found: Predictor, origin: str) -> Predictor:
         if (found.task, len(found.weights)) != (self.task, len(self.members)):
-            origin = "That predictor" if found is wanted else f"The run's {ANALYSIS_FILE}"
             raise InputError(
                 f"{origin} is for {found.task} with {len(found.weights)} members, but this "
                 f"ensemble does {self.task} with {len(self.members)}."
             )
         return found
+
+    @contextmanager
+    def _analysis(self) -> Iterator[dict[str, Any]]:
+        """The stored analysis, or a new one where that is absent or has no calibration yet."""
+        if (self._folder / ANALYSIS_FILE).exists():
+            with stored_analysis(self._folder) as stored:
+                if "calibration" in stored:
+                    yield stored
+                    return
+        yield self._new_analysis
+
+    @cached_property
+    def _new_analysis(self) -> dict[str, Any]:
+        from analysis.api import analyze
+        from analysis.sources.source import stored_splits
+
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = self._folder
+            if self._remote is not None:
+                folder = download_predictions(self._remote[0], Path(scratch), self._remote[1])
+            if not (splits := stored_splits(folder)):
+                raise InputError(
+                    "This model has no calibration, and no stored predictions to make one from. "
+                    "Use the folder of the run that trained it."
+                )
+            return analyze(folder, splits[-1]).to_dict()
+
+    @cached_property
+    def _input_range(self) -> InputRange:
+        return InputRange.load(self._folder / MODEL_DIR)
+
+    def _distances(self, split: Split) -> np.ndarray | None:
+        return self._input_range.distances(split) if self.calibration.uses_inputs else None
 
     def _prepare(self, inputs: Any) -> Prepared:
         prepared = self._trained.preprocessor.prepare(inputs)
@@ -103,7 +184,9 @@ class Ensemble:
             warnings.warn(warning, stacklevel=3)
         return prepared
 
-    def _batches(self, split: Split, used: Iterable[int]) -> Iterator[np.ndarray]:
+    def _batches(
+        self, split: Split, used: Iterable[int]
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         trained = replace(self._trained, modules=[self._trained.modules[index] for index in used])
         width = max(_size(trained.task.info.input_shape), len(trained.modules) * len(self.names))
         size = min(max(_VALUES_PER_BATCH // width, 16), 4096)
@@ -118,7 +201,7 @@ class Ensemble:
                     f"The model's output for example {rows[broken.any(axis=(0, 2))][0] + 1} is "
                     "not a number. Look for inputs that are missing or far out of range."
                 )
-            yield outputs
+            yield rows, outputs
 
     def _columns(self, parts: list[Combined]) -> list[Any]:
         def joined(field: str) -> np.ndarray:
@@ -128,6 +211,18 @@ class Ensemble:
             return [*joined("prediction").T, *joined("disagreement").T]
         labels = pd.Index(self.names).take(joined("prediction"))
         return [labels, *joined("probabilities").T, joined("disagreement")]
+
+    def _extra_columns(self, parts: list[dict[str, np.ndarray]]) -> dict[str, Any]:
+        columns: dict[str, Any] = {}
+        for name in parts[0] if parts else ():
+            values = np.concatenate([part[name] for part in parts])
+            if name == "set":
+                columns[name] = [[self.names[i] for i in np.flatnonzero(row)] for row in values]
+            elif values.ndim == 1:
+                columns[name] = values
+            else:
+                columns |= zip(for_each_target(name, self.names), values.T, strict=True)
+        return columns
 
 
 def load(
@@ -160,6 +255,7 @@ def load(
     except BaseException:
         shutil.rmtree(scratch, ignore_errors=True)
         raise
+    ensemble._remote = place, tracking_uri
     # The analysis and the user's code are read on demand.
     weakref.finalize(ensemble, shutil.rmtree, scratch, ignore_errors=True)
     return ensemble
@@ -171,6 +267,9 @@ def predict(
     predictor: str | Predictor = "uniform",
     *,
     keep: Sequence[str] = (),
+    coverage: float | None = None,
+    uncertainty: bool = False,
+    abstain: float | None = None,
     models: Models = (),
     device: str = "cpu",
     tracking_uri: str | None = None,
@@ -180,7 +279,9 @@ def predict(
     ensemble = load(
         source, models=models, device=device, tracking_uri=tracking_uri, trust_code=trust_code
     )
-    return ensemble.predict(inputs, predictor, keep=keep)
+    return ensemble.predict(
+        inputs, predictor, keep=keep, coverage=coverage, uncertainty=uncertainty, abstain=abstain
+    )
 
 
 def _usable_device(name: str) -> torch.device:

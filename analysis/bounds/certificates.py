@@ -123,7 +123,7 @@ def reason_to_withhold(predictions: Predictions, options: Options) -> str | None
         return reason
     if predictions.task == "regression" and options.target_range is None:
         return (
-            "squared loss has no bound until the target's range is known. Run ensemblage analyze "
+            "the RMSE has no upper limit until the target's range is known. Run ensemblage analyze "
             "with --range LOW HIGH, from what you know of the target and not from this sample."
         )
     return None

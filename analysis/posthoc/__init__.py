@@ -1,1 +1,1 @@
-"""What is fitted after training: member weights, a temperature and a subset."""
+"""What is fitted after training: member weights, a temperature, a subset and a threshold."""

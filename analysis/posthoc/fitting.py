@@ -26,12 +26,12 @@ class FitSet:
     """The examples that decisions may look at, and the analysed ones left to evaluate them.
 
     Attributes:
-        origin: "validation", or "fifth" for a random fifth of the analysed examples.
+        examples: The validation predictions, or the positions of a random fifth of the analysed.
         sample: [M, n, C] log-probabilities of some of the examples, with `sample_labels`.
         held_out: Positions among the analysed examples.
     """
 
-    origin: str
+    examples: Predictions | np.ndarray
     scores: Scores
     sample: np.ndarray | None
     sample_labels: np.ndarray
@@ -80,7 +80,7 @@ def scan_and_set_aside(
         keep = _sample(validation, _shuffled(validation))
         whole, other = scan(predictions), scan(validation, keep)
         return whole, FitSet(
-            "validation", other.scores, other.kept, validation.labels[keep], everything
+            validation, other.scores, other.kept, validation.labels[keep], everything
         )
     fifth = _shuffled(predictions)[: predictions.examples // 5]
     if predictions.split == "train" or len(fifth) < MIN_FIT_EXAMPLES:
@@ -88,7 +88,7 @@ def scan_and_set_aside(
     keep = _sample(predictions, fifth)
     whole, rest = scan(predictions, keep), np.setdiff1d(everything, fifth)
     return whole, FitSet(
-        "fifth", whole.scores.take(fifth), whole.kept, predictions.labels[keep], rest
+        fifth, whole.scores.take(fifth), whole.kept, predictions.labels[keep], rest
     )
 
 
@@ -116,7 +116,7 @@ def fit(
     size = len(uniform.weights)
     predictors = {name: each.repeated(size) for name, each in predictors.items()}
     return predictors, Decisions(
-        fitted_on=rows.origin,
+        fitted_on="validation" if isinstance(rows.examples, Predictions) else "fifth",
         fitted_examples=scores.examples,
         judged_examples=len(rows.held_out),
         weights=list(predictors["weighted"].weights),

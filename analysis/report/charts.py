@@ -82,7 +82,14 @@ def label_room(labels: Sequence[str]) -> float:
 
 def tick_format(as_percent: bool = False) -> FuncFormatter:
     """Plain tick labels, also on a log axis, whose own need mathtext."""
-    return FuncFormatter(lambda value, _: f"{100 * value:.4g}%" if as_percent else f"{value:.4g}")
+
+    def write(value: float, _: object) -> str:
+        for size, suffix in ((1e6, "M"), (1e3, "k")):
+            if size <= abs(value) < 1e3 * size:
+                return f"{value / size:.4g}{suffix}"
+        return f"{100 * value:.4g}%" if as_percent else f"{value:.4g}"
+
+    return FuncFormatter(write)
 
 
 def bar_axes(axes: Axes, names: Sequence[str], label: str, as_percent: bool = False) -> None:

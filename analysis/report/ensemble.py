@@ -1,19 +1,23 @@
 """The report on one ensemble: what goes where."""
 
-import math
 from typing import Any
 
-from analysis.io.text import counted, printable
-from analysis.report import plots, uncertainty_plots
+from analysis.io.text import printable
+from analysis.report import plots, task_plots, uncertainty_plots, units
 from analysis.report.page import Section, render_page
-from analysis.report.tables import Table, every_table, repeats_caveat
+from analysis.report.summary import every_table, subject
+from analysis.report.tables import METRICS, Table, metric_text
+from analysis.report.task_tables import baseline_name
 from analysis.report.verdict import verdict
 from analysis.schema import Results
-from analysis.wording import LOSS_NAMES, confidence, number, percent
+from analysis.wording import confidence
 
 QUESTIONS = {
     "baselines": "Does it beat simpler models?",
     "risk": "How bad can it be?",
+    "threshold": "Where to set the threshold?",
+    "coverage": "How sure is a prediction?",
+    "abstention": "Does abstaining help?",
     "gain": "Does it beat one model?",
     "members": "Which members matter?",
 }
@@ -25,49 +29,60 @@ def report_page(
     history: list[dict[str, Any]],
     run: dict[str, Any],
 ) -> str:
-    tables = every_table(results)
-    certified = [plots.certificates(results, loss) for loss in reversed(results.losses)]
+    found = every_table(results)
+
+    def tables(*names: str) -> list[Table | None]:
+        return [found.get(name) for name in names]
+
     sections = [
-        Section("Baselines", tables=[tables.get("baselines")]),
+        Section("How good it is", tables=tables("quality", "targets")),
         Section(
-            "Where the gain comes from",
-            charts=[plots.decomposition(results), plots.pairwise(results)],
-            tables=[
-                tables.get(name) for name in ("decomposition", "targets", "against_best_member")
-            ],
-        ),
-        Section(
-            "Training",
-            charts=plots.training(results, history, run.get("best_epoch")),
-            tables=[_timing(run), tables.get("training_expression")],
+            "By class",
+            charts=[task_plots.confusion(results), task_plots.roc(results)],
+            tables=tables("classes", "threshold"),
         ),
         Section(
             "Certificates",
-            repeats_caveat(results)
-            or "Upper bounds on the loss on new data from the same source as the test examples.",
-            charts=certified,
-            tables=[tables.get("direct_certificates"), tables.get("pac_bayes_certificates")],
+            "Upper bounds on the loss on new data from the same source as the test examples.",
+            tables=tables("direct_certificates"),
+        ),
+        Section(
+            "When not to trust it",
+            charts=[
+                uncertainty_plots.abstention(results),
+                uncertainty_plots.reliability(results),
+                uncertainty_plots.error_by_spread(results),
+            ],
+            tables=tables("coverage", "abstention"),
+        ),
+        Section(
+            "Why the ensemble works",
+            charts=[plots.decomposition(results), plots.pairwise(results)],
+            tables=tables("decomposition"),
         ),
         Section(
             "Members and size",
             charts=[plots.size_curve(results), plots.contributions(results)],
-            tables=[tables["members"], tables.get("decisions")],
+            tables=tables("members", "decisions"),
         ),
         Section(
-            "Uncertainty",
+            "Training",
+            charts=plots.training(results, history, run.get("best_epoch")),
+            tables=[_timing(run)],
+        ),
+        Section(
+            "PAC-Bayes bounds and other detail",
             charts=[
-                uncertainty_plots.reliability(results),
-                uncertainty_plots.error_by_spread(results),
+                *(plots.certificates(results, loss) for loss in reversed(results.losses)),
                 uncertainty_plots.split(results),
             ],
+            tables=tables("pac_bayes_certificates", "training_expression", "covariance"),
+            folded=True,
         ),
     ]
-    outputs = len(results.names)
-    what = counted(outputs, "target") if results.task == "regression" else f"{outputs:,} classes"
-    examples = counted(results.examples, f"{results.split} example")
     return render_page(
         title=printable(results.name, 120),
-        subtitle=f"{counted(results.size, 'member')}, {what}, {examples}",
+        subtitle=f"{subject(results)}.",
         figures=_key_figures(results),
         verdict=[(QUESTIONS[key], sentence) for key, sentence in verdict(results).items()],
         warnings=[warning["message"] for warning in warnings],
@@ -77,29 +92,28 @@ def report_page(
 
 
 def _key_figures(results: Results) -> list[tuple[str, str]]:
-    metrics, lead, loss = results.metrics, results.certificates.lead, results.loss
-    sure = f"at {confidence(results.delta)} confidence"
-    if results.certificates.many_repeats:
-        sure = f"on unseen inputs, {sure}"
-    if results.task == "regression":
-        figures = [
-            (number(metrics.ensemble["rmse"]), f"{results.split} RMSE"),
-            (number(min(each["rmse"] for each in metrics.members)), "best single member"),
+    keys = ("rmse", "r2") if results.task == "regression" else ("accuracy", "roc_auc")
+    own, lead = results.metrics.ensemble, results.certificates.lead
+    figures = [(metric_text(k, own), f"{results.split} {METRICS[k]}") for k in keys if k in own]
+    if results.baselines:
+        name, best = min(results.baselines.items(), key=lambda item: item[1].loss)
+        label = f"{METRICS[keys[0]]} of {baseline_name(name)}"
+        figures.append((metric_text(keys[0], best.metrics), label))
+    elif results.size > 1:
+        member = results.metrics.members[results.main.best]
+        label = f"{METRICS[keys[0]]} of the best member by {units.name(results.loss)}"
+        figures.append((metric_text(keys[0], member), label.removesuffix(" by RMSE")))
+    if lead:
+        unseen = "on unseen inputs, " * bool(results.certificates.many_repeats)
+        label = f"{units.name(lead.loss)}, {unseen}at {confidence(results.delta)} confidence"
+        figures.append((f"≤ {units.text(lead.loss, lead.bound)}", label))
+    if (uncertainty := results.uncertainty) and results.split == "test":
+        what = "intervals" if results.task == "regression" else "sets"
+        figures += [
+            (f"{each.observed:.1%}", f"covered by {100 * each.level:g}% {what}")
+            for each in uncertainty.coverage
+            if each.level == uncertainty.level
         ]
-        if lead:
-            figures.append((f"≤ {number(math.sqrt(lead.bound))}", f"RMSE, {sure}"))
-    else:
-        figures = [
-            (percent(metrics.ensemble["accuracy"]), f"{results.split} accuracy"),
-            (percent(max(each["accuracy"] for each in metrics.members)), "best single member"),
-        ]
-        if lead:
-            figures.append((f"≤ {percent(lead.bound)}", f"error rate, {sure}"))
-    loss = results.point_loss
-    parts = results.losses[loss]
-    if results.size > 1 and parts.member_mean > 0:
-        change = parts.ensemble / parts.member_mean - 1
-        figures.append((f"{change:+z.1%}", f"{LOSS_NAMES[loss]} vs mean member"))
     return figures
 
 

@@ -21,12 +21,16 @@ class Chart:
 
 @dataclass(frozen=True)
 class Section:
-    """Charts, two to a row, and then tables. Entries that are None are left out."""
+    """Charts, two to a row, and then tables. Entries that are None are left out.
+
+    A `folded` section shows only its title until it is opened.
+    """
 
     title: str
     intro: str = ""
     charts: list[Chart | None] = field(default_factory=list)
     tables: list[Table | None] = field(default_factory=list)
+    folded: bool = False
 
 
 def render_page(

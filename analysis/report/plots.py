@@ -8,6 +8,7 @@ from matplotlib.ticker import MaxNLocator, NullLocator
 
 from analysis.bounds.certificates import UNSEEN
 from analysis.io.text import printable
+from analysis.report import units
 from analysis.report.charts import (
     BLUE,
     GREEN,
@@ -23,7 +24,7 @@ from analysis.report.charts import (
 from analysis.report.page import Chart
 from analysis.report.tables import BOUND_NAMES
 from analysis.schema import Results
-from analysis.wording import LOSS_NAMES, confidence, loss_value
+from analysis.wording import confidence, loss_value
 
 
 def decomposition(results: Results) -> Chart:
@@ -32,20 +33,25 @@ def decomposition(results: Results) -> Chart:
     mean, whole = parts.member_mean, parts.ensemble
     diversity = parts.diversity_tight or parts.diversity
     term = "diversity" if parts.diversity_tight is None else "tight diversity"
-    bars = [("mean member", 0, mean, GREY), (term, mean - diversity, diversity, GREEN)]
+    start = 0 if loss == "squared" else mean - diversity  # Roots do not add up.
+    bars = [("mean member", 0, mean, GREY), (term, start, diversity, GREEN)]
     if loss != "squared":
-        bars.append(("bound", 0, parts.bound_tight or parts.bound, ORANGE))
-    bars += [("ensemble", 0, whole, BLUE), ("best member", 0, parts.members.min(), GREY)]
+        bars.append(("upper limit", 0, parts.bound_tight or parts.bound, ORANGE))
+    best = parts.members[results.main.best]
+    bars += [("ensemble", 0, whole, BLUE), ("best member", 0, best, GREY)]
     names, starts, lengths, colours = zip(*bars, strict=True)
 
     def paint(axes: Axes) -> None:
-        drawn = axes.barh(names, lengths, left=starts, color=colours, height=0.62)
-        axes.bar_label(drawn, [loss_value(loss, length) for length in lengths], padding=4)
-        axes.set_xlim(0, 1.2 * max(lengths) or 1)
-        bar_axes(axes, names, LOSS_NAMES[loss], loss == "zero_one")
+        drawn = axes.barh(
+            names, units.value(loss, lengths), left=starts, color=colours, height=0.62
+        )
+        axes.bar_label(drawn, [units.text(loss, length) for length in lengths], padding=4)
+        axes.set_xlim(0, 1.2 * units.value(loss, max(lengths)) or 1)
+        bar_axes(axes, names, units.name(loss), loss == "zero_one")
 
     caption = {
-        "squared": "The ensemble's loss is exactly the mean member's minus the diversity.",
+        "squared": "In squares, the ensemble's RMSE is exactly the mean member's minus the "
+        "diversity, which is the members' spread around their mean.",
         "cross_entropy": "The ensemble's loss is at most the mean member's minus the diversity, "
         "here in its tight form.",
         "zero_one": "The vote's error is at most 4 times the mean member's minus the diversity.",
@@ -56,7 +62,8 @@ def decomposition(results: Results) -> Chart:
 def pairwise(results: Results) -> Chart | None:
     if results.size == 1:
         return None
-    values = np.array(results.pairwise.diversity)
+    pairs = results.pairwise
+    values = np.array(pairs.disagreement if results.task == "regression" else pairs.diversity)
     np.fill_diagonal(values, np.nan)
     names = [printable(name, 26) for name in results.members]
     columns = names
@@ -70,10 +77,12 @@ def pairwise(results: Results) -> Chart | None:
     def paint(axes: Axes) -> None:
         heat_map(axes, values, names, columns, lambda value: f"{value / unit:.3g}")
 
-    whole = loss_value(results.loss, results.main.diversity)
-    scale = "" if unit == 1 else f", in units of {unit:g}"
-    caption = f"Darker pairs differ more{scale}. The mean over all cells, the zero diagonal "
-    caption += f"included, is the plain diversity, {whole}."
+    caption = f"Darker pairs differ more{'' if unit == 1 else f', in units of {unit:g}'}. "
+    if results.task == "regression":
+        caption += "Each cell is the root mean square difference between two members."
+    else:
+        caption += "The mean over all cells, the zero diagonal included, is the plain diversity, "
+        caption += f"{loss_value(results.loss, results.main.diversity)}."
     return Chart("Pairwise diversity", draw(paint, left=label_room(names), bottom=0.35), caption)
 
 
@@ -90,7 +99,10 @@ def certificates(results: Results, loss: str) -> Chart | None:
     ]
     if shown[0].name == UNSEEN:
         names[0] = "unseen inputs"
-    bounds, rows = np.array([each.bound for each in shown]), np.arange(len(shown))
+    bounds, rows = (
+        np.array([units.value(loss, each.bound) for each in shown]),
+        np.arange(len(shown)),
+    )
 
     def paint(axes: Axes) -> None:
         kinds = ((direct, BLUE, "direct"), (~direct, GREY, "PAC-Bayes, best weights"))
@@ -98,14 +110,14 @@ def certificates(results: Results, loss: str) -> Chart | None:
             if chosen.any():
                 drawn = axes.barh(rows[chosen], bounds[chosen], 0.62, color=colour, label=label)
                 axes.bar_label(drawn, [loss_value(loss, b) for b in bounds[chosen]], padding=6)
-        observed = [each.observed for each in shown]
+        observed = [units.value(loss, each.observed) for each in shown]
         axes.plot(observed, rows, "D", color=ORANGE, mec="white", mew=0.8, label="observed")
         axes.set_xlim(0, 1.2 * bounds.max())
-        bar_axes(axes, names, LOSS_NAMES[loss], loss == "zero_one")
+        bar_axes(axes, names, units.name(loss), loss == "zero_one")
 
     caption = f"Each bar bounds its own predictor at {confidence(results.delta)} confidence."
     image = draw(paint, left=label_room(names))
-    return Chart(f"Certified {LOSS_NAMES[loss]}", image, caption)
+    return Chart(f"Certified {units.name(loss)}", image, caption)
 
 
 def size_curve(results: Results) -> Chart | None:
@@ -117,25 +129,25 @@ def size_curve(results: Results) -> Chart | None:
 
     def paint(axes: Axes) -> None:
         sizes = curve.sizes
-        band = sizes, curve.lowest, curve.highest
+        band = sizes, units.value(loss, curve.lowest), units.value(loss, curve.highest)
         axes.fill_between(*band, color=BLUE, alpha=0.13, linewidth=0, label="range of subsets")
-        axes.plot(sizes, curve.mean, "o-", color=BLUE, label="mean")
+        axes.plot(sizes, units.value(loss, curve.mean), "o-", color=BLUE, label="mean")
         if forecast:
             further = np.geomspace(results.size, last, 20)
-            predicted = forecast.limit + forecast.slope / further
+            predicted = units.value(loss, forecast.limit + forecast.slope / further)
             axes.plot(further, predicted, "--", color=ORANGE, label="forecast")
         axes.set_xscale("log", base=2)
         ticks = [2**power for power in range(last.bit_length())] if last > 7 else range(1, last + 1)
         axes.set_xticks(ticks, [str(tick) for tick in ticks])
         axes.xaxis.set_minor_locator(NullLocator())
         axes.yaxis.set_major_formatter(tick_format(loss == "zero_one"))
-        axes.set(xlabel="members", ylabel=LOSS_NAMES[loss])
+        axes.set(xlabel="members", ylabel=units.name(loss))
         axes.grid(axis="y")
 
     caption = "No forecast: these members do not behave like independent draws."
     if forecast:
         caption = (
-            f"More members like these approach {loss_value(loss, forecast.limit)}. That is an "
+            f"More members like these approach {units.text(loss, forecast.limit)}. That is an "
             "estimate, and training jointly at another size gives other members."
         )
     return Chart("Loss against ensemble size", draw(paint), caption)
@@ -144,7 +156,8 @@ def size_curve(results: Results) -> Chart | None:
 def contributions(results: Results) -> Chart | None:
     if results.size == 1:
         return None
-    rises, loss = np.array(results.leave_one_out), results.loss
+    loss, whole = results.loss, results.main.ensemble
+    rises = units.change(loss, np.array(results.leave_one_out), whole)
     order = np.argsort(-rises)
     caption = f"Members left of zero make the ensemble worse. Bars are on {results.split}."
     if len(order) > 16:
@@ -157,10 +170,10 @@ def contributions(results: Results) -> Chart | None:
         axes.barh(range(len(order)), rises[order], 0.62, color=colours)
         axes.axvline(0, color=INK, linewidth=0.8)
         if (decided := results.decisions) and decided.leave_one_out:
-            fitted = np.array(decided.leave_one_out)[order]
+            fitted = units.change(loss, np.array(decided.leave_one_out), whole)[order]
             where = "validation" if decided.fitted_on == "validation" else "the fitted fifth"
             axes.plot(fitted, range(len(order)), "D", color=INK, mec="white", label=f"on {where}")
-        bar_axes(axes, names, f"rise in {LOSS_NAMES[loss]} without the member", loss == "zero_one")
+        bar_axes(axes, names, f"rise in {units.name(loss)} without the member", loss == "zero_one")
 
     return Chart("What each member adds", draw(paint, left=label_room(names)), caption)
 
@@ -175,7 +188,7 @@ def training(
             (split, key, colour, points)
             for key, colour in lines
             for split in ("validation", "train")
-            if len(points := _series(history, split, key))
+            if len(points := _series(history, split, key, results.loss))
         ]
         if not series:
             return None
@@ -205,16 +218,16 @@ def training(
 
     losses = [("ensemble", BLUE), ("member_mean", ORANGE)]
     return [
-        chart("Loss by epoch", losses, LOSS_NAMES[results.loss]),
+        chart("Loss by epoch", losses, units.name(results.loss)),
         chart("Diversity by epoch", [("diversity", GREEN)], "diversity"),
     ]
 
 
-def _series(history: list[dict[str, Any]], split: str, key: str) -> np.ndarray:
+def _series(history: list[dict[str, Any]], split: str, key: str, loss: str) -> np.ndarray:
     points: list[tuple[Any, Any]] = [
         (line.get("epoch"), line[split].get(key))
         for line in history
         if isinstance(line.get(split), dict)
     ]
     numeric = [point for point in points if all(isinstance(x, int | float) for x in point)]
-    return np.array([point for point in numeric if np.isfinite(point).all()], dtype=float)
+    return np.array([(x, units.value(loss, y)) for x, y in numeric if np.isfinite([x, y]).all()])

@@ -3,10 +3,50 @@
 import numpy as np
 from matplotlib.axes import Axes
 
-from analysis.report.charts import BLUE, GREEN, GREY, INK, bar_axes, draw, label_room, tick_format
+from analysis.report import units
+from analysis.report.charts import (
+    BLUE,
+    GREEN,
+    GREY,
+    INK,
+    ORANGE,
+    bar_axes,
+    draw,
+    label_room,
+    tick_format,
+)
 from analysis.report.page import Chart
 from analysis.schema import Results
-from analysis.wording import number, percent
+from analysis.wording import confidence, number, percent
+
+
+def abstention(results: Results) -> Chart | None:
+    if (calibration := results.calibration) is None:
+        return None
+    rows = [each for each in calibration.abstention if each.accepted and each.fraction <= 0.7]
+    if not rows:
+        return None
+    loss = "squared" if results.task == "regression" else "zero_one"
+    abstained = [1 - each.accepted / calibration.examples for each in rows]
+    observed = units.value(loss, [each.observed for each in rows])
+    # A bound from the range of the target would flatten the curve.
+    certified = loss == "zero_one" and rows[0].bound is not None
+
+    def paint(axes: Axes) -> None:
+        axes.plot(abstained, observed, color=BLUE, label="observed")
+        if certified:
+            label = f"at most, with {confidence(results.delta)} confidence"
+            axes.plot(
+                abstained, [each.bound or 0 for each in rows], "--", color=ORANGE, label=label
+            )
+        axes.set(xlim=(0, None), ylim=(0, 1.1 * axes.get_ylim()[1]))
+        axes.set(xlabel="abstained", ylabel=f"{units.name(loss)} on the rest")
+        axes.xaxis.set_major_formatter(tick_format(True))
+        axes.yaxis.set_major_formatter(tick_format(loss == "zero_one"))
+        axes.grid()
+
+    caption = "If the line falls, the ensemble knows which of its predictions to distrust."
+    return Chart("Error against abstention", draw(paint), caption)
 
 
 def reliability(results: Results) -> Chart | None:
@@ -60,16 +100,21 @@ def split(results: Results) -> Chart | None:
     names = ["aleatoric", "epistemic", "total"]
     unit, aleatoric = "entropy (nats)", "each member's own uncertainty"
     if results.loss == "nll":
-        unit, aleatoric = "variance", "the noise that the members predict"
+        unit, aleatoric = "standard deviation", "the noise that the members predict"
     elif results.loss == "squared":
-        unit, aleatoric = "variance", "the error that the members share, noise and bias alike"
+        unit, aleatoric = (
+            "standard deviation",
+            "the error that the members share, noise and bias alike",
+        )
 
     def paint(axes: Axes) -> None:
-        lengths, starts = [parts[name] for name in names], [0, parts["aleatoric"], 0]
+        lengths = [units.value(results.point_loss, parts[name]) for name in names]
+        starts = [0, 0 if results.task == "regression" else parts["aleatoric"], 0]
         drawn = axes.barh(range(3), lengths, 0.5, left=starts, color=[GREY, GREEN, BLUE])
         axes.bar_label(drawn, [number(length) for length in lengths], padding=4)
-        axes.set_xlim(0, 1.25 * parts["total"] or 1)
+        axes.set_xlim(0, 1.25 * lengths[-1] or 1)
         bar_axes(axes, names, unit)
 
     caption = f"Aleatoric is {aleatoric}; epistemic is what their disagreement adds."
+    caption += " Their squares add up." * (results.task == "regression")
     return Chart("Aleatoric and epistemic", draw(paint, left=label_room(names)), caption)

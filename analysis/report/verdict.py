@@ -1,32 +1,29 @@
-"""The conclusions in a sentence or two each: the risk, the gain, and the members to keep."""
+"""The conclusions in a sentence or two each, from the practical to the explanatory."""
 
 import math
 
 from analysis.intervals import Difference
-from analysis.io.text import counted, listed, printable
+from analysis.io.text import counted, listed, printable, quoted
 from analysis.predictions import MIN_FIT_EXAMPLES
 from analysis.report import units
-from analysis.report.tables import baseline_name
+from analysis.report.task_tables import baseline_name
 from analysis.schema import Results
-from analysis.wording import LOSS_NAMES, confidence, loss_value, number, percent
+from analysis.uncertainty.calibration import Abstention, Calibration
+from analysis.uncertainty.ranks import examples_needed
+from analysis.wording import confidence, number, percent
 
 
 def verdict(results: Results) -> dict[str, str]:
     sentences = {
         "baselines": _baselines(results),
         "risk": _risk(results),
+        "threshold": _threshold(results),
+        "coverage": _coverage(results),
+        "abstention": _abstention(results),
         "gain": _gain(results),
         "members": _members(results),
     }
     return {key: sentence for key, sentence in sentences.items() if sentence}
-
-
-def headline(results: Results) -> str:
-    """The accuracy or RMSE of the uniform ensemble."""
-    metrics = results.metrics.ensemble
-    if "rmse" in metrics:
-        return f"{results.split.capitalize()} RMSE {number(metrics['rmse'])}"
-    return f"{results.split.capitalize()} accuracy {percent(metrics['accuracy'])}"
 
 
 def _baselines(results: Results) -> str | None:
@@ -65,9 +62,9 @@ def _risk(results: Results) -> str:
     if lead.loss == "squared":
         low, high = results.predictors[lead.predictor].clip or (-math.inf, math.inf)
         sentence = (
-            f"{sure}, the squared loss on {new} is at most {number(lead.bound)} (RMSE "
-            f"{number(math.sqrt(lead.bound))}) for the plain average of the members, each "
-            f"clipped to [{low:g}, {high:g}]. It was {number(lead.observed)} on {examples}."
+            f"{sure}, the RMSE on {new} is at most {units.text(lead.loss, lead.bound)} for the "
+            f"plain average of the members, each clipped to [{low:g}, {high:g}]. It was "
+            f"{units.text(lead.loss, lead.observed)} on {examples}."
         )
     else:
         rule = "majority vote" if results.kind == "votes" else "plain average"
@@ -78,17 +75,82 @@ def _risk(results: Results) -> str:
         )
     if repeats:
         sentence += f" Only unseen inputs are certified, as {repeats.in_words()}."
-    elif results.loss == "cross_entropy" and results.size > 1:
-        vote = results.certificates.bounds["test_set_vote"]["uniform"]
-        sentence += f" For their majority vote the bound is {percent(vote)}."
     if lead.constant_loss <= lead.bound:
         guess = "the mean" if lead.loss == "squared" else "the commonest class"
         sentence += (
             f" A constant prediction beats this certificate: always predicting {guess} has "
-            f"{LOSS_NAMES[lead.loss]} {loss_value(lead.loss, lead.constant_loss)} on "
+            f"{units.name(lead.loss)} {units.text(lead.loss, lead.constant_loss)} on "
             "these examples."
         )
     return sentence
+
+
+def _threshold(results: Results) -> str | None:
+    if (found := results.threshold) is None:
+        return None
+    goal = {"f1": "F1", "cost": "your costs"}.get(found.metric, found.metric.replace("_", " "))
+    precision, recall = found.precision, found.recall
+    sentence = (
+        f"Predicting {quoted(found.positive)} from probability {found.value:.3g} up was best for "
+        f"{goal} on {results.fitted_on}. On other examples its precision is "
+        f"{percent(precision.observed)} and its recall {percent(recall.observed)}"
+    )
+    if recall.at_least is None:
+        return f"{sentence}."
+    return (
+        f"{sentence}; certified are {percent(precision.at_least)} and {percent(recall.at_least)}."
+    )
+
+
+def _coverage(results: Results) -> str | None:
+    calibration, uncertainty = results.calibration, results.uncertainty
+    if calibration is None or uncertainty is None or results.split != "test":
+        return None
+    level, regression = uncertainty.level, results.task == "regression"
+    what = f"{100 * level:g}% {'intervals' if regression else 'sets'}"
+    if calibration.examples < (needed := examples_needed(level)):
+        return f"No {what}: they need {needed:,} examples, and there are {calibration.basis}."
+    sentence = f"{what} are calibrated on {calibration.basis}, too few to measure them as well."
+    for each in uncertainty.coverage:
+        if each.level == level:
+            size = f"held {each.size[0]:.2f} classes on average"
+            if regression:
+                size = f"were {' and '.join(map(number, each.size[:4]))} wide on average"
+                size += f" for the first 4 of {len(each.size)} targets" * (len(each.size) > 4)
+            sentence = (
+                f"{what} covered {percent(each.observed)} of {calibration.basis}, and {size}."
+            )
+    if calibration.no_guarantee:
+        sentence += f" That is not guaranteed for new data, as {calibration.no_guarantee}"
+    return sentence
+
+
+def _abstention(results: Results) -> str | None:
+    calibration, uncertainty = results.calibration, results.uncertainty
+    if calibration is None or uncertainty is None or uncertainty.abstention is None:
+        return None
+    asked = uncertainty.abstention
+    return (
+        f"Abstaining on about the least certain {100 * asked.fraction:g}% leaves "
+        f"{asked.accepted:,} of {calibration.basis}. {on_accepted_inputs(asked, calibration)}"
+    )
+
+
+def on_accepted_inputs(abstention: Abstention, calibration: Calibration) -> str:
+    loss = "squared" if calibration.scorer.is_regression else "zero_one"
+    if abstention.observed is None:
+        return f"No {calibration.split} example was accepted."
+    sentence = (
+        f"The {units.name(loss)} on accepted {calibration.split} examples was "
+        f"{units.text(loss, abstention.observed)}"
+    )
+    if abstention.bound is None:
+        return f"{sentence}."
+    return (
+        f"{sentence}; on accepted new {'unseen ' * calibration.unseen_only}inputs it is at most "
+        f"{units.text(loss, abstention.bound)}, with {confidence(1 - calibration.confidence)} "
+        "confidence."
+    )
 
 
 def _gain(results: Results) -> str:
@@ -97,11 +159,11 @@ def _gain(results: Results) -> str:
     loss = results.loss
     parts, gap = results.main, results.against_best_member
     whole, mean, diversity, single = (
-        loss_value(loss, value)
+        units.text(loss, value)
         for value in (parts.ensemble, parts.member_mean, parts.diversity, parts.members.min())
     )
     saving = {
-        "squared": f", and diversity ({diversity}) is exactly the difference",
+        "squared": f": averaging removes the members' spread of {diversity} around their mean",
         "cross_entropy": (
             f", and diversity accounts for at least {number(parts.diversity_tight)} of the "
             "difference"
@@ -109,7 +171,7 @@ def _gain(results: Results) -> str:
         "zero_one": f", with diversity {diversity}",
     }["cross_entropy" if loss == "nll" else loss]
     name = printable(results.members[parts.best], 40)
-    best = f"its best member ({name}, {LOSS_NAMES[loss]} {single})"
+    best = f"its best member ({name}, {units.name(loss)} {single})"
     if gap.sign < 0:
         comparison = f"The ensemble beats {best} by more than noise."
     elif gap.sign > 0:
@@ -129,6 +191,10 @@ def _members(results: Results) -> str:
         )
     kept = [results.members[index] for index in decisions.subset.members]
     tolerance = f"{100 * decisions.subset.tolerance:g}%"
+    if loss == "nll":
+        tolerance = f"{decisions.subset.tolerance:g} nats"
+    elif loss == "squared":
+        tolerance = f"{100 * (math.sqrt(1 + decisions.subset.tolerance) - 1):.2g}%"
     place = results.fitted_on
     if len(kept) == size:
         sentences = [
@@ -147,13 +213,13 @@ def _members(results: Results) -> str:
     if forecast := results.size_curve.forecast:
         sentences.append(
             f"Growing to {forecast.sizes[0]} such members should bring the plain ensemble to "
-            f"about {loss_value(loss, forecast.loss[0])}."
+            f"about {units.text(loss, forecast.loss[0])}."
         )
     return " ".join(sentences)
 
 
 def _change(change: Difference, loss: str) -> str:
-    amount = loss_value(loss, abs(change.mean))
+    amount = units.change_text(loss, change.mean, change.reference).lstrip("+-")
     if change.sign == 0:
-        return f"changes the {LOSS_NAMES[loss]} by no more than noise"
-    return f"{'lowers' if change.sign < 0 else 'raises'} the {LOSS_NAMES[loss]} by {amount}"
+        return f"changes the {units.name(loss)} by no more than noise"
+    return f"{'lowers' if change.sign < 0 else 'raises'} the {units.name(loss)} by {amount}"

@@ -1,36 +1,197 @@
-"""Whether confidence matches accuracy, and spread the error."""
+"""Intervals, sets, novelty and abstention for new inputs (docs/uncertainty.md).
+
+The analysis stores a Calibration, and `predict` applies it with the code that calibrated it.
+"""
+
+import math
+import warnings
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 
-BINS = 15
-# Columns of equal length, by name.
-Curve = dict[str, list]
+from analysis.io.errors import InputError
+from analysis.io.text import counted
+from analysis.options import check_fractions
+from analysis.predictions import REGRESSION_KINDS
+from analysis.uncertainty.pooling import Pooled, pool_probabilities, pool_values, pool_votes
+from analysis.uncertainty.ranks import RankedScores, examples_needed
+from analysis.uncertainty.scale import ErrorScale
+
+NOT_CALIBRATED = "Intervals, sets, novelty and abstention need a test split to calibrate on."
+# Inputs unlike any in training get scores from here up, which puts them above all others.
+_FAR = 1e100
+_LARGEST_LOSS = 1e30
 
 
-def reliability(confidence: np.ndarray, correct: np.ndarray) -> Curve:
-    """Mean confidence, accuracy and count in each non-empty bin of equal width."""
-    bins = np.clip(np.ceil(confidence * BINS).astype(int) - 1, 0, BINS - 1)
-    counts = np.bincount(bins, minlength=BINS)
-    used = counts > 0
-    return {
-        "confidence": (np.bincount(bins, confidence, BINS)[used] / counts[used]).tolist(),
-        "accuracy": (np.bincount(bins, correct, BINS)[used] / counts[used]).tolist(),
-        "examples": counts[used].tolist(),
-    }
+@dataclass(frozen=True)
+class Scorer:
+    """The scores that get calibrated. Nothing here may depend on the calibration examples.
+
+    Attributes:
+        kind: That of the members' outputs; probabilities come as logs.
+        scales: One for each regression target.
+        extremity_limit: An input whose outputs are more extreme counts as far from training.
+    """
+
+    kind: str
+    classes: int
+    fold_size: int
+    scales: list[ErrorScale]
+    extremity_limit: float | None
+
+    @property
+    def is_regression(self) -> bool:
+        return self.kind in REGRESSION_KINDS
+
+    def pool(self, outputs: np.ndarray) -> tuple[Pooled, np.ndarray | None]:
+        """Also returns the [N, C] pooled log-probabilities, where there are classes."""
+        if self.is_regression:
+            return pool_values(outputs, self.kind == "gaussian", self.fold_size), None
+        if self.kind == "votes":
+            return pool_votes(outputs, self.classes)
+        return pool_probabilities(outputs)
+
+    def scale(self, pooled: Pooled) -> np.ndarray:
+        """[N, D] root mean square errors to expect."""
+        columns = zip(self.scales, pooled.prediction.T, pooled.total.T, strict=True)
+        return np.stack([scale(*inputs) for scale, *inputs in columns], axis=1)
+
+    def novelty(self, pooled: Pooled, distances: np.ndarray | None) -> np.ndarray:
+        """[N] the mutual information, or the geometric mean of the targets' spreads."""
+        scores = pooled.epistemic
+        if self.is_regression:
+            scores = np.exp(np.log(np.maximum(scores, 1e-300)).mean(axis=1))
+        return self._far_inputs_first(scores, pooled, distances)
+
+    def risk(self, pooled: Pooled, distances: np.ndarray | None) -> np.ndarray:
+        """[N] what abstention goes by: the entropy, or the error to expect."""
+        scores = pooled.total
+        if self.is_regression:  # The spread orders inputs whose scale is the same.
+            scores = np.sqrt((self.scale(pooled) ** 2 + 0.1 * scores**2).mean(axis=1))
+        return self._far_inputs_first(scores, pooled, distances)
+
+    def _far_inputs_first(
+        self, scores: np.ndarray, pooled: Pooled, distances: np.ndarray | None
+    ) -> np.ndarray:
+        far = np.zeros(len(scores)) if distances is None else distances
+        if self.extremity_limit:
+            far = far + np.clip(pooled.extremity / self.extremity_limit - 1, 0, _LARGEST_LOSS)
+        return np.where(far > 0, _FAR * (1 + far), scores)
 
 
-def calibration_error(confidence: np.ndarray, correct: np.ndarray) -> float:
-    """ECE: the mean over examples of their bin's gap between confidence and accuracy."""
-    bins = reliability(confidence, correct)
-    gaps = np.abs(np.subtract(bins["confidence"], bins["accuracy"]))
-    return float(np.average(gaps, weights=bins["examples"]))
+@dataclass(frozen=True)
+class Abstention:
+    """Abstaining where the risk score exceeds `cut`, as on about `fraction` of ordinary inputs.
+
+    Attributes:
+        accepted: How many calibration examples are left.
+        observed: The error rate or squared loss on those, if there are any.
+        bound: The certificate for that loss on accepted inputs, if one may be given.
+    """
+
+    fraction: float
+    cut: float
+    accepted: int
+    observed: float | None
+    bound: float | None
 
 
-def error_by_spread(variances: np.ndarray, losses: np.ndarray) -> Curve:
-    """RMSE in up to ten equal groups of examples, from least to most disagreement."""
-    groups = np.array_split(np.argsort(variances), np.clip(len(losses) // 20, 1, 10))
-    return {
-        "spread": [float(np.sqrt(variances[group].mean())) for group in groups],
-        "rmse": [float(np.sqrt(losses[group].mean())) for group in groups],
-        "examples": [len(group) for group in groups],
-    }
+@dataclass(frozen=True)
+class Calibration:
+    """All that new inputs need, for the equally weighted ensemble.
+
+    Attributes:
+        no_guarantee: Why the stated rates are not guaranteed, if they are not.
+        unseen_only: It rests on, and covers, the inputs that training did not have.
+        uses_inputs: The scores count each input's distance from the training range.
+        errors: The conformal scores, for each target or once for the classes.
+    """
+
+    split: str
+    examples: int
+    confidence: float
+    no_guarantee: str | None
+    unseen_only: bool
+    uses_inputs: bool
+    scorer: Scorer
+    errors: list[RankedScores]
+    novelty: RankedScores
+    abstention: list[Abstention]
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        scales = [ErrorScale(**each) for each in stored["scorer"]["scales"]]
+        parts: dict[str, Any] = {
+            "scorer": Scorer(**stored["scorer"] | {"scales": scales}),
+            "errors": [RankedScores(**each) for each in stored["errors"]],
+            "novelty": RankedScores(**stored["novelty"]),
+            "abstention": [Abstention(**each) for each in stored["abstention"]],
+        }
+        return cls(**stored | parts)
+
+    def check(self, coverage: float | None, abstain: float | None) -> None:
+        """Refuses what cannot be given, and warns where it comes without its guarantee."""
+        check_fractions(coverage, abstain)
+        if coverage is not None and self.split != "test":
+            raise InputError(f"--coverage needs a test split to calibrate on: {self.no_guarantee}")
+        if coverage is not None and self.examples < examples_needed(coverage):
+            most = math.floor(1000 * self.examples / (self.examples + 1)) / 1000
+            raise InputError(
+                f"--coverage {coverage:g} needs at least {examples_needed(coverage):,} test "
+                f"examples to calibrate on, and there are {self.examples:,}. Ask for at most "
+                f"{most:g}, or train with a larger test split."
+            )
+        if abstain is not None and not self.abstention:
+            raise InputError("--abstain needs a validation split to choose its cut on.")
+        if self.no_guarantee:
+            message = f"No coverage, false-alarm rate or error is guaranteed: {self.no_guarantee}"
+            warnings.warn(message, stacklevel=4)
+
+    def abstaining(self, fraction: float) -> Abstention:
+        """The stored cut for the largest fraction up to this one, or else for the smallest."""
+        fitting = [each for each in self.abstention if each.fraction <= fraction + 1e-9]
+        return fitting[-1] if fitting else self.abstention[0]
+
+    def assess(
+        self,
+        outputs: np.ndarray,
+        distances: np.ndarray | None,
+        coverage: float | None,
+        uncertainty: bool,
+        abstain: float | None,
+    ) -> dict[str, np.ndarray]:
+        """What was asked for, by column, from all members' outputs and the inputs' distances.
+
+        `set` is [N, C] booleans. For regression, all but `novelty_p` and `abstained` are [N, D].
+        """
+        scorer, found = self.scorer, {}
+        pooled, log_probs = scorer.pool(outputs)
+        distances = distances if self.uses_inputs else None
+        if coverage is not None:
+            quantiles = np.array([each.quantile(coverage) for each in self.errors])
+            if log_probs is not None:
+                found["set"] = class_scores(log_probs) <= quantiles
+            else:
+                margin = quantiles * scorer.scale(pooled)
+                found |= {"lower": pooled.prediction - margin, "upper": pooled.prediction + margin}
+        if uncertainty:
+            total = scorer.scale(pooled) if scorer.kind == "values" else pooled.total
+            found["std" if scorer.is_regression else "entropy"] = total
+            found["epistemic"] = pooled.epistemic
+            found["novelty_p"] = self.novelty.p_values(scorer.novelty(pooled, distances))
+        if abstain is not None:
+            found["abstained"] = scorer.risk(pooled, distances) > self.abstaining(abstain).cut
+        return found
+
+    @property
+    def basis(self) -> str:
+        return (
+            counted(self.examples, f"{self.split} example")
+            + " with unseen inputs" * self.unseen_only
+        )
+
+
+def class_scores(log_probs: np.ndarray) -> np.ndarray:
+    """-ln p, which orders classes as 1 - p does. Within float32's rounding of p = 1, all tie."""
+    return np.clip(-log_probs, 1e-6, _LARGEST_LOSS)

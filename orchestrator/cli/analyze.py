@@ -57,6 +57,23 @@ def analyze(
     weights: Annotated[
         str | None, typer.Option(metavar="W1,W2,...", help="Also analyse at these member weights.")
     ] = None,
+    coverage: Annotated[
+        float, typer.Option(help="The level of intervals or sets to report on.")
+    ] = 0.9,
+    abstain: Annotated[
+        float, typer.Option(help="The fraction of inputs to abstain on, to report on.")
+    ] = 0.1,
+    metric: Annotated[
+        str | None,
+        typer.Option(help="Fit a binary threshold for f1, balanced_accuracy or accuracy."),
+    ] = None,
+    costs: Annotated[
+        tuple[float, float] | None,
+        typer.Option(metavar="FP FN", help="Or for these costs of a false alarm and a miss."),
+    ] = None,
+    positive: Annotated[
+        str | None, typer.Option(metavar="LABEL", help="The class to find; by default the second.")
+    ] = None,
     tracking_uri: Annotated[
         str | None, typer.Option(metavar="URI", help="The MLflow store that holds runs:/ID.")
     ] = None,
@@ -73,6 +90,11 @@ def analyze(
         "floor": floor,
         "tolerance": tolerance,
         "weights": _parse_weights(weights),
+        "coverage": coverage,
+        "abstain": abstain,
+        "metric": metric,
+        "costs": costs,
+        "positive": positive,
         "tracking_uri": tracking_uri,
     }
 

@@ -26,12 +26,23 @@ def predict(
         typer.Option(
             metavar="NAME",
             help="How to combine the members: uniform, or what the analysis found or certified, "
-            "such as weighted, calibrated, subset or vote.",
+            "such as weighted, calibrated, subset, vote or threshold.",
         ),
     ] = "uniform",
     keep: Annotated[
         list[str] | None,
         typer.Option(metavar="COLUMN", help="Copy this input column, such as an ID. Repeatable."),
+    ] = None,
+    coverage: Annotated[
+        float | None,
+        typer.Option(help="Add intervals or sets that hold the truth this often, such as 0.9."),
+    ] = None,
+    uncertainty: Annotated[
+        bool, typer.Option("--uncertainty", help="Add entropy or std, epistemic and novelty_p.")
+    ] = False,
+    abstain: Annotated[
+        float | None,
+        typer.Option(help="Mark the least certain inputs: about this fraction of ordinary ones."),
     ] = None,
     device: Annotated[str, typer.Option(help="Where the members run, such as cuda.")] = "cpu",
     tracking_uri: Annotated[
@@ -58,6 +69,19 @@ def predict(
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: reporter.warn(str(message))
         ensemble = load(run, device=device, tracking_uri=tracking_uri, trust_code=trust_code)
-        table = ensemble.predict(inputs, predictor, keep=keep or ())
+        table = ensemble.predict(
+            inputs,
+            predictor,
+            keep=keep or (),
+            coverage=coverage,
+            uncertainty=uncertainty,
+            abstain=abstain,
+        )
     writing.write_table(table, out)
+    if abstain is not None:
+        from analysis.report.verdict import on_accepted_inputs
+
+        calibration = ensemble.calibration
+        accepted = on_accepted_inputs(calibration.abstaining(abstain), calibration)
+        reporter.note(f"Abstained on {table['abstained'].sum():,} of {len(table):,}. {accepted}")
     reporter.note(f"Wrote {counted(len(table), 'prediction')} to {out}.")

@@ -8,23 +8,27 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from analysis.report import tables
-from analysis.report.verdict import headline
+from analysis.report.summary import every_table, headline, subject
 
 if TYPE_CHECKING:
     from analysis.result import Analysis
 
 
 def print_analysis(result: "Analysis", brief: bool = False) -> None:
-    """Prints everything or, if `brief`, the decomposition, the score and the lead certificate."""
+    """Prints everything or, if `brief`, the results, the verdict and the decomposition."""
     results, console = result.results, _console()
-    shown = tables.every_table(results)
+    shown = every_table(results)
+    opening = f"{subject(results)}. {headline(results)}"
+    console.print(Text(opening, style="bold"), end="\n\n", soft_wrap=not console.is_terminal)
     for name, table in shown.items():
-        if not brief or name in ("baselines", "decomposition", "targets"):
+        if not brief or name in ("quality", "targets"):
             print_table(table)
-    console.print(Text(headline(results), style="bold"))
     for key, sentence in result.verdict.items():
-        if not brief or key in ("baselines", "risk"):
+        if not brief or key not in ("gain", "members"):
             console.print(Text(sentence), soft_wrap=not console.is_terminal)
+    if brief:
+        console.print()
+        print_table(shown["decomposition"])
     # Training has already said what it found in the data.
     print_warnings(result, without="training_data" if brief else None)
 

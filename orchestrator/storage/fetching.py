@@ -5,9 +5,7 @@ import shutil
 from pathlib import Path
 
 from analysis.io.errors import InputError
-from analysis.io.mlflow_store import (
-    RUN_SCHEME,
-)
+from analysis.io.mlflow_store import RUN_SCHEME
 from analysis.io.run_folder import (
     ANALYSIS_FILE,
     BEST_DIR,
@@ -51,6 +49,16 @@ def download_run(source: str, into: Path, tracking_uri: str | None) -> Path:
     if source.startswith(RUN_SCHEME):
         return _from_mlflow(source.rstrip("/").removesuffix("/model"), into, tracking_uri)
     return _from_uri(source, into)
+
+
+def download_predictions(source: str, into: Path, tracking_uri: str | None) -> Path:
+    """Fetches what an analysis reads of the same run, and returns its folder."""
+    from analysis.sources import object_store
+    from analysis.sources.tracking import TrackedRun
+
+    if not source.startswith(RUN_SCHEME):
+        return object_store.download_run(source, into)
+    return TrackedRun(source.rstrip("/").removesuffix("/model"), tracking_uri).download(into)
 
 
 def _from_mlflow(source: str, into: Path, tracking_uri: str | None) -> Path:

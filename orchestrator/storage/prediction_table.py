@@ -1,6 +1,7 @@
 """The table that `predict` gives: its columns, and writing it as CSV, TSV or Parquet."""
 
 import csv
+import json
 import os
 import re
 from collections.abc import Sequence
@@ -64,14 +65,18 @@ def _write(table: "pd.DataFrame", file: Path, separator: str | None) -> None:
 
 def _as_text(cell: Any) -> Any:
     """With a leading apostrophe, a spreadsheet shows a formula instead of running it."""
+    if isinstance(cell, list):  # A set of classes.
+        return json.dumps(cell, ensure_ascii=False)
     risky = isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)
     return f"'{cell}" if risky and len(cell) > 1 else cell
 
 
-def answer_columns(task: str, names: Sequence[Any]) -> list[str]:
+def prediction_columns(task: str, names: Sequence[Any]) -> list[str]:
     """`names` are the class labels, or the regression targets."""
     if task == "classification":
         return ["prediction", *(f"probability_{name}" for name in names), "disagreement"]
-    if len(names) == 1:
-        return ["prediction", "disagreement"]
-    return [f"{what}_{name}" for what in ("prediction", "disagreement") for name in names]
+    return [*for_each_target("prediction", names), *for_each_target("disagreement", names)]
+
+
+def for_each_target(column: str, targets: Sequence[Any]) -> list[str]:
+    return [column] if len(targets) == 1 else [f"{column}_{name}" for name in targets]

@@ -22,11 +22,17 @@ from analysis.io.run_folder import (
 )
 from members.references import OUR_PACKAGES, imports_of
 from orchestrator.machine import version_of
-from orchestrator.storage.prediction_table import answer_columns
+from orchestrator.storage.prediction_table import prediction_columns
 
 _NEEDED = (
     *("mlflow", "numpy", "pandas", "pillow", "pyarrow", "pydantic", "safetensors", "scipy"),
     *("chardet", "openpyxl", "torch", "torchvision"),
+)
+_PARAMS: tuple[tuple[str, str, Any], ...] = (
+    ("predictor", "string", "uniform"),
+    ("coverage", "double", 0.0),
+    ("uncertainty", "boolean", False),
+    ("abstain", "double", 0.0),
 )
 _LABEL_TYPES = {bool: "boolean", int: "long", float: "double", str: "string"}
 
@@ -37,7 +43,7 @@ def save_mlflow_model(run_folder: Path, destination: Path) -> None:
     signature = ModelSignature(
         _input_schema(description["preprocessor"]),
         _output_schema(description["data"]["task"], description["data"]["names"]),
-        ParamSchema([ParamSpec("predictor", "string", "uniform")]),
+        ParamSchema([ParamSpec(*param) for param in _PARAMS]),
     )
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
         # MLflow asks for an example of the inputs, but the user's data stays out of the model.
@@ -63,7 +69,8 @@ def save_mlflow_model(run_folder: Path, destination: Path) -> None:
 def _copy_predictors(source: Path, target: Path) -> None:
     """Copies what prediction reads of an analysis. The rest grows with the pairs of members."""
     analysis = json.loads(source.read_bytes())
-    target.write_text(json.dumps({key: analysis[key] for key in ("format", "predictors")}))
+    keys = [key for key in ("format", "predictors", "calibration") if key in analysis]
+    target.write_text(json.dumps({key: analysis[key] for key in keys}, separators=(",", ":")))
 
 
 def _input_schema(preprocessor: dict[str, Any]) -> Schema:
@@ -100,7 +107,7 @@ def _table_schema(preprocessor: dict[str, Any]) -> Schema:
 
 
 def _output_schema(task: str, names: list[Any]) -> Schema:
-    types = dict.fromkeys(answer_columns(task, names), "double")
+    types = dict.fromkeys(prediction_columns(task, names), "double")
     if task == "classification":
         types["prediction"] = _LABEL_TYPES[type(names[0])]
     return Schema([ColSpec(kind, name) for name, kind in types.items()])

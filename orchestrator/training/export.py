@@ -10,6 +10,7 @@ from analysis.io.atomic import atomic_write, replacing
 from analysis.io.run_folder import FOLDS_FILE, MODEL_DIR, TRIALS_DIR, predictions_file
 from analysis.storage import PredictionWriter, read_predictions
 from members.data.base import SPLITS
+from members.data.input_range import InputRange
 from members.data.loading import Data
 from members.ensemble import (
     describe_model,
@@ -51,6 +52,8 @@ def export(spec: TrainingSpec, config: Config, data: Data, trainer: Trainer, fol
             parquet.write_table(
                 pa.table({"row": data.splits["train"].rows, "fold": data.folds}), partial
             )
+    if input_range := InputRange.fit(data.preprocessor, spec.splits["train"]):
+        input_range.save(folder / MODEL_DIR)
     for name in SPLITS:
         if not len(split := spec.splits[name]):
             continue
@@ -65,6 +68,8 @@ def export(spec: TrainingSpec, config: Config, data: Data, trainer: Trainer, fol
             grouped=data.grouped,
             ordered=data.ordered,
             input_ids=data.test_input_ids if name == "test" else None,
+            input_distances=input_range.distances(split) if input_range else None,
+            target=", ".join(getattr(data.preprocessor.encoder, "targets", [])) or None,
         ) as writer:
             for part, outputs in trainer.predict(name):
                 writer.write(split.rows[part], split.targets[part], outputs)

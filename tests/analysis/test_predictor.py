@@ -37,5 +37,5 @@ def test_a_run_keeps_the_predictors_that_were_certified(tmp_path):
     result = analyze_run(tmp_path, report=False)
     for each in result.certificate_details:
         assert load_predictor(tmp_path, each["predictor"]) == result.predictor(each["predictor"])
-    with pytest.raises(InputError, match="It has: uniform, vote"):
+    with pytest.raises(InputError, match="There are: uniform, vote"):
         load_predictor(tmp_path, "best")

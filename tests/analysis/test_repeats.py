@@ -8,7 +8,7 @@ import pytest
 from analysis import analyze
 from analysis.bounds.direct import betting_bound, clopper_pearson
 from analysis.io.errors import InputError
-from analysis.report.tables import every_table
+from analysis.report.summary import every_table
 from analysis.storage import read_predictions
 from tests.analysis.synthetic import classifiers, regressors, store
 
@@ -47,7 +47,7 @@ def test_over_five_percent_of_repeats_change_the_lead_and_no_other_certificate(t
     assert many.best_certificate["name"] == "test_set_unseen"
     assert f"{bound:.2%} of new data with unseen inputs" in many.verdict["risk"]
     assert "11 of 200 test examples repeat" in many.verdict["risk"]
-    assert "majority vote" not in many.verdict["risk"]
+    assert many.calibration["unseen_only"] and many.calibration["examples"] < 160
     assert "error rate, on unseen inputs" in many.write_report(tmp_path / "r.html").read_text()
 
 

@@ -49,6 +49,8 @@ def test_the_report_opens_with_the_verdict_and_has_every_plot(run):
         "Loss against ensemble size",
         "Pairwise diversity",
         "Reliability",
+        "Confusion matrix",
+        "Error against abstention",
     }
     assert "no guarantee" in page.text
 
@@ -74,8 +76,20 @@ def test_names_stay_text_in_the_page_the_charts_and_the_notebook(run):
 def test_a_regression_report(tmp_path):
     analyze_run(run_folder(tmp_path, targets=2), target_range=(0, 10))
     page = Page((tmp_path / "report.html").read_text(encoding="utf-8"))
-    assert {"Certified squared loss", "Error against disagreement"} < set(page.charts)
+    assert {"Certified RMSE", "Error against abstention", "Error against disagreement"} < set(
+        page.charts
+    )
     assert "Reliability" not in page.charts and "name 1" in page.text
+    drawn = "".join(text for chart in page.charts.values() for text in chart.itertext())
+    assert "squared loss" not in page.text + drawn
+
+
+def test_the_practical_parts_come_first_and_pac_bayes_is_folded(tmp_path):
+    analyze_run(run_folder(tmp_path, classes=2, target="churned"))
+    html = (tmp_path / "report.html").read_text(encoding="utf-8")
+    parts = ["churned", "ROC AUC", "Certificates on test", "Prediction sets", "Decomposition"]
+    places = [html.index(part) for part in [*parts, "<details>", "PAC-Bayes certificates"]]
+    assert places == sorted(places) and "ROC curve" in Page(html).charts
 
 
 @pytest.mark.parametrize(("size", "examples"), [(1, 1), (20, 60)])

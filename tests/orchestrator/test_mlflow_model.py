@@ -135,11 +135,16 @@ def test_server_answers_with_the_stored_predictions(fit, saved, serve, tmp_path)
         np.testing.assert_allclose(table.filter(like="probability"), expected[:count], atol=1e-6)
     weighted = answer(json={"dataframe_records": records, "params": {"predictor": "weighted"}})
     pd.testing.assert_frame_equal(weighted, ensemblage.predict(run, test, "weighted"), atol=1e-6)
+    params = {"predictor": "threshold", "coverage": 0.8, "uncertainty": True, "abstain": 0.2}
+    assessed = answer(json={"dataframe_records": records, "params": params})
+    pd.testing.assert_frame_equal(assessed, ensemblage.predict(run, test, **params), atol=1e-6)
+    assert {"set", "novelty_p", "abstained"} < set(assessed)
 
     for cause, body in {
         "missing inputs ['age'": {"dataframe_records": [{"city": "Oslo"}]},
         "'age' holds 'old'": {"dataframe_records": [records[0] | {"age": "old"}]},
         "no predictor 'best'": {"dataframe_records": records, "params": {"predictor": "best"}},
+        "needs at least 99": {"dataframe_records": records, "params": {"coverage": 0.99}},
     }.items():
         response = post(json=body)
         assert response.status_code == 400 and cause in response.json()["message"]

@@ -1,6 +1,7 @@
 import csv
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -236,7 +237,7 @@ def test_bad_input_gets_one_line_and_costs_no_file(run, people, tmp_path, monkey
         "no trained model at": [(tmp_path / "nowhere").as_uri(), "new.csv"],
         "Finish it with --resume": ["unfinished", "new.csv"],
         "member-1.safetensors does not load": ["cut", "new.csv"],
-        "no predictor 'best'. It has: uniform": [run, "new.csv", "--predictor", "best"],
+        "no predictor 'best'. There are: uniform": [run, "new.csv", "--predictor", "best"],
         "is for regression with 1": ["mixed", "new.csv", "--predictor", "subset"],
         "no column 'ids'. Did you mean 'id'": [run, "new.csv", "--keep", "ids"],
         "Cannot keep 'prediction'": [run, "new.csv", "--keep", "prediction"],
@@ -251,3 +252,81 @@ def test_bad_input_gets_one_line_and_costs_no_file(run, people, tmp_path, monkey
         assert (done.exit_code, done.stderr.count("\n")) == (2, 1), (cause, done.output)
         assert cause in done.stderr
     assert (tmp_path / "out.csv").read_text() == "earlier"
+
+
+@pytest.fixture
+def customers():
+    rng = np.random.default_rng(1)
+    frame = pd.DataFrame(
+        {
+            "tenure": rng.integers(0, 72, 1500),
+            "charges": rng.uniform(20, 120, 1500),
+            "plan": rng.choice(["month", "year"], 1500),
+        }
+    )
+    frame["left"] = np.where(rng.normal(frame["tenure"], 20) < 25, "yes", "no")
+    frame["spent"] = rng.normal(10 * frame["charges"], frame["charges"])
+    return frame
+
+
+def fit_customers(fit, customers, target):
+    other = {"left": "spent", "spent": "left"}[target]
+    settings = {"data.target": target, "data.drop": other, "data.limit": 800, "train.epochs": 5}
+    return fit(settings, customers[:800]).path
+
+
+@pytest.mark.parametrize("target", ["left", "spent"])
+def test_options_add_columns_that_keep_their_promises(fit, customers, target):
+    run, fresh = fit_customers(fit, customers, target), customers[800:]
+    options = {"coverage": 0.8, "uncertainty": True, "abstain": 0.2}
+    unsaved = ensemblage.predict(run, fresh, **options)
+    analyze_run(run, report=False)
+    shutil.rmtree(run / "predictions")
+    ensemble = ensemblage.load(run)
+    plain, table = ensemble.predict(fresh), ensemble.predict(fresh, **options)
+    pd.testing.assert_frame_equal(table, unsaved)
+    pd.testing.assert_frame_equal(table[plain.columns], plain)
+    added = ["set", "entropy"] if target == "left" else ["lower", "upper", "std"]
+    assert list(table)[plain.shape[1] :] == [*added, "epistemic", "novelty_p", "abstained"]
+    if target == "left":
+        covered = [label in each for label, each in zip(fresh[target], table["set"], strict=True)]
+    else:
+        covered = fresh[target].between(table["lower"], table["upper"])
+    assert 0.7 < np.mean(covered) < 0.9 and 0.1 < table["abstained"].mean() < 0.3
+    assert (table["novelty_p"] <= 0.1).mean() < 0.18
+    of_subset = ensemble.predict(fresh, "subset", **options)
+    pd.testing.assert_frame_equal(of_subset[added], table[added])
+
+    odd = fresh[:2].assign(tenure=[10_000, 30], plan=["year", "lifetime"])
+    with pytest.warns(UserWarning, match="lifetime"):
+        flagged = ensemble.predict(odd, uncertainty=True, abstain=0.01)
+    assert flagged["abstained"].all()
+    assert flagged["novelty_p"].tolist() == [1 / (ensemble.calibration.examples + 1)] * 2
+
+
+def test_the_command_writes_sets_and_uses_the_threshold(fit, customers, tmp_path):
+    run, inputs, out = fit_customers(fit, customers, "left"), tmp_path / "a.csv", tmp_path / "b.csv"
+    found = analyze_run(run, report=False, costs=(1, 5)).threshold
+    customers[:800].iloc[stored(run).rows].to_csv(inputs, index=False)
+    words = run, inputs, "--out", out, "--keep", "left"
+    done = command(*words, "--predictor", "threshold", "--coverage", 0.95, "--abstain", 0.1)
+    assert done.exit_code == 0 and "at most" in done.stderr
+    table = pd.read_csv(out)
+    assert (table["prediction"] == "yes").equals(table["probability_yes"] >= found["value"])
+    recall = (table["prediction"][table["left"] == "yes"] == "yes").mean()
+    assert found["value"] < 0.4 and recall == pytest.approx(found["recall"]["observed"])
+    assert ["no", "yes"] in [json.loads(cell) for cell in table["set"]]
+    for level, cause in ((0.999, "needs at least 999 test examples"), (90, "between 0 and 1")):
+        refused = command(*words, "--coverage", level)
+        assert refused.exit_code == 2 and cause in refused.stderr
+
+
+def test_a_released_run_is_calibrated_from_its_stored_predictions():
+    released = Path(__file__).parents[1] / "released/5b2c1d0"
+    before = (released / "images/analysis.json").read_bytes()
+    for source in (released / "images", (released / "images").as_uri()):
+        table = ensemblage.predict(source, released / "pictures", coverage=0.5, uncertainty=True)
+        assert table["novelty_p"].between(0, 1).all() and len(table["set"]) == 12
+    assert (released / "images/analysis.json").read_bytes() == before
+    with pytest.raises(InputError, match="no calibration"):
+        ensemblage.predict(released / "mlflow_model", released / "table.csv", coverage=0.5)

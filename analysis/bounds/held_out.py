@@ -1,0 +1,74 @@
+"""The examples that may calibrate and certify what was fixed on others."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from analysis.bounds.certificates import why_not_a_sample
+from analysis.bounds.direct import clopper_pearson
+from analysis.bounds.kl import MIN_EXAMPLES, kl_upper
+from analysis.bounds.repeats import Repeats, unseen_rows
+from analysis.predictions import Predictions
+
+
+@dataclass(frozen=True, eq=False)
+class HeldOut:
+    """Positions among the analysed examples.
+
+    Attributes:
+        distinct: Where many inputs repeat, `rows` are those that training did not have, and these
+            are the first row of each.
+        no_guarantee: Why nothing measured on them is guaranteed for new data, if it is not.
+    """
+
+    rows: np.ndarray
+    distinct: np.ndarray | None = None
+    no_guarantee: str | None = None
+
+    @classmethod
+    def of(cls, predictions: Predictions, rows: np.ndarray, repeats: Repeats | None) -> "HeldOut":
+        reason = why_not_a_sample(predictions)
+        if reason or repeats is None or not repeats.are_many:
+            return cls(rows, None, reason)
+        if predictions.input_ids is not None:
+            unseen, distinct = unseen_rows(predictions.input_ids[rows])
+            if len(distinct) >= MIN_EXAMPLES:
+                return cls(rows[unseen], rows[distinct])
+        return cls(rows, None, f"{repeats.in_words()}.")
+
+    @property
+    def unseen_only(self) -> bool:
+        return self.distinct is not None
+
+    def among(self, chosen: np.ndarray) -> np.ndarray:
+        """The rows at which [N] booleans are true."""
+        return self.rows[chosen[self.rows]]
+
+    def bound(
+        self,
+        losses: np.ndarray,
+        chosen: np.ndarray,
+        delta: float,
+        target_range: tuple[float, float] | None = None,
+    ) -> float | None:
+        """Bounds the expected loss on new examples like the `chosen`, by a rule fixed beforehand.
+
+        [N] `losses` are booleans, or squared losses within the `target_range`.
+        """
+        if self.no_guarantee or (losses.dtype != bool and target_range is None):
+            return None
+
+        def on(rows: np.ndarray) -> float:
+            own = losses[rows[chosen[rows]]]
+            if target_range is None:
+                return clopper_pearson(int(own.sum()), len(own), delta)
+            most = (target_range[1] - target_range[0]) ** 2
+            return (
+                most * kl_upper(own.mean() / most, -math.log(delta) / len(own))
+                if len(own)
+                else most
+            )
+
+        # Equal rows may be independent draws or copies, and the larger bound holds either way.
+        return max(on(rows) for rows in (self.rows, self.distinct) if rows is not None)

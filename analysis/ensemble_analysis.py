@@ -1,0 +1,78 @@
+"""What `analyze` returns for one ensemble."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+from scipy.special import logsumexp
+
+from analysis.io.atomic import write_text
+from analysis.io.errors import InputError
+from analysis.predictions import output_width
+from analysis.report import task_tables
+from analysis.report.summary import headline, subject
+from analysis.report.verdict import verdict
+from analysis.result import Analysis
+from analysis.schema import Results, to_json
+from analysis.sources.source import Source
+from analysis.uncertainty.calibration import NOT_CALIBRATED
+
+
+class EnsembleAnalysis(Analysis):
+    """The analysis of one ensemble, whose `results` hold the figures of the JSON, typed."""
+
+    def __init__(self, results: Results, warnings: list[dict[str, str]], source: Source) -> None:
+        super().__init__(to_json(results) | {"warnings": warnings, "verdict": verdict(results)})
+        self.results, self._history, self._run = results, source.history, source.run
+
+    def assess(
+        self,
+        outputs: np.ndarray,
+        *,
+        coverage: float | None = None,
+        uncertainty: bool = False,
+        abstain: float | None = None,
+    ) -> dict[str, np.ndarray]:
+        """The columns that `predict` adds for these options, from new outputs of the members.
+
+        `outputs` are [M, N, C] log-probabilities, or votes, values or Gaussians as analysed.
+        `set` comes as [N, C] booleans, and what is given for each target as [N, D].
+        """
+        if (calibration := self.results.calibration) is None:
+            raise InputError(NOT_CALIBRATED)
+        calibration.check(coverage, abstain)
+        outputs, width = np.asarray(outputs), output_width(self.kind, self.names)
+        if self.kind == "votes":
+            positions = {name: index for index, name in enumerate(self.names)}
+            outputs = np.vectorize(lambda vote: positions.get(vote, np.nan), [float])(outputs)
+        outputs = outputs[:, :, None] if outputs.ndim == 2 else outputs
+        expected = len(self.predictor().weights), width
+        if outputs.ndim != 3 or outputs.shape[::2] != expected or np.isnan(outputs).any():
+            raise InputError(
+                f"Expected outputs of shape [{expected[0]} members, examples, {width}], with no "
+                f"NaN or unknown class, but got {list(outputs.shape)}."
+            )
+        if self.kind == "votes":
+            outputs = outputs[:, :, 0].astype(int)
+        elif self.task == "classification" and np.abs(logsumexp(outputs, axis=2)).max() > 0.03:
+            raise InputError(
+                "Expected log-probabilities. Take the log, or a log-softmax of logits."
+            )
+        return calibration.assess(outputs, None, coverage, uncertainty, abstain)
+
+    def write_report(self, path: str | os.PathLike[str]) -> Path:
+        from analysis.report.ensemble import report_page  # Matplotlib is slow to import.
+
+        return write_text(path, report_page(self.results, self.warnings, self._history, self._run))
+
+    def __repr__(self) -> str:
+        lines = [f"{subject(self.results)}. {headline(self.results)}."]
+        lines += self.verdict.values()
+        lines += [f"Warning: {warning['message']}" for warning in self.warnings]
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        from analysis.report.page import render
+
+        table = task_tables.quality(self.results)
+        return render("notebook.html", facts=self, headline=headline(self.results), table=table)

@@ -1,0 +1,47 @@
+"""What the terminal, the notebook and the report all open with, and their tables in order."""
+
+from analysis.io.text import counted, listed, quoted
+from analysis.report import tables, task_tables
+from analysis.report.tables import Table
+from analysis.schema import Results
+from analysis.wording import number, percent
+
+
+def subject(results: Results) -> str:
+    """What is predicted, and by how many members."""
+    if results.task == "regression":
+        what = listed(results.names, 4) + " with its spread" * (results.kind == "gaussian")
+    else:
+        what = f"one of {len(results.names):,} classes: {listed(results.names, 4)}"
+        what = f"{quoted(results.target)}, {what}" if results.target else what
+    folds = f" in {results.folds} folds" * (results.folds > 1 and results.split != "validation")
+    verb = "predicts" if results.size == 1 else "predict"
+    return f"{counted(results.size, 'member')}{folds} {verb} {what}"
+
+
+def headline(results: Results) -> str:
+    """The accuracy or RMSE of the uniform ensemble."""
+    metrics = results.metrics.ensemble
+    if "rmse" in metrics:
+        return f"{results.split.capitalize()} RMSE {number(metrics['rmse'])}"
+    return f"{results.split.capitalize()} accuracy {percent(metrics['accuracy'])}"
+
+
+def every_table(results: Results) -> dict[str, Table]:
+    """The tables that apply, in reading order."""
+    makers = (
+        task_tables.quality,
+        task_tables.targets,
+        task_tables.classes,
+        task_tables.threshold,
+        tables.direct_certificates,
+        task_tables.coverage,
+        task_tables.abstention,
+        tables.decomposition,
+        tables.members,
+        tables.decisions,
+        tables.covariance,
+        tables.pac_bayes_certificates,
+        tables.training_expression,
+    )
+    return {make.__name__: table for make in makers if (table := make(results))}

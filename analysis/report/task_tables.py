@@ -1,0 +1,124 @@
+"""The tables on how well the task is solved, and how far single predictions can be trusted."""
+
+from typing import Any
+
+from analysis.io.text import counted, printable
+from analysis.report import units
+from analysis.report.tables import METRICS, Table, metric_text
+from analysis.schema import Results
+from analysis.wording import confidence, number, percent
+
+_BASELINES = {
+    "constant": "the constant prediction",
+    "linear": "a linear model",
+    "boosting": "gradient boosting",
+}
+_COMPARED = ("accuracy", "balanced_accuracy", "roc_auc", "average_precision", "rmse", "mae", "r2")
+_SHOWN_FRACTIONS = (0.01, 0.05, 0.1, 0.2, 0.5)
+_MOST_CLASSES = 30
+
+
+def baseline_name(name: str) -> str:
+    return _BASELINES.get(name) or printable(name, 40)
+
+
+def quality(results: Results) -> Table:
+    own = results.metrics.ensemble
+    keys = [key for key in (*_COMPARED, "nll") if key in own]
+
+    def cells(metrics: dict[str, Any]) -> list[str]:
+        return [metric_text(key, metrics) for key in keys]
+
+    title = f"Results on {counted(results.examples, f'{results.split} example')}"
+    columns = ["model", *(METRICS[key] for key in keys)]
+    note = "AP is average precision. " * ("average_precision" in keys)
+    if not results.baselines:
+        return Table(title, columns, [["ensemble", *cells(own)]], note.strip())
+    loss, rows = results.point_loss, [["ensemble", *cells(own), ""]]
+    for name, each in sorted(results.baselines.items(), key=lambda item: item[1].loss):
+        difference = units.difference_text(loss, each.difference)
+        rows.append([printable(name, 40), *cells(each.metrics), difference])
+    name = "NLL (cross-entropy)" if loss == "cross_entropy" else units.name(loss)
+    note += f"Difference: the ensemble's {name} minus the baseline's, with its 95% interval."
+    return Table(title, [*columns, "difference"], rows, note)
+
+
+def targets(results: Results) -> Table | None:
+    errors = results.metrics.ensemble.get("rmse_per_target", [])
+    if len(errors) < 2:
+        return None
+    rows = [[printable(n, 40), number(e)] for n, e in zip(results.names, errors, strict=True)]
+    note = "Other figures are root mean squares over the targets, each in its own units."
+    return Table("Targets", ["target", "RMSE"], rows, note)
+
+
+def classes(results: Results) -> Table | None:
+    if (found := results.metrics.classes) is None:
+        return None
+    shown, note = list(range(len(results.names))), ""
+    if len(shown) > _MOST_CLASSES:
+        present = [index for index in shown if found["examples"][index]]
+        shown = sorted(present, key=lambda index: found["f1"][index])[:10]
+        note = f"The {len(shown)} of {len(results.names):,} classes with the lowest F1."
+    rows = [
+        [printable(results.names[index], 40), f"{found['examples'][index]:,}"]
+        + [percent(found[key][index]) for key in ("precision", "recall", "f1")]
+        for index in shown
+    ]
+    return Table("Classes", ["class", "examples", "precision", "recall", "F1"], rows, note)
+
+
+def threshold(results: Results) -> Table | None:
+    if (found := results.threshold) is None:
+        return None
+    rates = {"precision": found.precision, "recall": found.recall, "specificity": found.specificity}
+    rows = [
+        [name, f"{rate.examples:,}", percent(rate.observed), percent(rate.at_least)]
+        for name, rate in rates.items()
+    ]
+    return Table(
+        f"Predicting {printable(found.positive, 40)} from probability {found.value:.3g} up",
+        ["rate", "examples", "observed", "at least"],
+        rows,
+        f"Each certificate holds on its own, at {confidence(results.delta)} confidence. Accuracy "
+        f"is {percent(found.accuracy)}. Use it with predict --predictor threshold, and choose "
+        "another with analyze --metric or --costs.",
+    )
+
+
+def coverage(results: Results) -> Table | None:
+    if results.uncertainty is None or not results.uncertainty.coverage:
+        return None
+    what, sizes = "Prediction sets", ["mean classes"]
+    if results.task == "regression":
+        what, sizes = "Prediction intervals", ["mean width"]
+        if len(results.names) > 1:
+            sizes = [f"width, {printable(name, 20)}" for name in results.names[:4]]
+    rows = [
+        [f"{100 * each.level:g}%", percent(each.observed), *map(number, each.size[:4])]
+        for each in results.uncertainty.coverage
+    ]
+    note = "Each half of the examples is measured with what the other half calibrated."
+    return Table(f"{what} (predict --coverage)", ["level", "covered", *sizes], rows, note)
+
+
+def abstention(results: Results) -> Table | None:
+    calibration, uncertainty = results.calibration, results.uncertainty
+    if calibration is None or uncertainty is None or uncertainty.abstention is None:
+        return None
+    loss = "squared" if results.task == "regression" else "zero_one"
+    rows = [
+        [f"{100 * each.fraction:g}%", percent(1 - each.accepted / calibration.examples)]
+        + ["-" if x is None else units.text(loss, x) for x in (each.observed, each.bound)]
+        for each in calibration.abstention
+        if each.fraction in (*_SHOWN_FRACTIONS, uncertainty.abstention.fraction)
+    ]
+    columns = ["asked", "abstained", f"{units.name(loss)} on the rest", "at most"]
+    note = f"On {calibration.basis}."
+    if uncertainty.abstention.bound is None:
+        columns, rows = columns[:-1], [row[:-1] for row in rows]
+    else:
+        note += f" Each certificate holds on its own, at {confidence(results.delta)} confidence."
+    if uncertainty.error_auroc is not None:
+        note += f" The entropy finds the errors with AUROC {uncertainty.error_auroc:.3f}."
+    return Table("Abstaining on the least certain (predict --abstain)", columns, rows, note)

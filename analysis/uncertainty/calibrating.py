@@ -1,0 +1,183 @@
+"""Fits the scores on validation, calibrates them on test, and measures how they do there."""
+
+from collections import defaultdict
+from dataclasses import dataclass, fields, replace
+from typing import Self
+
+import numpy as np
+
+from analysis.bounds.held_out import HeldOut
+from analysis.options import Options
+from analysis.outcomes import Outcome
+from analysis.predictions import CHUNK_VALUES, Predictions
+from analysis.scores import pick, probabilities
+from analysis.uncertainty.calibration import Abstention, Calibration, Scorer, class_scores
+from analysis.uncertainty.curves import roc_auc
+from analysis.uncertainty.pooling import Pooled
+from analysis.uncertainty.ranks import RankedScores, examples_needed
+from analysis.uncertainty.scale import ErrorScale, fit_scale
+
+LEVELS = (0.8, 0.9, 0.95, 0.99)
+_PER_THOUSAND = (*range(1, 10), *range(10, 100, 5), *range(100, 500, 10), *range(500, 1000, 50))
+# Outputs this many times as extreme as any on validation come from inputs far out of range.
+_EXTREME = 3.0
+# Set sizes need whole rows of probabilities, so they are measured on at most so many numbers.
+_SET_VALUES = 1 << 22
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """How intervals or sets at `level` did, each half of the examples calibrating the other.
+
+    Attributes:
+        size: The mean number of classes in a set, or the mean width for each target.
+    """
+
+    level: float
+    observed: float
+    size: list[float]
+
+
+@dataclass(frozen=True)
+class Uncertainty:
+    """How the calibration does on the analysed examples.
+
+    Attributes:
+        level: The one among those of `coverage` that was asked about.
+        abstention: At the fraction that was asked about.
+        error_auroc: How well the abstention score tells wrong classes from right ones.
+    """
+
+    level: float
+    coverage: list[Coverage]
+    abstention: Abstention | None
+    error_auroc: float | None
+
+
+@dataclass(frozen=True, eq=False)
+class _Rows:
+    """`errors` is [N, D] absolute errors, or [N, 1] scores of the true class."""
+
+    pooled: Pooled
+    errors: np.ndarray
+    distances: np.ndarray | None
+
+    def take(self, rows: np.ndarray) -> Self:
+        pooled = Pooled(*(getattr(self.pooled, each.name)[rows] for each in fields(Pooled)))
+        distances = None if self.distances is None else self.distances[rows]
+        return type(self)(pooled, self.errors[rows], distances)
+
+
+def calibrate(
+    predictions: Predictions,
+    fit_on: Predictions | np.ndarray | None,
+    held_out: HeldOut,
+    outcome: Outcome,
+    options: Options,
+) -> tuple[Calibration, Uncertainty]:
+    """Calibrates on the `held_out` examples.
+
+    Args:
+        fit_on: Other predictions, or positions among these, that fix the scores and the cuts.
+        outcome: That of the equally weighted ensemble, clipped where a range is certified.
+    """
+    fold_size = fit_on.size if isinstance(fit_on, Predictions) else predictions.size
+    scorer = Scorer(predictions.kind, len(predictions.names), fold_size, [], None)
+    whole, sampled, sample = _read(predictions, scorer)
+    fit = None
+    if fit_on is not None:
+        fit = _read(fit_on, scorer)[0] if isinstance(fit_on, Predictions) else whole.take(fit_on)
+    scorer = _fit_scorer(scorer, fit, whole)
+
+    rows = held_out.rows
+    scales = scorer.scale(whole.pooled) if scorer.is_regression else np.ones_like(whole.errors)
+    scores, risk = whole.errors / scales, scorer.risk(whole.pooled, whole.distances)
+    losses = outcome["squared" if scorer.is_regression else "zero_one"]
+    abstention = []
+    if fit is not None:
+        cuts = RankedScores.of(scorer.risk(fit.pooled, fit.distances))
+        abstention = _abstention(cuts, risk, losses, held_out, options)
+    calibration = Calibration(
+        split=predictions.split,
+        examples=len(rows),
+        confidence=1 - options.delta,
+        no_guarantee=held_out.no_guarantee,
+        unseen_only=held_out.unseen_only,
+        uses_inputs=whole.distances is not None,
+        scorer=scorer,
+        errors=[RankedScores.of(each, max(20, 400 // scores.shape[1])) for each in scores[rows].T],
+        novelty=RankedScores.of(scorer.novelty(whole.pooled, whole.distances)[rows]),
+        abstention=abstention,
+    )
+    coverage = []
+    for level in sorted({*LEVELS, options.coverage}):
+        if len(rows) // 2 >= examples_needed(level):
+            quantiles = _from_the_other_half(scores, rows, level)
+            if scorer.is_regression:
+                size = (2 * quantiles * scales)[rows].mean(axis=0).tolist()
+            else:
+                size = [float((sample <= quantiles[sampled]).sum(axis=1).mean())]
+            coverage.append(Coverage(level, float((scores <= quantiles)[rows].mean()), size))
+    auroc = None if scorer.is_regression else roc_auc(risk[rows], losses[rows])
+    asked = calibration.abstaining(options.abstain) if abstention else None
+    return calibration, Uncertainty(options.coverage, coverage, asked, auroc)
+
+
+def _read(predictions: Predictions, scorer: Scorer) -> tuple[_Rows, np.ndarray, np.ndarray]:
+    """The rows, and for classes the positions of a sample of them with its [n, C] scores."""
+    parts: dict[str, list[np.ndarray]] = defaultdict(list)
+    # Other votes may name other classes.
+    scorer = replace(scorer, classes=len(predictions.names))
+    stride = 1 + predictions.examples * scorer.classes // _SET_VALUES
+    for part, chunk in predictions.chunks(max(1, CHUNK_VALUES // scorer.classes)):
+        if predictions.kind in ("probs", "log_probs"):
+            chunk = probabilities(chunk, predictions, part.start)[0]
+        pooled, log_probs = scorer.pool(chunk.astype(int) if predictions.kind == "votes" else chunk)
+        for each in fields(Pooled):
+            parts[each.name].append(getattr(pooled, each.name))
+        if log_probs is None:
+            parts["errors"].append(np.abs(pooled.prediction - predictions.labels[part]))
+        else:
+            parts["errors"].append(class_scores(pick(log_probs, predictions.labels[part]))[:, None])
+            parts["sample"].append(class_scores(log_probs[-part.start % stride :: stride]))
+    joined = {name: np.concatenate(arrays) for name, arrays in parts.items()}
+    errors, sample = joined.pop("errors"), joined.pop("sample", np.empty(0))
+    rows = _Rows(Pooled(**joined), errors, predictions.input_distances)
+    return rows, np.arange(0, predictions.examples, stride), sample
+
+
+def _fit_scorer(scorer: Scorer, fit: _Rows | None, whole: _Rows) -> Scorer:
+    if not scorer.is_regression:
+        limit = _EXTREME * max(float(fit.pooled.extremity.max()), 1.0) if fit else np.inf
+        return replace(scorer, extremity_limit=limit if np.isfinite(limit) else None)
+    relative = scorer.kind == "gaussian"
+    if fit is None:  # A constant factor cancels in the intervals, so it may come from anywhere.
+        levels = np.maximum(np.sqrt((whole.errors**2).mean(axis=0)), 1e-60).tolist()
+        scales = [ErrorScale(1.0 if relative else each, relative, None, [], []) for each in levels]
+    else:
+        columns = zip(fit.pooled.prediction.T, fit.pooled.total.T, fit.errors.T, strict=True)
+        scales = [fit_scale(mean, spread, errors, relative) for mean, spread, errors in columns]
+    return replace(scorer, scales=scales)
+
+
+def _abstention(
+    cuts: RankedScores, risk: np.ndarray, losses: np.ndarray, held_out: HeldOut, options: Options
+) -> list[Abstention]:
+    found = []
+    for fraction in sorted({options.abstain, *(each / 1000 for each in _PER_THOUSAND)}):
+        cut = min(cuts.quantile(1 - fraction), cuts.values[0])
+        accepted = losses[held_out.among(risk <= cut)]
+        observed = float(accepted.mean()) if len(accepted) else None
+        bound = held_out.bound(losses, risk <= cut, options.delta, options.target_range)
+        found.append(Abstention(fraction, cut, len(accepted), observed, bound))
+    return found
+
+
+def _from_the_other_half(scores: np.ndarray, rows: np.ndarray, level: float) -> np.ndarray:
+    """[N, D] for each example, the quantile of the half of `rows` that it is not in."""
+    first, second = np.array_split(np.random.default_rng(0).permutation(rows), 2)
+    quantiles = np.tile(
+        [RankedScores.of(s).quantile(level) for s in scores[first].T], (len(scores), 1)
+    )
+    quantiles[first] = [RankedScores.of(each).quantile(level) for each in scores[second].T]
+    return quantiles

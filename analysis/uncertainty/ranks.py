@@ -1,0 +1,57 @@
+"""Conformal quantiles and p-values, from the order statistics of the calibration scores."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+# Scores are raised by this fraction, so that rounding cannot turn a tie against a new input.
+_SLACK = 1e-4
+
+
+@dataclass(frozen=True)
+class RankedScores:
+    """Enough of n non-negative scores to rank a new one, in a size that grows with ln(n).
+
+    Attributes:
+        exact: So many of the largest are all kept. After them, each kept rank is 1% beyond the
+            last, and every answer is rounded to the safe side.
+        values: The kept scores, largest first.
+    """
+
+    examples: int
+    exact: int
+    values: list[float]
+
+    @classmethod
+    def of(cls, scores: np.ndarray, exact: int = 400) -> Self:
+        kept = np.sort(scores)[::-1][_ranks(len(scores), exact)[:-1] - 1] * (1 + _SLACK)
+        return cls(len(scores), exact, [float(f"{score:.6g}") for score in kept])
+
+    def quantile(self, level: float) -> float:
+        """The ceil((n + 1) * level)-th smallest, which a new score exceeds with at most 1 - level.
+
+        It is infinite where that is beyond the n scores.
+        """
+        rank = math.floor((self.examples + 1) * (1 - level) + 1e-9)
+        kept = np.searchsorted(_ranks(self.examples, self.exact)[:-1], rank, side="right")
+        return self.values[kept - 1] if kept else math.inf
+
+    def p_values(self, scores: np.ndarray) -> np.ndarray:
+        """(1 + the number of calibration scores that are at least as large) / (n + 1)."""
+        larger = np.searchsorted(-np.array(self.values), -scores, side="right")
+        return _ranks(self.examples, self.exact)[larger] / (self.examples + 1)
+
+
+def examples_needed(level: float) -> int:
+    """The fewest scores whose quantile at this level is finite."""
+    return math.ceil(level / (1 - level) - 1e-9)
+
+
+def _ranks(examples: int, exact: int) -> np.ndarray:
+    """The kept ranks from 1, followed by examples + 1."""
+    ranks = [1]
+    while ranks[-1] <= examples:
+        ranks.append(ranks[-1] + (1 if ranks[-1] < exact else -(-ranks[-1] // 100)))
+    return np.minimum(ranks, examples + 1)
