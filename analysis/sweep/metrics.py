@@ -25,6 +25,7 @@ class SplitMetrics:
     figures: dict[str, float]
     losses: dict[str, np.ndarray]
     grouped: bool
+    loss: str
 
 
 def member_scores(run: Path, split: str) -> Scores:
@@ -52,7 +53,7 @@ def _split_metrics(run: Path, split: str) -> SplitMetrics:
             "vote_error": parts["zero_one"].ensemble,
             "vote_diversity": parts["zero_one"].diversity,
         }
-    return SplitMetrics(figures, losses, predictions.grouped)
+    return SplitMetrics(figures, losses, predictions.grouped, scores.loss)
 
 
 def run_metrics(run: Path) -> dict[str, SplitMetrics]:

@@ -71,7 +71,7 @@ def by_method(results: SweepResults) -> list[Chart | None]:
         paired = Chart("Against independent training", image, caption)
     marks = "Ticks are seeds, dots their mean, and bars its 95% interval over seeds."
     marks = marks if len(results.seeds) > 1 else "One seed, so there are no intervals."
-    term = "diversity" if loss == "squared" else "diversity (tight term)"
+    term = "diversity (tight term)" if loss == "cross_entropy" else "diversity"
     alone = "The mean member on its own. Joint training may give some of this up."
     return [
         chart("Ensemble loss", f"{split}_loss", LOSS_NAMES[loss], BLUE, marks),
@@ -109,6 +109,8 @@ def diversity_against_gap(results: SweepResults) -> list[Chart | None]:
     gap = column(f"{split}_member_loss") - column(f"{split}_loss")
     if loss == "squared":
         return [chart(loss, diversity, gap, "The two are equal, so every trial is on the line.")]
+    if loss == "nll":
+        return [chart(loss, diversity, gap, "The gap is at least the diversity.")]
     votes = 1 - column(f"{split}_member_accuracy") - column(f"{split}_vote_error")
     return [
         chart(

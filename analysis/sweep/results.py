@@ -118,7 +118,7 @@ def compute_results(sweep: StoredSweep, name: str, status: str) -> SweepResults:
     return SweepResults(
         name=name,
         status=status,
-        loss="cross_entropy" if "error" in sample[split].losses else "squared",
+        loss=sample[split].loss,
         keys=sweep.keys,
         seeds=sweep.seeds,
         split=split,
@@ -206,7 +206,7 @@ def _best_members(
         _, index, trial = min(bests, key=lambda best: best[0])
         scores = member_scores(trial.path, split)
         baseline.append({"loss": scores.example_losses(np.array([index]))})
-        if scores.loss != "squared":
+        if not scores.is_regression:
             baseline[-1]["error"] = scores.errors[index]
         members.append({"trial": trial.name, "member": index})
     return members, baseline

@@ -48,7 +48,7 @@ def ranking(results: SweepResults, most: int, brief: bool = False) -> Table:
         "validation loss": ("validation_loss", loss),
         f"{split} loss": (f"{split}_loss", loss),
     }
-    if loss != "squared":
+    if loss == "cross_entropy":
         columns[f"{split} accuracy"] = (f"{split}_accuracy", "zero_one")
     means = {"member loss": f"{split}_member_loss", "diversity D": diversity_figure(results)}
     if brief:
@@ -84,7 +84,7 @@ def ranking(results: SweepResults, most: int, brief: bool = False) -> Table:
 
 def diversity_figure(results: SweepResults) -> str:
     """For cross-entropy, the term that accounts for more of the gain."""
-    return f"{results.split}_diversity{'' if results.loss == 'squared' else '_tight'}"
+    return f"{results.split}_diversity{'_tight' if results.loss == 'cross_entropy' else ''}"
 
 
 def comparisons(results: SweepResults) -> Table:

@@ -219,12 +219,8 @@ class DataSettings(Section):
             changes["cache"] = str(Path(self.cache).expanduser().resolve())
         return self.model_copy(update=changes)
 
-    def paths(self) -> list[Path]:
-        """The local files and folders that loading reads, apart from the cache."""
-        return [path for place in self.places().values() if (path := local_path(place))]
-
     def check(self) -> None:
-        """Raises InputError if one of those paths is absent."""
+        """Raises InputError if a local file or folder that it names is absent."""
         for key, place in self.places().items():
             if place.lower().startswith(("http://", "https://", "ftp://")):
                 raise InputError(

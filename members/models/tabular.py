@@ -168,7 +168,7 @@ class TabularMember(nn.Module):
         split = z.index_select(0, p["split_feature"].flatten()).view(
             *p["split_feature"].shape, rows
         )
-        parts = [z.expand(members, -1, -1), (split > p["split_threshold"]) * 2.0]
+        parts = [z.expand(members, -1, -1), (split > p["split_threshold"]).to(z.dtype).mul_(2)]
         if len(self.numbers):
             waves = torch.addcmul(p["phase"], 2 * math.pi * p["frequency"], z[self.numbers, None])
             mixed = torch.bmm(p["periodic"].flatten(0, 1), waves.cos().flatten(0, 1))

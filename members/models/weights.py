@@ -42,15 +42,15 @@ def read_starting_weights(path: Path) -> bytes:
         ) from None
 
 
-def start_from(module: nn.Module, packed: bytes, origin: str) -> list[str]:
-    """Loads starting weights. An output layer of another size stays fresh; returns its keys."""
+def start_from(module: nn.Module, packed: bytes, origin: str) -> None:
+    """Loads starting weights. An output layer of another size stays fresh."""
     given, own = unpack(packed), module.state_dict()
-    head = list(dict(module.named_parameters()))[-1].rpartition(".")[0]
+    head = _layer(list(dict(module.named_parameters()))[-1])
     fresh = []
     for name, tensor in own.items():
         if name in given and (nn.parameter.is_lazy(tensor) or given[name].shape == tensor.shape):
             continue
-        if head and name.rpartition(".")[0] == head:
+        if head and _layer(name) == head:
             fresh.append(name)
         elif not name.endswith("num_batches_tracked"):
             found = f"has shape {list(given[name].shape)}" if name in given else "is missing"
@@ -59,4 +59,8 @@ def start_from(module: nn.Module, packed: bytes, origin: str) -> list[str]:
                 f"where the model has {list(tensor.shape)}."
             )
     module.load_state_dict({k: v for k, v in given.items() if k not in fresh}, strict=False)
-    return fresh
+
+
+def _layer(name: str) -> str:
+    """'head' for 'head.weight', and '3' for a tabular member's 'weight3'."""
+    return name.rpartition(".")[0] or name.removeprefix("weight").removeprefix("bias")

@@ -21,13 +21,13 @@ from analysis.io.redaction import redact
 from members import references
 from orchestrator.config.messages import explain
 from orchestrator.config.schema import Config
+from orchestrator.config.sweep import SweepSettings
 from orchestrator.errors import ConfigError
 
 MAX_BYTES = 256 * 1024
 MAX_VALUES = 50_000
 MAX_CHARACTERS = 2_000_000
 MAX_DEPTH = 20
-# Among all code pages, the one or two accented letters of a config would often be misread.
 _NAMES_A_FILE = re.compile(
     r"data\.(source|validation|test|unlabelled)|ensemble\.(members\.\d+\.)?(model|weights|backbone)"
 )
@@ -80,7 +80,7 @@ def public_settings(config: Config) -> dict[str, Any]:
 
     The arguments of the user's own functions stay whole, since a resumed run passes them again.
     """
-    tree = config.model_dump(exclude=None if config.sweep.space else {"sweep"})
+    tree = config.model_dump(exclude={"sweep"} if config.sweep == SweepSettings() else None)
     tree["tracking"]["uri"] = config.tracking.uri and redact(config.tracking.uri)
     for key, place in config.data.places().items():
         tree["data"][key] = redact(place)

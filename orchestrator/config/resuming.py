@@ -20,6 +20,8 @@ def with_stored_choices(config: Config, stored: Config) -> Config:
     for own, began in zip(config.model_sections(), stored.model_sections(), strict=False):
         if (own.model, began.model) == ("auto", "tabular"):
             own.model = began.model
+    if config.ensemble.fuse == "auto":
+        config.ensemble.fuse = stored.ensemble.fuse
     for kind, before in zip(config.ensemble.members, stored.ensemble.members, strict=False):
         for key in (
             ("optimizer", "lr", "weight_decay", "l2")
@@ -28,9 +30,6 @@ def with_stored_choices(config: Config, stored: Config) -> Config:
         ):
             if getattr(kind, key) is None:
                 setattr(kind, key, getattr(before, key))
-    if config.ensemble.fuse == "auto":
-        config.ensemble.fuse = stored.ensemble.fuse
-    for kind, before in zip(config.ensemble.members, stored.ensemble.members, strict=False):
         if kind.fuse == "auto" or (kind.fuse is None and config.ensemble.fuse == "auto"):
             kind.fuse = before.fuse
     return config

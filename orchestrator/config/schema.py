@@ -278,7 +278,8 @@ class Config(Section):
     def open_keys(self) -> list[tuple[str, str]]:
         """The section and name of each unset key whose default depends on the model."""
         has_own = any(k.model == "tabular" or k.backbone for k in self.ensemble.kinds())
-        if not (self.prefers_tabular or has_own):
+        swept = any(key.endswith((".model", ".members", ".backbone")) for key in self.sweep.space)
+        if not (self.prefers_tabular or has_own or swept):
             return []
         return [
             (section, key)
@@ -329,6 +330,8 @@ class Config(Section):
         tunes = any(kind.finetune != "head" for kind in self.ensemble.kinds())
         if tunes and self.data.text is not None and self.data.unlabelled == "shuffled":
             raise ValueError("data.unlabelled=shuffled cannot mix texts. Give a file of them.")
+        if self.data.weight is not None and train.batch_size == 1:
+            raise ValueError("data.weight weighs rows within a batch. Raise train.batch_size.")
         if cluster.device == "cpu" and cluster.gpus_per_worker:
             raise ValueError("cluster.gpus_per_worker is set, but cluster.device=cpu.")
         left_open = [key for _, key in self.open_keys()]

@@ -33,6 +33,7 @@ from orchestrator.train import Result, default_name, load_and_tell, prepare, tel
 if TYPE_CHECKING:
     from analysis.sweep.api import SweepAnalysis
     from members.data.loading import Data
+    from orchestrator.sweep.datasets import DatasetCache
 
 
 @dataclass(frozen=True)
@@ -77,8 +78,8 @@ def sweep(
                 settings = with_stored_choices(settings, load_config(folder.path / CONFIG_FILE))
             loaded = load_and_tell(settings, data, reporter, folder.record().get("fingerprint"))
             _check_continues(folder, settings, loaded)
-            space = Space(settings, lambda each: resolve(each, loaded))
             datasets = DatasetCache(space, settings, loaded, data)
+            space = Space(settings, lambda each: resolve(each, datasets.data(each)))
             state = SweepState(folder, space)
             folder.start(settings, loaded.fingerprint, sweep=state.record())
             queue, progress = TrialQueue(state), SweepProgress(state, quiet)
@@ -92,7 +93,7 @@ def sweep(
                             SweepRunner(
                                 state, queue, placement, datasets, progress, interrupts, verbose
                             ).run()
-                analysis = _finish(state, loaded)
+                analysis = _finish(state, datasets)
         return SweepResult(
             folder.location, analysis, folder.record().get("mlflow", {}).get("run_id")
         )
@@ -134,7 +135,7 @@ def _check_continues(folder: RunFolder, config: Config, data: "Data") -> None:
         raise ConfigError(f"Cannot resume with fewer than sweep.seeds={stored.sweep.seeds}.")
 
 
-def _finish(state: SweepState, data: "Data") -> "SweepAnalysis":
+def _finish(state: SweepState, datasets: "DatasetCache") -> "SweepAnalysis":
     """Writes best/, best.yaml, the tables and the report, and marks the sweep as finished."""
     from analysis.api import analyze_run
     from analysis.options import Options
@@ -159,7 +160,7 @@ def _finish(state: SweepState, data: "Data") -> "SweepAnalysis":
     shutil.rmtree(partial, ignore_errors=True)
     shutil.copytree(best.path, partial, ignore=shutil.ignore_patterns(".*"))
     if config.train.baselines:
-        write_baselines(data, partial)
+        write_baselines(datasets.data(config), partial)
     analyze_run(partial)
     shutil.rmtree(path / BEST_DIR, ignore_errors=True)
     partial.rename(path / BEST_DIR)

@@ -30,6 +30,7 @@ _SPLIT_KEYS = (
 _FIXED = {
     "seed": "set sweep.seeds instead",
     **dict.fromkeys(("sweep", "tracking", "cluster.address"), "it belongs to the whole sweep"),
+    "objective.loss": "its losses cannot be compared",
     "ensemble.folds": "all trials share one validation split",
     **{f"data.{key}": "all trials share one split of the same examples" for key in _SPLIT_KEYS},
 }

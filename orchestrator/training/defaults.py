@@ -76,20 +76,24 @@ def resolve(config: Config, data: Data) -> Config:
 
 def _tabular_settings(config: Config, data: Data, unset: list[str]) -> dict[str, object]:
     defaults, train = TabularDefaults.of(data), config.train
-    own: dict[str, object] = {"l2": 0.0}
-    if "optimizer" in unset or train.optimizer == "adamw":
-        own |= {"optimizer": "adamw", "weight_decay": defaults.weight_decay}
-    if "optimizer" in unset or train.optimizer != "sgd":
-        own["lr"] = defaults.lr
-    if not config.prefers_tabular:  # Beside other models, only what each kind can have for itself.
-        for kind in config.ensemble.members:
-            for key, value in own.items() if kind.model == "tabular" and not kind.optimizer else ():
-                if key in unset and getattr(kind, key) is None:
-                    setattr(kind, key, value)
+
+    def optimizer(named: str | None) -> dict[str, object]:
+        name = named or ("adamw" if "optimizer" in unset else train.optimizer)
+        values: dict[str, object] = {"optimizer": name, "l2": 0.0}
+        values |= {"weight_decay": defaults.weight_decay} if name == "adamw" else {}
+        return values if name == "sgd" else values | {"lr": defaults.lr}
+
+    for kind in config.ensemble.members:
+        for key, value in optimizer(kind.optimizer).items() if kind.model == "tabular" else ():
+            if key in unset and getattr(kind, key) is None:
+                setattr(kind, key, value)
+    if not config.prefers_tabular:  # The rest is the same for all members.
         return {}
+    own = {} if config.ensemble.members else optimizer(None)
     rows = len(data.splits["train"])
     per_epoch = BatchSampler(rows, defaults.batch_size, 1, 0).steps_per_epoch
-    epochs = math.ceil(defaults.steps / per_epoch) if "epochs" in unset else train.epochs
+    fitting = math.ceil(max(defaults.steps / per_epoch, train.warmup_epochs))
+    epochs = fitting if "epochs" in unset else train.epochs
     return own | {
         "batch_size": defaults.batch_size,
         "epochs": epochs,

@@ -1,6 +1,8 @@
 """How one column of a table becomes model inputs."""
 
+import itertools
 import json
+from collections.abc import Sequence
 from typing import Literal, Self
 
 import numpy as np
@@ -183,9 +185,7 @@ class CategoryColumn(Stored):
         self, out: np.ndarray, table: Table, name: str, rows: np.ndarray, diagnostics: Diagnostics
     ) -> None:
         words, codes = category_codes(table, name, rows, self.numbered)
-        index = {category: place for place, category in enumerate(self.categories)}
-        matches = respellings(filter(None, words), filter(None, self.categories))
-        index |= {word: index[known] for word, known in matches.items()}
+        index = _positions(words, self.categories)
         places = np.array([index.get(word, -1) for word in words], dtype=np.int64)[codes]
         seen = np.flatnonzero(places >= 0)
         out[seen, places[seen]] = 1
@@ -212,8 +212,22 @@ class EmbeddedColumn(Stored):
         self, out: np.ndarray, table: Table, name: str, rows: np.ndarray, diagnostics: Diagnostics
     ) -> None:
         words, codes = category_codes(table, name, rows, self.numbered)
-        index: dict[str | None, int] = {word: code for code, word in enumerate(self.categories, 1)}
-        out[:, 0] = np.array([index.get(word, 0) for word in words])[codes]
+        index = _positions(words, self.categories)
+        out[:, 0] = np.array([index.get(word, -1) + 1 for word in words])[codes]
+        unknown = np.array([word is not None and word not in index for word in words], bool)
+        # Some such values are normal in a column of so many.
+        if unknown[codes].sum() > len(rows) / 2:
+            diagnostics.warn(
+                f"Most values of column {quoted(name)} were rare or unseen in training, and count "
+                f"as none of the known ones: {listed(itertools.compress(words, unknown), 3)}."
+            )
+
+
+def _positions(words: list[str | None], categories: Sequence[str | None]) -> dict[str | None, int]:
+    """Of each category, and of the words that are other spellings of one."""
+    index = {category: place for place, category in enumerate(categories)}
+    matches = respellings(filter(None, words), filter(None, categories))
+    return index | {word: index[known] for word, known in matches.items()}
 
 
 def category_codes(

@@ -161,3 +161,15 @@ def test_a_sweeps_control_has_no_unlabelled_diversity():
         0,
         0,
     )
+
+
+def test_a_sweep_of_tabular_gaussian_members_is_judged_by_their_nll(ray_cluster, tmp_path):
+    given = {"data.source": "diabetes", "objective.loss": "gaussian", "tracking.uri": "none"}
+    given |= {"ensemble.size": 2, "train.epochs": 2, "sweep.seeds": 1}
+    space = {"sweep.space.objective.diversity": [0, 0.5]}
+    result = ensemblage.sweep(given, space, out=tmp_path / "sweep", quiet=True)
+    best = ensemblage.analyze(tmp_path / "sweep/best")
+    assert (result.analysis.loss, best.members[0]) == ("nll", "tabular-0")
+    assert "boosting" in best.baselines
+    losses = [trial["test_loss"] for trial in result.analysis.trials]
+    assert min(abs(loss - best.losses["nll"]["ensemble"]) for loss in losses) < 1e-6

@@ -11,7 +11,10 @@ from orchestrator.config.files import dump_config, load_config
 from orchestrator.progress import Reporter
 from orchestrator.run import Run
 from orchestrator.storage.run_folder import open_folder
+from orchestrator.sweep.space import Space
 from orchestrator.train import load_and_tell
+from orchestrator.training.defaults import load_for
+from orchestrator.training.spec import make_spec
 
 SMALL = {"model": "tabular", "model_args": {"width": 16, "depth": 2}, "size": 2}
 QUIET = {"tracking.uri": "none", "data.target": "y"}
@@ -176,3 +179,46 @@ def test_a_run_that_ends_far_from_its_best_epoch_names_the_key(tmp_path, capsys)
     ensemblage.train(given, data=noise, out=tmp_path / "run")
     assert "train.patience" in capsys.readouterr().err
     assert not (tmp_path / "run/baselines.parquet").exists()
+
+
+@pytest.mark.parametrize(
+    ("given", "first"),
+    [
+        ({"ensemble.members": [{"model": "tabular", "optimizer": "adam"}]}, ("adam", 0.08)),
+        ({"ensemble.members": [{"model": "tabular", "optimizer": "adamw"}, {}]}, ("adamw", 0.08)),
+        ({"ensemble.model": "tabular", "train.warmup_epochs": 500}, ("adamw", 0.08)),
+        (
+            {"ensemble.model": "mlp", "sweep.space": {"ensemble.model": ["tabular"]}},
+            ("adamw", 0.08),
+        ),
+    ],
+)
+def test_resolved_defaults_reach_the_member_and_load_again(tmp_path, given, first):
+    config = load_config({"data": {"source": "digits", "limit": 100}}, given)
+    if config.sweep.space:
+        config = Space(config).config_at({"ensemble.model": "tabular"})
+    spec, resolved = make_spec(config, load_for(config))
+    optimizer = spec.members[0].config.optimizer
+    assert (optimizer.name, optimizer.lr, optimizer.l2) == (*first, 0)
+    (tmp_path / "config.yaml").write_text(dump_config(resolved))
+    assert load_config(tmp_path / "config.yaml").model_dump() == resolved.model_dump()
+
+
+def test_a_stored_config_keeps_a_sweeps_settings_without_a_space():
+    assert "budget: 600" in dump_config(load_config({"data.source": "digits", "sweep.budget": 600}))
+
+
+def test_large_categories_match_other_spellings_and_warn_of_unseen_ones(tabular):
+    frame = table(600).assign(city=[f"City {n % 150}" for n in range(600)])
+    ensemble = ensemblage.load(tabular(data=frame).path)
+    rows = frame[:20]
+    shouted = ensemble.outputs(rows.assign(city=rows.city.str.upper()))
+    np.testing.assert_array_equal(shouted, ensemble.outputs(rows))
+    with pytest.warns(UserWarning, match="'city' were rare or unseen"):
+        ensemble.predict(rows.assign(city="Atlantis"))
+
+
+def test_starting_weights_leave_an_output_layer_of_another_size_fresh(tabular, outputs):
+    weights = tabular().path / "model/member-0.safetensors"
+    three = table().assign(y=lambda frame: frame.c)
+    assert outputs(tabular({"ensemble.weights": str(weights)}, three)).shape[2] == 3
