@@ -86,7 +86,7 @@ def test_one_process_needs_neither_ray_nor_mlflow_nor_unicode(tmp_path, monkeypa
     words = ["train", *QUICK, "tracking.uri=none", "--out", "größe"]
     done = run_without(["ray", "mlflow"], words, tmp_path)
     assert done.returncode == 0, done.stderr
-    assert "squared" in done.stdout
+    assert "RMSE" in done.stdout
 
 
 @pytest.mark.parametrize(("words", "status"), [("--help", 0), ("train quickstart sed=1", 2)])

@@ -174,7 +174,8 @@ def test_a_dead_trial_restarts_from_its_checkpoint(ray_cluster, tmp_path):
     assert record["workers"][0]["pid"] != int(marker.read_text())
     epochs = [json.loads(line) for line in (trial / "history.jsonl").read_text().splitlines()]
     assert [line["time"] < marker.stat().st_mtime for line in epochs] == [True, True, False, False]
-    calm = ensemblage.train(config, data=examples(), out=tmp_path / "calm", quiet=True)
+    alone = {"objective.diversity": 0}
+    calm = ensemblage.train(config, alone, data=examples(), out=tmp_path / "calm", quiet=True)
     np.testing.assert_array_equal(
         *(ensemblage.predict(run, examples()["test"][0]) for run in (result, calm))
     )
