@@ -108,6 +108,20 @@ def test_lora_trains_with_folds_and_unlabelled_texts(fit, on_text, texts, stored
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
+@pytest.mark.parametrize("finetune", ["head", "lora"])
+def test_certificates_and_uncertainty_work(on_text, texts, tmp_path, finetune):
+    settings = {
+        "ensemble.finetune": finetune,
+        "train.epochs": 1,
+        "data.test": 0.3,
+        "tracking.uri": "none",
+    }
+    result = ensemblage.train(on_text, settings, out=tmp_path / "run", quiet=True)
+    assert result.analysis.to_dict()["certificate_details"]
+    found = ensemblage.predict(result, texts, coverage=0.8, uncertainty=True, abstain=0.2)
+    assert found[["set", "entropy", "epistemic", "novelty_p", "abstained"]].notna().all(axis=None)
+
+
 def test_odd_texts_are_predicted_with_a_warning(fit, on_text):
     ensemble = ensemblage.load(fit(on_text).path)
     with pytest.warns(UserWarning, match="1 text missing"):
