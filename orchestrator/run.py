@@ -53,7 +53,7 @@ class Run:
         self._spec, self.config = make_spec(
             with_stored_choices(config, stored) if stored else config,
             data,
-            embedded_ray=is_embedded(config.cluster),
+            embedded_ray=bool(config.cluster.workers) and is_embedded(config.cluster),
         )
         if stored is not None:
             check_continues(self.config, stored, record["fingerprint"] == data.fingerprint)

@@ -12,7 +12,7 @@ from analysis.io.errors import InputError, TableError
 from analysis.io.memory import require_memory
 
 OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-32")
+_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32")
 _CODE_PAGES = [f"cp{n}" for n in (1252, 1250, 1251, *range(1253, 1258), 932, 936, 949, 950, 874)]
 _MEMORY_PER_BYTE, _MEMORY_PER_CELL, _MEMORY_PER_ROW = 6, 8, 160
 """What loading a text table takes at most, by benchmarks/table_loading.py."""

@@ -163,7 +163,7 @@ def _as_in_training(encoder: TableEncoder | TextEncoder) -> ReadOptions:
     separators = separator.strip(usual.separators) + usual.separators
     return ReadOptions(
         expected=encoder.layout * encoder.named,
-        code_page=None if encoding.lower().startswith("utf") else encoding,
+        code_page=None if encoding.lower().startswith(("utf", "ascii")) else encoding,
         separators=separators.strip(" ") if isinstance(encoder, TextEncoder) else separators,
     )
 

@@ -63,6 +63,7 @@ def population():
     return np.log(probs), labels
 
 
+@pytest.mark.slow
 def test_classification_certificates_fail_no_more_often_than_delta(population):
     failures = count_failures(issued(kind="log_probs"), *population)
     assert len(failures) == 23

@@ -27,6 +27,7 @@ def test_repeating_a_seed_adds_no_certainty():
 @pytest.mark.parametrize("seeds", [2, 3, 5])
 @pytest.mark.parametrize("luck_of_training", [0, 0.1, 0.3, 0.6, 3])
 @pytest.mark.parametrize("luck_of_examples", [0, 1])
+@pytest.mark.slow
 def test_the_interval_covers_the_true_difference(seeds, luck_of_training, luck_of_examples):
     rng, repeats, covered = np.random.default_rng(seeds), 600, 0
     for _ in range(repeats):

@@ -21,6 +21,7 @@ def store(tmp_path_factory):
         yield client, client.create_experiment("test", (folder / "artifacts").as_uri())
 
 
+@pytest.mark.slow
 def test_a_run_is_analysed_and_the_results_are_logged_back(store, tmp_path, monkeypatch):
     client, experiment = store
     run_id = client.create_run(experiment).info.run_id

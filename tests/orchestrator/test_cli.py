@@ -33,6 +33,7 @@ def invoke(tmp_path, monkeypatch):
         ("quickstart --out taken --resume", "holds a sweep"),
     ],
 )
+@pytest.mark.slow
 def test_bad_input_gets_one_line_and_changes_nothing(invoke, tmp_path, words, cause):
     (tmp_path / "table.csv").write_text("a,price\n" + "".join(f"{n},{n}.5\n" for n in range(50)))
     (tmp_path / "taken").mkdir()
@@ -47,6 +48,7 @@ def test_bad_input_gets_one_line_and_changes_nothing(invoke, tmp_path, words, ca
     assert {file for file in tmp_path.rglob("*") if file.is_file()} == before
 
 
+@pytest.mark.slow
 def test_a_diverging_run_fails_and_is_logged_so(invoke, tmp_path):
     result = invoke("train", *QUICK, "train.optimizer=sgd", "train.lr=1e6")
     assert result.exit_code == 1
@@ -55,6 +57,7 @@ def test_a_diverging_run_fails_and_is_logged_so(invoke, tmp_path):
     assert run.info.status == "FAILED"
 
 
+@pytest.mark.slow
 def test_a_tracking_outage_costs_nothing_and_upload_makes_up_for_it(invoke, tmp_path):
     (tmp_path / "broken.db").write_text("This is no database. " * 10)
     result = invoke("train", *QUICK, "tracking.uri=sqlite:///broken.db", "--out", "run")
@@ -81,6 +84,7 @@ def run_without(modules, words, folder):
     )
 
 
+@pytest.mark.slow
 def test_one_process_needs_neither_ray_nor_mlflow_nor_unicode(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONIOENCODING", "ascii")
     words = ["train", *QUICK, "tracking.uri=none", "--out", "größe"]

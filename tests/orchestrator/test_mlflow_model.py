@@ -173,6 +173,7 @@ def test_pyfunc_equals_predict_and_keeps_to_its_signature(fit, saved, pyfunc, da
     assert model.metadata.get_output_schema() == infer_signature(table).inputs
 
 
+@pytest.mark.slow
 def test_model_runs_without_ensemblage_ray_or_the_users_file(fit, saved, tmp_path):
     (tmp_path / "net.py").write_text(OWN_MODEL)
     items = [{"x": x, "gain": torch.ones(1), "label": y} for x, y in zip(X, Y, strict=True)]
@@ -194,6 +195,7 @@ print(table.filter(like="probability").to_numpy().tolist())
     assert not list(model.rglob("*.pkl"))
 
 
+@pytest.mark.slow
 def test_tracked_run_loads_by_its_id(pyfunc, tmp_path, monkeypatch):
     import mlflow
 

@@ -15,6 +15,7 @@ from orchestrator.tracking.target import TrackingTarget, find_target
 from orchestrator.tracking.tracker import MlflowUploader
 
 
+@pytest.mark.slow
 def test_the_default_store_stays_in_an_oddly_named_folder(fit, tmp_path, monkeypatch):
     folder, home = fit(), tmp_path / "projects" / "why? 100% #1 My%20Größe"
     analyze_run(folder.path, report=False)
@@ -36,6 +37,7 @@ def test_the_default_store_stays_in_an_oddly_named_folder(fit, tmp_path, monkeyp
     assert resumed.database == home / "mlflow.db"
 
 
+@pytest.mark.slow
 def test_metrics_and_status_are_logged_while_artifacts_cannot_be(fit, tmp_path):
     folder, store = fit(), TrackingTarget(f"sqlite:///{tmp_path}/mlflow.db", "jobs")
     config = folder.path / "config.yaml"
@@ -61,6 +63,7 @@ def test_metrics_and_status_are_logged_while_artifacts_cannot_be(fit, tmp_path):
     assert "'mysql://me@db/x'" in next(blocked.rglob("config.yaml")).read_text()
 
 
+@pytest.mark.slow
 def test_a_missing_package_is_named_while_the_run_goes_on(fit, tmp_path, monkeypatch):
     folder, store = fit(), TrackingTarget(f"sqlite:///{tmp_path}/mlflow.db", "jobs")
     MlflowClient(store.uri).create_experiment("jobs", "s3://bucket/artifacts")

@@ -16,6 +16,7 @@ def stand_in(source):
 
 
 @pytest.mark.parametrize("file", FILES, ids=lambda file: f"{file.parent.name}/{file.stem}")
+@pytest.mark.slow
 def test_each_recipe_runs_for_a_few_steps(fit, file):
     config = load_config(file)
     short = {"train.epochs": 1, "train.batch_size": 6, "cluster.workers": 0, "data.validation": 0.2}

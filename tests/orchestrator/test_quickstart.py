@@ -18,7 +18,10 @@ from mlflow import MlflowClient
 from orchestrator.machine import available_cpus
 
 PROJECT = Path(__file__).resolve().parents[2]
-pytestmark = pytest.mark.skipif(available_cpus() < 2, reason="two Ray workers need two cores")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(available_cpus() < 2, reason="two Ray workers need two cores"),
+]
 
 
 def install(folder):

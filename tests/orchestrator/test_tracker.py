@@ -35,6 +35,7 @@ def store(tmp_path):
     return TrackingTarget(f"sqlite:///{tmp_path}/mlflow.db", "jobs")
 
 
+@pytest.mark.slow
 def test_a_killed_logging_process_is_replaced(fit, store):
     folder, before = fit(), set(psutil.Process().children())
     uploader = MlflowUploader(folder, store, verbose=False)
@@ -55,6 +56,7 @@ def test_one_that_cannot_start_names_the_cause(fit, store, tmp_path, monkeypatch
         MlflowUploader(folder, store, verbose=False).finish()
 
 
+@pytest.mark.slow
 def test_logging_goes_on_while_ray_unpacks_the_jobs_folder_anew(fit, store, tmp_path, monkeypatch):
     copy = tmp_path / "job"
     for package in OUR_PACKAGES:

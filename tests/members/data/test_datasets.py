@@ -69,6 +69,7 @@ def test_tensor_tuple_and_dict_inputs(load, batch, dataset, shape, arrange):
     torch.testing.assert_close(again, arrange(X, TOKENS))
 
 
+@pytest.mark.slow
 def test_random_transforms_give_every_process_the_same_batch(load, batch, tmp_path):
     (tmp_path / "noisy.py").write_text(NOISY)
     source = f"{tmp_path / 'noisy.py'}:Noisy"

@@ -83,6 +83,7 @@ ORDINARY = {
 
 
 @pytest.mark.parametrize("variant", ORDINARY)
+@pytest.mark.slow
 def test_ordinary_variant_gives_the_clean_result(load, people, variant):
     clean = load(people, target="bought")
     found = load(ORDINARY[variant](people), target="bought")

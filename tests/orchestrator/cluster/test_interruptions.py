@@ -11,6 +11,7 @@ from orchestrator.errors import RunError
 from orchestrator.interrupts import Interrupted, Interrupts
 
 
+@pytest.mark.slow
 def test_signals_and_kills_lose_no_work_and_keep_one_mlflow_run(project, undisturbed):
     from mlflow import MlflowClient
 

@@ -33,6 +33,7 @@ def alive(processes):
     ],
     ids=["while Ray starts", "train", "sweep"],
 )
+@pytest.mark.slow
 def test_nothing_outlives_a_killed_driver(project, words, sign):
     # Short, since Ray's sockets lie in it.
     with tempfile.TemporaryDirectory(prefix="k", dir="/tmp") as name:

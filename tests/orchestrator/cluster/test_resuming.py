@@ -42,6 +42,7 @@ def edit_the_step(file):
         ("manifest.json", Path.unlink),
     ],
 )
+@pytest.mark.slow
 def test_damaged_checkpoint_gives_way_to_the_one_before(project, undisturbed, file, damage):
     fail_at(project, 16)
     before, newest = project.checkpoints()

@@ -43,6 +43,7 @@ def submitted(_nodes, mlflow_server, s3, tmp_path_factory):
     return project
 
 
+@pytest.mark.slow
 def test_job_trains_on_both_nodes_and_leaves_its_results_in_s3(submitted, undisturbed):
     record = submitted.record()
     assert record["status"] == "finished"
@@ -57,6 +58,7 @@ def test_job_trains_on_both_nodes_and_leaves_its_results_in_s3(submitted, undist
     assert submitted.result.stderr.endswith("succeeded.\n")
 
 
+@pytest.mark.slow
 def test_client_finds_and_analyses_the_job_in_mlflow(submitted, mlflow):
     run_id = submitted.record()["mlflow"]["run_id"]
     run = mlflow.get_run(run_id)

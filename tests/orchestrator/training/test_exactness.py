@@ -79,6 +79,7 @@ def assert_stepped_by_autograd(folder, weights_after=trained_weights):
 
 @pytest.mark.parametrize("fuse", [False, True])
 @pytest.mark.parametrize(("source", "measure"), TERMS)
+@pytest.mark.slow
 def test_gradients_equal_autograd_of_the_whole_objective(fit, source, measure, fuse):
     given = {"data.source": source, "objective.measure": measure, "ensemble.fuse": fuse}
     assert_stepped_by_autograd(fit(ONE_PLAIN_STEP | given))
@@ -158,6 +159,7 @@ def test_every_layout_gives_the_same_predictions(fit, outputs, ray_cluster, layo
         ("adamw", lambda p: torch.optim.AdamW(p, 0.01, weight_decay=0.1)),
     ],
 )
+@pytest.mark.slow
 def test_no_diversity_is_each_member_trained_alone(fit, name, make):
     folder = fit(
         {

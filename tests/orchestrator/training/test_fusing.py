@@ -78,6 +78,7 @@ def stored_choice(folder):
     ],
     ids=["mlp", "noisy mlp", "own module"],
 )
+@pytest.mark.slow
 def test_fused_members_train_as_plain_ones(fit, outputs, model, optimizer):
     given = {"ensemble": model, "train": {"optimizer": optimizer, "clip": 0.5}}
     fused, plain = fit(given, table()), fit(given | {"ensemble.fuse": False}, table())
@@ -106,6 +107,7 @@ def test_fused_convolutions_train_in_mixed_precision(fit, outputs):
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="torch.compile needs a C++ compiler")
+@pytest.mark.slow
 def test_compiling_changes_nothing_fused_or_plain(fit, outputs):
     noisy = {"model": "mlp", "model_args": {"hidden": [8], "dropout": 0.3}}
     members = [noisy | {"count": 2, "fuse": True}, noisy | {"count": 1, "fuse": False}]
@@ -122,6 +124,7 @@ def test_a_model_that_cannot_be_fused_falls_back(fit, model):
 
 
 @pytest.mark.parametrize(("first", "then"), [(True, False), (False, True), (False, "auto")])
+@pytest.mark.slow
 def test_checkpoints_move_between_fused_and_plain(fit, outputs, tmp_path, first, then):
     whole = fit({"ensemble": {"fuse": first, "model_args": {"dropout": 0.2}}})
     for fuse, epochs in ((first, 1), (then, 2)):
