@@ -70,10 +70,12 @@ def broken_promises(draw, trained_on):
 
 
 @pytest.mark.parametrize("draw", [binary, values])
+@pytest.mark.slow
 def test_every_promise_holds_at_its_rate(draw):
     assert broken_promises(draw, trained_on=False) == set()
 
 
+@pytest.mark.slow
 def test_the_same_check_catches_calibrating_on_training_rows():
     conformal = {"coverage", "false alarms"}
     assert broken_promises(values, trained_on=True) == conformal
