@@ -75,6 +75,9 @@ def _risk(results: Results) -> str:
         )
     if repeats:
         sentence += f" Only unseen inputs are certified, as {repeats.in_words()}."
+    elif results.loss == "cross_entropy" and results.size > 1:
+        vote = results.certificates.bounds["test_set_vote"]["uniform"]
+        sentence += f" For their majority vote the bound is {percent(vote)}."
     if lead.constant_loss <= lead.bound:
         guess = "the mean" if lead.loss == "squared" else "the commonest class"
         sentence += (
