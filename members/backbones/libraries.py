@@ -195,6 +195,8 @@ def _from_hf(name: str, args: dict[str, Any]) -> Pretrained:
             "Code from a hub is never run. Load such a model in a factory of your own."
         )
     place = {"revision": args.pop("revision", "main"), "trust_remote_code": False}
+    # Without a network, asking the hub about each file would take minutes of retries.
+    place["local_files_only"] = _is_cached(name, place["revision"])
     with _quiet(transformers):
         network = transformers.AutoModel.from_pretrained(name, dtype=torch.float32, **place, **args)
     config = json.loads(network.config.to_json_string(use_diff=False))
@@ -222,6 +224,19 @@ def _from_hf(name: str, args: dict[str, Any]) -> Pretrained:
     if any(path.endswith("cls_token") for path, _ in network.named_parameters()):
         architecture.pooling = "first"
     return architecture, network, None
+
+
+def _is_cached(name: str, revision: str) -> bool:
+    """Whether the hub's cache has the model's weights, and its tokenizer or image settings."""
+    from huggingface_hub import try_to_load_from_cache
+
+    def has(file: str) -> bool:
+        return isinstance(try_to_load_from_cache(name, file, revision=revision), str)
+
+    if name.startswith(("/", ".", "~")) or not (has("config.json") and has("model.safetensors")):
+        return False
+    has_tokenizer = has("tokenizer.json") and has("tokenizer_config.json")
+    return has_tokenizer or has("preprocessor_config.json")
 
 
 def _encoder_of(network: Any) -> Any:
