@@ -72,6 +72,7 @@ def test_classification_certificates_fail_no_more_often_than_delta(population):
     assert not any(map(fails_too_often, failures.values())), failures
 
 
+@pytest.mark.slow
 def test_regression_certificates_fail_no_more_often_than_delta():
     certify = issued(kind="values", target_range=(0, 10))
     failures = count_failures(certify, *regressors(4, POPULATION))

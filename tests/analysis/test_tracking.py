@@ -40,6 +40,7 @@ def test_a_run_is_analysed_and_the_results_are_logged_back(store, tmp_path, monk
     assert "Loss by epoch" in (logged / "report.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_runs_that_cannot_be_analysed(store, tmp_path):
     client, experiment = store
     empty, uri = client.create_run(experiment).info.run_id, client.tracking_uri

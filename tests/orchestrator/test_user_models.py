@@ -262,6 +262,7 @@ def test_foreign_code_is_announced_or_refused(fit, own_files, ensemblage_command
     assert not Path("ran").exists()
 
 
+@pytest.mark.slow
 def test_training_uses_current_files_after_a_loaded_run_is_deleted(fit, own_files):
     first = fit({"ensemble.model": "nets.py:net"}, splits()).path
     del sys.modules["own_blocks"]

@@ -13,6 +13,8 @@ from members.backbones.lora import find_blocks
 from orchestrator.config.files import load_config
 from orchestrator.training.defaults import load_for
 
+pytestmark = pytest.mark.slow  # Importing transformers and timm takes seconds.
+
 TIMM = {"backbone": "timm:test_resnet", "backbone_args": {"pretrained": False}}
 TORCHVISION = {"backbone": "torchvision:shufflenet_v2_x0_5", "backbone_args": {"weights": None}}
 

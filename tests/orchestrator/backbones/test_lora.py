@@ -16,6 +16,8 @@ from orchestrator.run import Run
 from orchestrator.storage.run_folder import open_folder
 from orchestrator.training.defaults import load_for
 
+pytestmark = pytest.mark.slow  # Importing transformers and timm takes seconds.
+
 
 @pytest.mark.parametrize("kind", ["text", "images"])
 def test_members_equal_separate_peft_models_while_lower_blocks_run_once(kind, bert, factory):

@@ -8,6 +8,8 @@ from members.backbones.backbone import Backbone
 from members.backbones.splits import TokenSplit, compute_features
 from members.randomness import CPU
 
+pytestmark = pytest.mark.slow  # Importing transformers and timm takes seconds.
+
 
 def available(monkeypatch, repository):
     from huggingface_hub import constants, try_to_load_from_cache

@@ -15,6 +15,8 @@ from members.backbones.splits import TokenSplit
 from orchestrator.config.files import load_config
 from orchestrator.training.defaults import load_for
 
+pytestmark = pytest.mark.slow  # Importing transformers and timm takes seconds.
+
 SERVE = """
 import sys, mlflow.pyfunc, pandas as pd
 model = mlflow.pyfunc.load_model(sys.argv[1])

@@ -87,6 +87,7 @@ def test_fused_members_train_as_plain_ones(fit, outputs, model, optimizer):
 
 
 @pytest.mark.parametrize(("model", "chosen"), [("lenet5", True), (normed, True), (wide, False)])
+@pytest.mark.slow
 def test_convolutions_are_fused_where_narrow_or_on_request(fit, outputs, model, chosen):
     given = {"ensemble": {"size": 2, "model": model}, "train.optimizer": "sgd"}
     one, other = fit(given, images()), fit(given | {"ensemble.fuse": not chosen}, images())

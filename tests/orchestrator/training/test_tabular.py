@@ -35,6 +35,7 @@ def tabular(fit):
     )
 
 
+@pytest.mark.slow
 def test_the_default_learns_sharp_edges_and_reports_its_baselines(tmp_path):
     frame = table(1000)
     run = ensemblage.train(QUIET, data=frame, out=tmp_path / "run", quiet=True)
@@ -160,6 +161,7 @@ def test_a_weight_of_two_counts_as_two_rows(fit):
         np.testing.assert_allclose(first[name], second[name], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_column_of_thousands_of_categories_is_used(tmp_path):
     rng = np.random.default_rng(0)
     shops, effects = rng.integers(1500, size=12_000), rng.normal(size=1500)
