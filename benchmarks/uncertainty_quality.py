@@ -110,4 +110,9 @@ if __name__ == "__main__":
         novelty(letter(arguments.data), 6, {}, arguments.rounds)
     if "fashion_mnist" in arguments.cases:
         mlp = {"ensemble.model_args.hidden": [128, 128], "train": {"epochs": 12, "lr": 2e-3}}
-        novelty(fashion_mnist(), 2, mlp | {"data.scaling": "none"}, arguments.rounds)
+        novelty(
+            fashion_mnist(),
+            2,
+            mlp | {"data": {"task": "classification", "scaling": "none"}},
+            arguments.rounds,
+        )
