@@ -88,7 +88,8 @@ class FusibleSequential:
                         x = x * draw((rows, x.shape[1]), layer.p, x).mT
                 else:
                     x = layer.forward(x)
-            return x.mT
+            # Transposed, one output's gradient gets strides that send bmm down a slow path.
+            return x.mT if x.shape[1] > 1 else x.view(count, rows, 1)
 
         return forward
 
