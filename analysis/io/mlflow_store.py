@@ -9,8 +9,9 @@ from typing import Any
 from urllib.parse import unquote
 
 from analysis.io.redaction import redact
+from analysis.io.uris import is_uri
 
-RUN_SCHEME = "runs:/"
+RUN_SCHEME, MODEL_SCHEME = "runs:/", "models:/"
 _SQLITE = "sqlite:///"
 # MLflow reads these on import. With its own retries, a dead server blocks for four minutes.
 _ENVIRONMENT = {
@@ -19,6 +20,17 @@ _ENVIRONMENT = {
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
 }
+
+
+def in_mlflow(source: str) -> bool:
+    """Whether it names an MLflow run or a registered model."""
+    return source.startswith((RUN_SCHEME, MODEL_SCHEME))
+
+
+def is_server(uri: str) -> bool:
+    """Whether a tracking URI means the same on every machine. SageMaker's is an ARN."""
+    is_file = uri.startswith(("sqlite:", "file:"))
+    return uri == "databricks" or uri.startswith("arn:") or (is_uri(uri) and not is_file)
 
 
 def resolve_uri(named: str | None, absolute: Callable[[Path], Path] = Path.resolve) -> str:
