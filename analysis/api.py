@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from analysis.io.errors import InputError
-from analysis.io.mlflow_store import RUN_SCHEME
+from analysis.io.mlflow_store import in_mlflow
 from analysis.io.run_folder import ANALYSIS_FILE, REPORT_FILE, is_sweep
 from analysis.io.uris import is_uri
 from analysis.options import Options
@@ -40,10 +40,10 @@ def analyze(
     """Decomposes, certifies and explains an ensemble from its members' predictions.
 
     Args:
-        source: A run folder or its URI; "runs:/ID", to which the results are logged back; a
-            .parquet or .npz file; a list or folder of one CSV or .npy file per member; a dict
-            like the .npz; or an array with axes [members, examples, classes]. A sweep's folder,
-            URI or parent run gives its verdict instead.
+        source: A run folder or its URI; "runs:/ID" or "models:/NAME/VERSION", to which the results
+            are logged back; a .parquet or .npz file; a list or folder of one CSV or .npy file per
+            member; a dict like the .npz; or an array with axes [members, examples, classes]. A
+            sweep's folder, URI or parent run gives its verdict instead.
         split: Which of a run's splits to analyse, or what other predictions are. Only "test"
             is certified.
         labels: The true labels, as an array or a file, where the source has none.
@@ -62,7 +62,7 @@ def analyze(
             "balanced_accuracy" or "accuracy".
         costs: In place of a metric, the costs of (a false alarm, a miss) to minimise.
         positive: The class that is to be found; by default the second.
-        tracking_uri: The MLflow store of a "runs:/ID" source.
+        tracking_uri: The MLflow store of a "runs:/" or "models:/" source.
 
     Raises:
         InputError: The predictions or options are wrong; the message names the cause.
@@ -84,10 +84,10 @@ def analyze(
         return analyze_sweep(Path(opened).expanduser(), options)
 
     location = os.fsdecode(source) if isinstance(source, str | os.PathLike) else ""
-    if not (location.startswith(RUN_SCHEME) or is_uri(location)):
+    if not (in_mlflow(location) or is_uri(location)):
         return analysed(source)
     with tempfile.TemporaryDirectory() as scratch:
-        if not location.startswith(RUN_SCHEME):
+        if not in_mlflow(location):
             return analysed(download_run(location, Path(scratch)))
         run = TrackedRun(location, tracking_uri)
         result = analysed(run.download(Path(scratch)))

@@ -1,4 +1,4 @@
-"""95% intervals: over seeds, and over seeds and examples together."""
+"""95% intervals: over seeds, over seeds and examples together, and between two samples."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -64,6 +64,22 @@ def paired(losses: np.ndarray, reference: np.ndarray) -> Difference:
         squared_margin += max(0, of_seeds - _student(examples) ** 2 * shared) / seeds
     margin = float(np.sqrt(squared_margin))
     return Difference(mean, float(reference.mean()), [mean - margin, mean + margin])
+
+
+def unpaired(losses: np.ndarray, reference: np.ndarray) -> Difference:
+    """Mean of [N] losses minus that of [K] others, on independent examples.
+
+    This is Welch's interval, with neither variance below the pooled one: a small sample often
+    lacks the rare large losses, and would then show a change where there is none.
+    """
+    samples = [np.asarray(each, np.float64) for each in (losses, reference)]
+    mean, sizes = float(samples[0].mean() - samples[1].mean()), np.array(list(map(len, samples)))
+    if sizes.min() < 2:
+        return Difference(mean, float(samples[1].mean()), None)
+    variances = np.array([each.var(ddof=1) for each in samples])
+    variance = (np.maximum(variances, np.average(variances, weights=sizes - 1)) / sizes).sum()
+    margin = _student(sizes.min()) * float(np.sqrt(variance))
+    return Difference(mean, float(samples[1].mean()), [mean - margin, mean + margin])
 
 
 def _student(count: int) -> float:

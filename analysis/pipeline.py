@@ -9,6 +9,7 @@ from analysis.bounds import certificates
 from analysis.bounds.held_out import HeldOut
 from analysis.decomposition import pairwise_diversity
 from analysis.diagnostics import find_warnings
+from analysis.drift import Drift
 from analysis.ensemble_analysis import EnsembleAnalysis
 from analysis.intervals import paired
 from analysis.metrics import measure, pairwise_disagreement
@@ -25,7 +26,9 @@ from analysis.sources.source import Source
 from analysis.uncertainty.calibrating import calibrate
 
 
-def analyze_source(source: Source, options: Options) -> EnsembleAnalysis:
+def analyze_source(
+    source: Source, options: Options, drift: Drift | None = None
+) -> EnsembleAnalysis:
     predictions = source.predictions
     options.check(predictions)
     seen, fit = fitting.scan_and_set_aside(predictions, source.validation)
@@ -116,6 +119,7 @@ def analyze_source(source: Source, options: Options) -> EnsembleAnalysis:
         threshold=threshold,
         uncertainty=uncertainty,
         calibration=calibration,
+        drift=drift,
     )
     warnings = find_warnings(results, seen, source.notes, source.run.get("warnings"))
     return EnsembleAnalysis(results, warnings, source)

@@ -40,10 +40,12 @@ class Predictions:
         l2: The L2 coefficient they were trained with, if known.
         grouped: True if the examples are not independent draws.
         ordered: True if the splits are in time order.
+        not_held_out: A sentence on why the test rows may have trained the members, if they may.
         input_ids: [N] equal for equal inputs, and -1 for the inputs of a training or validation
             example, if known.
         input_distances: [N] how far each input lies outside the training range, if known.
         target: The name of the column that holds the classes, if known.
+        unknown_labels: How many more examples were left out, as their class is not in `names`.
     """
 
     kind: Kind
@@ -57,9 +59,11 @@ class Predictions:
     l2: float | None = None
     grouped: bool = False
     ordered: bool = False
+    not_held_out: str | None = None
     input_ids: np.ndarray | None = None
     input_distances: np.ndarray | None = None
     target: str | None = None
+    unknown_labels: int = 0
 
     @property
     def size(self) -> int:

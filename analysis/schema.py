@@ -6,6 +6,7 @@ from typing import Any
 from analysis.baselines import Baseline
 from analysis.bounds.certificates import Certificates
 from analysis.decomposition import Decomposition
+from analysis.drift import Drift
 from analysis.intervals import Difference
 from analysis.metrics import Metrics
 from analysis.posthoc.fitting import Decisions
@@ -70,6 +71,7 @@ class Results:
     threshold: Threshold | None
     uncertainty: Uncertainty | None
     calibration: Calibration | None
+    drift: Drift | None
 
     @property
     def main(self) -> Decomposition:

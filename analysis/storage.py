@@ -1,5 +1,6 @@
 """The stored-prediction format: Parquet, one row per example (see docs/formats.md)."""
 
+import inspect
 import json
 import os
 from collections.abc import Iterator, Sequence
@@ -42,6 +43,7 @@ class PredictionWriter:
         l2: The L2 coefficient of training.
         grouped: True if the examples are not independent draws.
         ordered: True if the splits are in time order.
+        not_held_out: A sentence on why the test rows may have trained the members, if they may.
         input_ids: [N] for all the rows to come: equal for equal inputs, and -1 for the inputs
             of a training or validation example.
         input_distances: [N] likewise: 0 for an input like those of training, and more for one
@@ -61,6 +63,7 @@ class PredictionWriter:
         l2: float | None = None,
         grouped: bool = False,
         ordered: bool = False,
+        not_held_out: str | None = None,
         input_ids: np.ndarray | None = None,
         input_distances: np.ndarray | None = None,
         target: str | None = None,
@@ -76,6 +79,7 @@ class PredictionWriter:
             "l2": None if l2 is None else float(l2),
             "grouped": bool(grouped),
             "ordered": bool(ordered),
+            "not_held_out": not_held_out,
             "target": target,
         }
         _check_header(self._header, self._path)
@@ -180,6 +184,13 @@ class PredictionWriter:
         self._pending, self._pending_bytes = [], 0
 
 
+def write_predictions(path: Path, predictions: Predictions) -> None:
+    keys = list(inspect.signature(PredictionWriter).parameters)[1:]
+    with PredictionWriter(path, **{key: getattr(predictions, key) for key in keys}) as writer:
+        for part, chunk in predictions.chunks():
+            writer.write(predictions.rows[part], predictions.labels[part], chunk)
+
+
 def read_predictions(path: str | os.PathLike[str]) -> Predictions:
     """Opens a stored-prediction file; outputs are read when asked for."""
     path = Path(path)
@@ -221,6 +232,7 @@ def read_predictions(path: str | os.PathLike[str]) -> Predictions:
         l2=header.get("l2"),
         grouped=bool(header.get("grouped")),
         ordered=bool(header.get("ordered")),
+        not_held_out=header.get("not_held_out"),
         input_ids=optional.get("input_id"),
         input_distances=optional.get("input_distance"),
         target=header.get("target"),

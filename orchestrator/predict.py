@@ -50,11 +50,11 @@ class Ensemble:
         self, folder: Path, models: Models = (), device: str = "cpu", trust_code: bool = True
     ) -> None:
         self._folder, self._device = folder.resolve(), _usable_device(device)
-        self._trained = TrainedEnsemble.load(folder / MODEL_DIR, models, trust_code)
-        self.task, self.names = self._trained.task.info.task, self._trained.task.info.names
-        modules = [move(module, self._device) for module in self._trained.modules]
+        self.trained = TrainedEnsemble.load(folder / MODEL_DIR, models, trust_code)
+        self.task, self.names = self.trained.task.info.task, self.trained.task.info.names
+        modules = [move(module, self._device) for module in self.trained.modules]
         self._remote: tuple[str, str | None] | None = None
-        self.members = dict(zip(self._trained.names, modules, strict=True))
+        self.members = dict(zip(self.trained.names, modules, strict=True))
 
     def predict(
         self,
@@ -80,7 +80,7 @@ class Ensemble:
             uncertainty: Adds `entropy` or `std`, `epistemic` and `novelty_p`.
             abstain: Adds `abstained`, which is true for about this fraction of ordinary inputs.
         """
-        chosen = replace(self._predictor(predictor), gaussian=self._trained.task.kind == "gaussian")
+        chosen = replace(self._predictor(predictor), gaussian=self.trained.task.kind == "gaussian")
         assessed = coverage is not None or uncertainty or abstain is not None
         if assessed:
             self.calibration.check(coverage, abstain)
@@ -89,9 +89,10 @@ class Ensemble:
         # Members without weight are not run at all, which is what a subset is for.
         used = np.flatnonzero(np.array(chosen.weights) + assessed)
         chosen = replace(chosen, weights=tuple(chosen.weights[index] for index in used))
-        distances = self._distances(prepared.split) if assessed else None
+        uses_inputs = assessed and self.calibration.uses_inputs
+        distances = self.input_distances(prepared.split) if uses_inputs else None
         parts, extras = [], []
-        for rows, outputs in self._batches(prepared.split, used):
+        for rows, outputs in self.batches(prepared.split, used=used):
             parts.append(chosen.combine(outputs))
             if assessed:
                 own = None if distances is None else distances[rows]
@@ -107,7 +108,7 @@ class Ensemble:
 
     def outputs(self, inputs: Any) -> np.ndarray:
         """[members, examples, classes or targets]: log-probabilities, or values in own units."""
-        batches = self._batches(self._prepare(inputs).split, range(len(self.members)))
+        batches = self.batches(self._prepare(inputs).split)
         return np.concatenate([outputs for _, outputs in batches], axis=1)
 
     @cached_property
@@ -158,41 +159,52 @@ class Ensemble:
     @cached_property
     def _new_analysis(self) -> dict[str, Any]:
         from analysis.api import analyze
+
+        with self.stored_predictions() as (folder, split):
+            return analyze(folder, split).to_dict()
+
+    @contextmanager
+    def stored_predictions(self) -> Iterator[tuple[Path, str]]:
+        """A folder with the predictions of the run that trained it, and their last split."""
         from analysis.sources.source import stored_splits
+        from analysis.sweep.stored import run_or_winner
 
         with tempfile.TemporaryDirectory() as scratch:
             folder = self._folder
             if self._remote is not None:
                 folder = download_predictions(self._remote[0], Path(scratch), self._remote[1])
-            if not (splits := stored_splits(folder)):
+            if not (splits := stored_splits(folder := run_or_winner(folder))):
                 raise InputError(
-                    "This model has no calibration, and no stored predictions to make one from. "
-                    "Use the folder of the run that trained it."
+                    "This model has no stored predictions, so no calibration or evaluation can be "
+                    "made. Use the folder of the run that trained it."
                 )
-            return analyze(folder, splits[-1]).to_dict()
+            yield folder, splits[-1]
 
     @cached_property
     def _input_range(self) -> InputRange:
         return InputRange.load(self._folder / MODEL_DIR)
 
-    def _distances(self, split: Split) -> np.ndarray | None:
-        return self._input_range.distances(split) if self.calibration.uses_inputs else None
+    def input_distances(self, split: Split) -> np.ndarray:
+        return self._input_range.distances(split)
 
     def _prepare(self, inputs: Any) -> Prepared:
-        prepared = self._trained.preprocessor.prepare(inputs)
+        prepared = self.trained.preprocessor.prepare(inputs)
         for warning in prepared.warnings:
             warnings.warn(warning, stacklevel=3)
         return prepared
 
-    def _batches(
-        self, split: Split, used: Iterable[int]
+    def batches(
+        self, split: Split, examples: np.ndarray | None = None, used: Iterable[int] | None = None
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        trained = replace(self._trained, modules=[self._trained.modules[index] for index in used])
+        """Yields some `examples` at a time, and the `used` members' outputs; by default all."""
+        trained = self.trained
+        if used is not None:
+            trained = replace(trained, modules=[trained.modules[index] for index in used])
         width = max(_size(trained.task.info.input_shape), len(trained.modules) * len(self.names))
         size = min(max(_VALUES_PER_BATCH // width, 16), 4096)
         split = split.to(self._device)
-        for start in range(0, len(split), size):
-            rows = np.arange(start, min(start + size, len(split)))
+        examples = np.arange(len(split)) if examples is None else examples
+        for rows in np.split(examples, range(size, len(examples), size)):
             outputs = trained.outputs(split.inputs(rows))
             # Minus infinity is a probability of zero.
             broken = np.isnan(outputs) if self.task == "classification" else ~np.isfinite(outputs)
@@ -236,11 +248,11 @@ def load(
     """Loads a trained ensemble. If it has models of your own, this runs their stored code.
 
     Args:
-        source: A run's folder or object-store URI, "runs:/ID", or what `train` returned.
-            A sweep gives its winner.
+        source: A run's folder or object-store URI, "runs:/ID", "models:/NAME/VERSION", or what
+            `train` returned. A sweep gives its winner.
         models: The classes or factories that were defined in a notebook or script.
         device: Where the members run, such as "cuda".
-        tracking_uri: The MLflow store of a "runs:/ID" source.
+        tracking_uri: The MLflow store of those two forms.
         trust_code: False refuses a run with any model but Ensemblage's and torchvision's.
 
     Raises:

@@ -14,6 +14,7 @@ from analysis.bounds.kl import MIN_EXAMPLES
 from analysis.bounds.majority_vote import VOTE_BOUNDS, JointErrors, optimal_weights, vote_bound
 from analysis.bounds.paper import PairLosses
 from analysis.bounds.repeats import Repeats, unseen_rows
+from analysis.io.text import printable
 from analysis.options import Options
 from analysis.outcomes import Outcome
 from analysis.predictions import Predictions
@@ -111,10 +112,14 @@ def why_not_a_sample(predictions: Predictions) -> str | None:
     if predictions.split != "test":
         role = "trained the ensemble" if predictions.split == "train" else "may have chosen it"
         return f"the {predictions.split} examples {role}, and only a test split can certify."
+    if reason := printable(predictions.not_held_out or ""):
+        return f"{reason[0].lower()}{reason[1:].rstrip('.')}."
     if predictions.grouped:
         return "the test rows come in groups, and every bound needs independent examples."
     if predictions.ordered:
         return "the rows are split in time order, and later data need not be like the test rows."
+    if predictions.unknown_labels:
+        return "the examples of classes that the run lacks were left out, and it errs on them all."
     return None
 
 

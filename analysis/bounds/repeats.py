@@ -38,6 +38,10 @@ class Repeats:
     def are_many(self) -> bool:
         return max(self.seen, self.duplicates) > FEW_REPEATS * self.examples
 
+    @property
+    def many_seen(self) -> bool:
+        return self.seen > FEW_REPEATS * self.examples
+
     def in_words(self) -> str:
         what = "outputs" if self.found_by == "outputs" else "inputs"
         rows = counted(self.examples, "test example")
@@ -47,6 +51,11 @@ class Repeats:
         if self.duplicates:
             words += f", and {self.duplicates:,} more those of another test example"
         return words
+
+
+def ids_from_digests(digests: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """[N] from the hashes of the inputs, and of those that training saw."""
+    return np.where(np.isin(digests, seen), SEEN, np.unique(digests, return_inverse=True)[1])
 
 
 def unseen_rows(input_ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

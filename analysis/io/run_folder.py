@@ -15,10 +15,18 @@ HISTORY_FILE = "history.jsonl"
 ANALYSIS_FILE = "analysis.json"
 REPORT_FILE = "report.html"
 BASELINES_FILE, FOLDS_FILE = "baselines.parquet", "folds.parquet"
+SEEN_INPUTS_FILE = "seen_inputs.npy"
 PREDICTIONS_DIR = "predictions"
 MODEL_DIR, MODEL_FILE = "model", "model.json"
 CHECKPOINTS_DIR, MANIFEST_FILE = "checkpoints", "manifest.json"
-ANALYSIS_INPUTS = (RUN_FILE, CONFIG_FILE, HISTORY_FILE, PREDICTIONS_DIR, BASELINES_FILE)
+ANALYSIS_INPUTS = (
+    RUN_FILE,
+    CONFIG_FILE,
+    HISTORY_FILE,
+    PREDICTIONS_DIR,
+    BASELINES_FILE,
+    SEEN_INPUTS_FILE,
+)
 
 SWEEP_FILE = "sweep.json"
 POINTS_TABLE, TRIALS_TABLE = "points.parquet", "trials.parquet"

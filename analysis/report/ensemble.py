@@ -13,6 +13,7 @@ from analysis.schema import Results
 from analysis.wording import confidence
 
 QUESTIONS = {
+    "drift": "Has it drifted?",
     "baselines": "Does it beat simpler models?",
     "risk": "How bad can it be?",
     "threshold": "Where to set the threshold?",
@@ -35,7 +36,7 @@ def report_page(
         return [found.get(name) for name in names]
 
     sections = [
-        Section("How good it is", tables=tables("quality", "targets")),
+        Section("How good it is", tables=tables("quality", "drift", "targets")),
         Section(
             "By class",
             charts=[task_plots.confusion(results), task_plots.roc(results)],
@@ -107,8 +108,12 @@ def _key_figures(results: Results) -> list[tuple[str, str]]:
         unseen = "on unseen inputs, " * bool(results.certificates.many_repeats)
         label = f"{units.name(lead.loss)}, {unseen}at {confidence(results.delta)} confidence"
         figures.append((f"≤ {units.text(lead.loss, lead.bound)}", label))
-    if (uncertainty := results.uncertainty) and results.split == "test":
-        what = "intervals" if results.task == "regression" else "sets"
+    what = "intervals" if results.task == "regression" else "sets"
+    if results.drift:
+        if change := results.drift.changes.get("coverage"):
+            label = f"covered by the run's {100 * results.drift.level:g}% {what}"
+            figures.append((f"{change.reference + change.mean:.1%}", label))
+    elif (uncertainty := results.uncertainty) and results.split == "test":
         figures += [
             (f"{each.observed:.1%}", f"covered by {100 * each.level:g}% {what}")
             for each in uncertainty.coverage

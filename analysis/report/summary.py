@@ -2,6 +2,7 @@
 
 from analysis.io.text import counted, listed, quoted
 from analysis.report import tables, task_tables
+from analysis.report.drift import drift
 from analysis.report.tables import Table
 from analysis.schema import Results
 from analysis.wording import number, percent
@@ -31,6 +32,7 @@ def every_table(results: Results) -> dict[str, Table]:
     """The tables that apply, in reading order."""
     makers = (
         task_tables.quality,
+        drift,
         task_tables.targets,
         task_tables.classes,
         task_tables.threshold,

@@ -99,7 +99,8 @@ def coverage(results: Results) -> Table | None:
         for each in results.uncertainty.coverage
     ]
     note = "Each half of the examples is measured with what the other half calibrated."
-    return Table(f"{what} (predict --coverage)", ["level", "covered", *sizes], rows, note)
+    use = "calibrated again (evaluate --save)" if results.drift else "(predict --coverage)"
+    return Table(f"{what} {use}", ["level", "covered", *sizes], rows, note)
 
 
 def abstention(results: Results) -> Table | None:

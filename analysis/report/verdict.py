@@ -6,6 +6,7 @@ from analysis.intervals import Difference
 from analysis.io.text import counted, listed, printable, quoted
 from analysis.predictions import MIN_FIT_EXAMPLES
 from analysis.report import units
+from analysis.report.drift import drift_verdict
 from analysis.report.task_tables import baseline_name
 from analysis.schema import Results
 from analysis.uncertainty.calibration import Abstention, Calibration
@@ -15,6 +16,7 @@ from analysis.wording import confidence, number, percent
 
 def verdict(results: Results) -> dict[str, str]:
     sentences = {
+        "drift": drift_verdict(results),
         "baselines": _baselines(results),
         "risk": _risk(results),
         "threshold": _threshold(results),
@@ -121,7 +123,8 @@ def _coverage(results: Results) -> str | None:
                 size = f"were {' and '.join(map(number, each.size[:4]))} wide on average"
                 size += f" for the first 4 of {len(each.size)} targets" * (len(each.size) > 4)
             sentence = (
-                f"{what} covered {percent(each.observed)} of {calibration.basis}, and {size}."
+                f"{'Calibrated again on these examples, ' * bool(results.drift)}{what} covered "
+                f"{percent(each.observed)} of {calibration.basis}, and {size}."
             )
     if calibration.no_guarantee:
         sentence += f" That is not guaranteed for new data, as {calibration.no_guarantee}"

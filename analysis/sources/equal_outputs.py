@@ -1,6 +1,6 @@
-"""Finds the repeated test rows of a run that stored no input ids, by their equal outputs.
+"""Finds repeated rows by their equal outputs, where the inputs cannot be compared.
 
-Those are runs on a Dataset, whose inputs would take a further epoch to compare, and older runs.
+That is so for new examples, for older runs, and for a Dataset, which would take a further epoch.
 """
 
 import re
@@ -27,25 +27,27 @@ def find_repeats(
     """
     found = _OLDER_WARNING.search(str(warnings))
     count = int(found[1].replace(",", "")) if found else 0
-    ids = _input_ids(splits) if "train" in splits and splits["test"].kind != "votes" else None
+    seen = [each for name, each in splits.items() if name != "test"]
+    ids = match_outputs(splits["test"], seen) if "train" in splits else None
     if ids is not None and (ids == SEEN).sum() >= count:
         return ids, Repeats.of(ids, "outputs")
     return None, Repeats(splits["test"].examples, count, 0, "count") if count else None
 
 
-def _input_ids(splits: Mapping[str, Predictions]) -> np.ndarray | None:
-    """None where different inputs too may have equal outputs."""
+def match_outputs(test: Predictions, others: list[Predictions]) -> np.ndarray | None:
+    """[N] input ids, SEEN for those among `others`. None if different inputs may match too."""
     from scipy.spatial import KDTree
 
-    test = splits["test"]
+    if test.kind == "votes" or not others:
+        return None
     points = _project(test)
-    spread = float(points.std(axis=0).max())
+    seen = np.concatenate([_project(each) for each in others])
+    spread = float(seen.std(axis=0).max())
     # Members compute standardised targets, or logits of size 1 and up.
-    unit = float(test.labels.std(axis=0).max()) if test.task == "regression" else 1.0
+    unit = float(others[0].labels.std(axis=0).max()) if test.task == "regression" else 1.0
     radius = _TOLERANCE * max(unit, spread)
     if not spread > 100 * radius:
         return None
-    seen = np.concatenate([_project(each) for name, each in splits.items() if name != "test"])
     distances, _ = KDTree(np.unique(seen, axis=0)).query(points, distance_upper_bound=10 * radius)
     near_misses = np.isfinite(distances) & (distances > radius)
     if near_misses.sum() > max(3, 0.01 * test.examples):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from analysis.io.errors import InputError
 from analysis.io.remote_folder import RemoteFolder
-from analysis.io.run_folder import ANALYSIS_INPUTS, TRIAL_NAME, TRIALS_DIR, is_sweep
+from analysis.io.run_folder import ANALYSIS_INPUTS, BEST_DIR, TRIAL_NAME, TRIALS_DIR, is_sweep
 
 
 def download_run(uri: str, scratch: Path) -> Path:
@@ -16,6 +16,7 @@ def download_run(uri: str, scratch: Path) -> Path:
     remote.download(names, folder)
     if is_sweep(folder):
         remote.download(filter(_is_trial_input, remote.files(TRIALS_DIR)), folder)
+        remote.download(remote.files(*(f"{BEST_DIR}/{n}" for n in ANALYSIS_INPUTS)), folder)
     return folder
 
 

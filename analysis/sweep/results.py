@@ -125,7 +125,7 @@ def compute_results(sweep: StoredSweep, name: str, status: str) -> SweepResults:
         examples=_sizes(sample),
         grouped=sample[split].grouped,
         winner=winner,
-        best_trial=min(sweep.trials[winner], key=lambda trial: trial.loss or 0).name,
+        best_trial=sweep.best_trial(winner).name,
         control=control,
         best_joint=sweep.winner([at for at in family if is_joint(sweep.points[at])]),
         family=family,

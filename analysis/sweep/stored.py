@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from analysis.io.errors import InputError
-from analysis.io.run_folder import RUN_FILE, TRIALS_DIR, read_record, trial_name
+from analysis.io.run_folder import BEST_DIR, RUN_FILE, TRIALS_DIR, is_sweep, read_record, trial_name
 
 FORMAT = 1
 SIZE, L2 = "ensemble.size", "objective.l2"
@@ -92,6 +92,9 @@ class StoredSweep:
             default=None,
         )
 
+    def best_trial(self, point: int) -> Trial:
+        return min(self.trials[point], key=lambda trial: trial.loss or 0)
+
     def _append(self, settings: Settings) -> None:
         point, root = len(self.points), self.path / TRIALS_DIR
         trials = [Trial(point, s, settings, root / trial_name(point, s)) for s in self.seeds]
@@ -116,3 +119,15 @@ def read_sweep(folder: Path) -> StoredSweep:
     except (KeyError, TypeError, AttributeError):
         pass
     raise InputError(f"{folder / RUN_FILE} is damaged.")
+
+
+def run_or_winner(folder: Path) -> Path:
+    """The folder itself or, of a sweep, that of its winner's best seed."""
+    if not is_sweep(folder):
+        return folder
+    if (folder / BEST_DIR).is_dir():
+        return folder / BEST_DIR
+    sweep = read_sweep(folder)
+    if (winner := sweep.winner()) is None:
+        raise InputError(f"No point of the sweep {folder.name} has finished on all its seeds.")
+    return sweep.best_trial(winner).path

@@ -16,7 +16,7 @@ def roc_auc(scores: np.ndarray, positive: np.ndarray) -> float | None:
     if positive.all() or not positive.any():
         return None
     false, true = counts_above(scores, positive)
-    return float(np.trapezoid(true / true[-1], false / false[-1]))
+    return float(np.diff(false) @ (true[1:] + true[:-1]) / (2 * true[-1] * false[-1]))
 
 
 def average_precision(scores: np.ndarray, positive: np.ndarray) -> float:

@@ -17,6 +17,7 @@ from analysis.io.text import counted, listed, quoted
 from members.data import datasets
 from members.data.arrays import ArrayEncoder, as_array
 from members.data.base import Split
+from members.data.encoder import EncodedSplit
 from members.data.files import LabelledImages, NamedArrays
 from members.data.images.encoder import ImageEncoder
 from members.data.images.paths import listed_images, only_path_column
@@ -37,6 +38,8 @@ _ENCODERS = {kind.model_fields["kind"].default: kind for kind in get_args(AnyEnc
 class Prepared:
     split: Split
     """The examples in the order given. Its targets are placeholders."""
+    encoded: EncodedSplit
+    """The same, before any backbone."""
     warnings: list[str]
     columns: Table | None = None
     """The input as it was read, or what is known of each image."""
@@ -86,7 +89,7 @@ class Preprocessor:
         # Images are decoded batch by batch, so that any number of them can be predicted.
         settings = settings or DataSettings(source=MEMORY, memory_gb=0)
         if isinstance(raw, str | os.PathLike):
-            raw = self._open(os.fspath(raw), settings, diagnostics)
+            raw = self.open(os.fspath(raw), settings, diagnostics)
         by_name = getattr(self.encoder, "structure", "tensor") != "tensor"
         if isinstance(raw, NamedArrays) and not by_name:
             raw = raw[input_array(raw)]
@@ -121,9 +124,10 @@ class Preprocessor:
         rows = np.arange(len(inputs))
         rows = subsample(rows, np.zeros_like(rows), settings.limit, settings.split_seed)
         split = self.encoder.encode(inputs, rows, settings, diagnostics)
-        return Prepared(split, diagnostics.warnings, columns, files)
+        return Prepared(split, split, diagnostics.warnings, columns, files)
 
-    def _open(self, place: str, settings: DataSettings, diagnostics: Diagnostics) -> Any:
+    def open(self, place: str, settings: DataSettings, diagnostics: Diagnostics) -> Any:
+        """Reads a file, folder, URI or function in the light of the training file."""
         encoder = self.encoder
         options = ReadOptions()
         if isinstance(encoder, TableEncoder | TextEncoder):

@@ -1,7 +1,9 @@
 """Turns the user's target columns into class indices or numbers."""
 
+import contextlib
 import re
 import unicodedata
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +15,8 @@ from analysis.io.diagnostics import Diagnostics
 from analysis.io.errors import InputError
 from analysis.io.spelling import spelled
 from analysis.io.table import MISSING_LABELS, Table
-from analysis.io.text import listed, quoted
-from members.data.base import TaskName
+from analysis.io.text import counted, listed, quoted
+from members.data.base import DataInfo, TaskName
 from members.data.raw_split import RawSplit
 from members.data.tabular.columns import check_units, finite_numbers, is_code, unit_of, word_units
 from members.data.tabular.lookalikes import lookalikes, respellings
@@ -68,6 +70,64 @@ def read_targets(
         f"{listed(targets.names, 10)} (data.task)."
     )
     return targets
+
+
+def match_targets(
+    raw: RawSplit, info: DataInfo, diagnostics: Diagnostics
+) -> tuple[np.ndarray, np.ndarray, int]:
+    """The rows that a trained model can be scored on, their targets, and how many other rows have
+    a label that is none of its classes."""
+    table, wanted = raw.targets, len(info.names) if info.task == "regression" else 1
+    if len(table.columns) != wanted:
+        raise InputError(
+            f"{table.source} has {counted(len(table.columns), 'target')}, and the model {wanted}."
+        )
+    if info.task == "regression":
+        values = _amounts(table, [unit_of(table, name) for name in table.columns], diagnostics)
+        missing = np.isnan(values).any(axis=1)
+        unknown = np.zeros_like(missing)
+    else:
+        if set(info.names) & set(MISSING_LABELS):
+            table.categorical.update(table.columns)
+        labels, codes = _labels(raw)
+        places = _class_places(labels, info.names)
+        values, missing = np.array([*places, -1], np.int64)[codes], codes < 0
+        if (unknown := (values < 0) & ~missing).any():
+            others = listed(label for label, at in zip(labels, places, strict=True) if at < 0)
+            if max(places) < 0:
+                raise InputError(
+                    f"The labels in {table.source} ({others}) are unlike all the model's classes "
+                    f"({listed(info.names)}). Spell them alike."
+                )
+            diagnostics.warn(
+                f"{table.source}: left out {counted(unknown.sum(), 'row')} of a class that the "
+                f"model lacks, and so always gets wrong: {others}."
+            )
+    if missing.all():
+        raise InputError(f"Every target in {table.source} is missing.")
+    if missing.any():
+        diagnostics.warn(
+            f"{table.source}: left out {counted(missing.sum(), 'row')} without a target."
+        )
+    rows = np.flatnonzero(~missing & ~unknown)
+    return rows, values[rows], int(unknown.sum())
+
+
+def _class_places(labels: list[Any], names: list[Any]) -> list[int]:
+    """Each label's class or -1. Another file may give a class as a number, a boolean or text."""
+
+    def number(label: Any) -> Any:
+        with contextlib.suppress(ValueError):
+            return float({"false": 0, "true": 1}.get(str(label).lower(), label))
+
+    places: dict[Any, int] = {str(name): place for place, name in enumerate(names)}
+    matches = respellings(map(str, labels), places)
+    places |= {label: places[name] for label, name in matches.items()}
+    numbers = Counter(map(number, names))
+    places |= {
+        n: at for at, n in enumerate(map(number, names)) if n is not None and numbers[n] == 1
+    }
+    return [places.get(str(label), places.get(number(label), -1)) for label in labels]
 
 
 def _amounts(table: Table, units: list[str], diagnostics: Diagnostics) -> np.ndarray:

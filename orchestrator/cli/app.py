@@ -10,6 +10,7 @@ import typer
 from analysis.io.errors import InputError
 from analysis.io.redaction import redact
 from orchestrator.cli.analyze import analyze
+from orchestrator.cli.evaluate import evaluate
 from orchestrator.cli.predict import predict
 from orchestrator.cli.submit import logs, status, stop, submit
 from orchestrator.cli.sweep import sweep
@@ -59,5 +60,5 @@ def _fail(error: Exception, exit_status: int) -> NoReturn:
     raise typer.Exit(exit_status)
 
 
-for _command in (train, sweep, analyze, predict, submit, status, logs, stop, upload):
+for _command in (train, sweep, analyze, evaluate, predict, submit, status, logs, stop, upload):
     app.command()(_with_exit_status(_command))

@@ -1,16 +1,29 @@
 """`ensemblage predict`."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from orchestrator.cli.analyze import TrackingUri
+
+RunArgument = Annotated[
+    str,
+    typer.Argument(
+        metavar="RUN", help="A run's or sweep's folder or URI, runs:/ID or models:/NAME/VERSION."
+    ),
+]
+Device = Annotated[str, typer.Option(help="Where the members run, such as cuda.")]
+TrustCode = Annotated[
+    bool, typer.Option(help="Whether to run models that are not Ensemblage's or torchvision's.")
+]
+
 
 def predict(
-    run: Annotated[
-        str, typer.Argument(metavar="RUN", help="A run's or sweep's folder or URI, or runs:/ID.")
-    ],
+    run: RunArgument,
     inputs: Annotated[
         str,
         typer.Argument(
@@ -44,14 +57,9 @@ def predict(
         float | None,
         typer.Option(help="Mark the least certain inputs: about this fraction of ordinary ones."),
     ] = None,
-    device: Annotated[str, typer.Option(help="Where the members run, such as cuda.")] = "cpu",
-    tracking_uri: Annotated[
-        str | None, typer.Option(metavar="URI", help="The MLflow store that holds runs:/ID.")
-    ] = None,
-    trust_code: Annotated[
-        bool,
-        typer.Option(help="Whether to run models that are not Ensemblage's or torchvision's."),
-    ] = True,
+    device: Device = "cpu",
+    tracking_uri: TrackingUri = None,
+    trust_code: TrustCode = True,
 ) -> None:
     """Apply a trained ensemble to new inputs."""
     from analysis.io.text import counted
@@ -66,8 +74,7 @@ def predict(
     from orchestrator.predict import load
 
     reporter = ConsoleReporter()
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: reporter.warn(str(message))
+    with showing_warnings():
         ensemble = load(run, device=device, tracking_uri=tracking_uri, trust_code=trust_code)
         table = ensemble.predict(
             inputs,
@@ -85,3 +92,13 @@ def predict(
         accepted = on_accepted_inputs(calibration.abstaining(abstain), calibration)
         reporter.note(f"Abstained on {table['abstained'].sum():,} of {len(table):,}. {accepted}")
     reporter.note(f"Wrote {counted(len(table), 'prediction')} to {out}.")
+
+
+@contextmanager
+def showing_warnings() -> Iterator[None]:
+    """Prints Python's warnings as plain lines."""
+    from orchestrator.progress import ConsoleReporter
+
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: ConsoleReporter().warn(str(message))
+        yield

@@ -6,6 +6,7 @@ import pytest
 from analysis import analyze
 from analysis.bounds.direct import clopper_pearson
 from analysis.io.errors import InputError
+from analysis.storage import PredictionWriter
 from tests.analysis.synthetic import classifiers, regressors, run_folder, store
 
 
@@ -138,3 +139,14 @@ def test_votes_that_coincide_by_chance_are_no_overlap():
     (probs, labels), (more, truth) = classifiers(8), classifiers(8, seed=1)
     validation = {"votes": more.argmax(axis=2), "labels": truth}
     assert analyze(probs.argmax(axis=2), labels=labels, validation=validation).warnings == []
+
+
+def test_rows_that_are_not_held_out_get_no_guarantee(tmp_path):
+    file, probs = tmp_path / "test.parquet", np.random.default_rng(0).dirichlet([1, 1], (2, 100))
+    about = {"kind": "probs", "members": "ab", "names": [0, 1], "split": "test"}
+    with PredictionWriter(file, not_held_out="An earlier run trained on them.", **about) as writer:
+        writer.write(np.arange(100), np.arange(100) % 2, probs)
+    result = analyze(file)
+    assert result.verdict["risk"] == "No certificate: an earlier run trained on them."
+    assert (result.certificates, result.threshold["recall"]["at_least"]) == ({}, None)
+    assert result.calibration["no_guarantee"] == result.certificates_withheld

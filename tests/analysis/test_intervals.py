@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from analysis.intervals import over_seeds, paired
+from analysis.intervals import over_seeds, paired, unpaired
 
 
 def test_the_interval_over_seeds_is_students():
@@ -37,3 +37,16 @@ def test_the_interval_covers_the_true_difference(seeds, luck_of_training, luck_o
         covered += low <= 0 <= high
     # Three standard errors of the simulation below 95%.
     assert covered / repeats >= 0.95 - 3 * np.sqrt(0.95 * 0.05 / repeats)
+
+
+def test_two_samples_of_one_size_and_spread_get_students_margin():
+    first = np.random.default_rng(0).random(40)
+    low, high = unpaired(first + 1, first).interval
+    assert (low + high) / 2 == pytest.approx(1)
+    assert (high - low) / 2 == pytest.approx(stats.t.ppf(0.975, 39) * first.std(ddof=1) / 20**0.5)
+
+
+@pytest.mark.parametrize("loss", [lambda u: u < 0.03, lambda u: np.log(u) ** 2])
+def test_a_small_sample_of_rare_large_losses_seldom_shows_a_false_change(loss):
+    draws = loss(np.random.default_rng(0).random((600, 530)))
+    assert np.mean([unpaired(row[:30], row[30:]).sign != 0 for row in draws]) <= 0.05

@@ -1,0 +1,93 @@
+"""Compares an ensemble's results on new examples with those on its run's test split."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from analysis.bounds.repeats import SEEN, Repeats
+from analysis.intervals import Difference, unpaired
+from analysis.outcomes import evaluate
+from analysis.predictions import Predictions
+from analysis.predictor import Predictor
+from analysis.scores import pick, scan
+from analysis.uncertainty.calibration import Calibration
+from analysis.uncertainty.ranks import examples_needed
+
+NOVEL = 0.05
+"""An input counts as novel up to this `novelty_p`."""
+
+
+@dataclass(frozen=True)
+class Drift:
+    """Each of the `changes` is the new examples' mean minus the stored test examples'.
+
+    Attributes:
+        unseen_only: Both sides leave out the inputs of training and validation examples.
+        unknown_labels: Further new examples, of classes that the run lacks. They count in `error`.
+        level: That of the intervals or sets whose `coverage` is compared.
+        changes: The main `loss`; `error`, or for Gaussian members `squared`; `coverage`; and the
+            fraction of `novel` inputs. Empty if the run has no test predictions.
+    """
+
+    examples: int
+    stored_examples: int
+    unseen_only: bool
+    unknown_labels: int
+    level: float
+    changes: dict[str, Difference]
+
+
+def measure_drift(
+    new: Predictions, stored: Predictions | None, calibration: Calibration | None, level: float
+) -> Drift:
+    """`calibration` is the one that `predict` uses."""
+    unknown_labels = new.unknown_labels
+    if stored is None:
+        return Drift(new.examples, 0, False, unknown_labels, level, {})
+    ids = new.input_ids
+    unseen_only = ids is not None and Repeats.of(ids, "outputs").many_seen
+    now, then = (_by_example(each, calibration, level, unseen_only) for each in (new, stored))
+    if "error" in now:
+        now["error"] = np.append(now["error"], np.ones(unknown_labels, bool))
+    counts = len(now["loss"]), len(then["loss"])
+    changes = {name: unpaired(now[name], then[name]) for name in now if all(counts)}
+    return Drift(*counts, unseen_only, unknown_labels, level, changes)
+
+
+def _by_example(
+    predictions: Predictions, calibration: Calibration | None, level: float, unseen_only: bool
+) -> dict[str, np.ndarray]:
+    scores = scan(predictions).scores
+    uniform = {"uniform": Predictor.uniform(predictions.task, predictions.size)}
+    outcome = evaluate(uniform, predictions, scores)["uniform"]
+    values = {"loss": outcome[scores.loss]}
+    if not scores.is_regression:
+        values["error"] = outcome["zero_one"]
+    elif scores.loss == "nll":
+        values["squared"] = outcome["squared"]
+    if calibration is not None:
+        values |= _assessed(predictions, calibration, level)
+    if not unseen_only or predictions.input_ids is None:
+        return values
+    return {name: each[predictions.input_ids != SEEN] for name, each in values.items()}
+
+
+def _assessed(
+    predictions: Predictions, calibration: Calibration, level: float
+) -> dict[str, np.ndarray]:
+    """[N] how many of each example's targets `predict` covers, and whether it finds it novel."""
+    distances, covered, novel = predictions.input_distances, [], []
+    for part, chunk in predictions.chunks():
+        own = None if distances is None else distances[part]
+        found, labels = calibration.assess(chunk, own, level, True, None), predictions.labels[part]
+        novel.append(found["novelty_p"] <= NOVEL)
+        if "set" in found:
+            covered.append(pick(found["set"], labels))
+        else:
+            covered.append(((found["lower"] <= labels) & (labels <= found["upper"])).mean(axis=1))
+    needs = {"coverage": (covered, level), "novel": (novel, 1 - NOVEL)}
+    return {
+        name: np.concatenate(parts)
+        for name, (parts, quantile) in needs.items()
+        if calibration.examples >= examples_needed(quantile)
+    }

@@ -1,0 +1,66 @@
+"""Analyses a run's predictions on new examples, with what the run itself holds."""
+
+from dataclasses import replace
+
+from analysis.bounds.repeats import SEEN, Repeats
+from analysis.drift import measure_drift
+from analysis.io.text import counted, printable
+from analysis.options import Options
+from analysis.pipeline import analyze_source
+from analysis.predictions import Predictions
+from analysis.result import Analysis
+from analysis.sources.equal_outputs import match_outputs
+from analysis.sources.source import Source
+from analysis.uncertainty.calibration import Calibration
+
+
+def analyze_new_examples(
+    new: Source, run: Source, calibration: Calibration | None, options: Options
+) -> Analysis:
+    """Takes all but the predictions, name and notes from `run`, opened on its last split."""
+    stored = run.predictions
+    splits = {"train": run.train, "validation": run.validation, stored.split: stored}
+    predictions, repeats = new.predictions, new.repeats
+    if repeats is None:
+        # Out-of-fold predictions are of fewer members, and their rows are in train as well.
+        seen = [splits["train"]] + [splits["validation"]] * (run.folds == 1)
+        ids = match_outputs(predictions, list(filter(None, seen)))
+        predictions = replace(predictions, input_ids=ids)
+        repeats = None if ids is None else Repeats.of(ids, "outputs")
+    source = replace(
+        run,
+        name=new.name,
+        predictions=predictions,
+        validation=splits["validation"],
+        baselines=None,
+        run=run.run | {"warnings": None},  # They are about the run's own test rows.
+        notes=new.notes + _notes(predictions, splits.get("test"), repeats),
+        inferred_repeats=repeats,
+    )
+    drift = measure_drift(predictions, splits.get("test"), calibration, options.coverage)
+    return analyze_source(source, options, drift)
+
+
+def _notes(new: Predictions, test: Predictions | None, repeats: Repeats | None) -> list[str]:
+    notes, examples = [], counted(new.examples, "example")
+    if repeats is None:
+        notes.append(
+            "The members' outputs do not show whether the run trained on any of these examples. "
+            "If it did, the figures are too good and the certificates do not hold."
+        )
+    elif repeats.many_seen:
+        notes.append(
+            f"{repeats.seen:,} of the {examples} have inputs that the run trained or validated on. "
+            "The drift and the lead certificate leave them out; they flatter all other figures."
+        )
+    ids = None if test is None else match_outputs(new, [test])
+    if ids is not None and Repeats.of(ids, "outputs").many_seen:
+        notes.append(
+            f"{(ids == SEEN).sum():,} of the {examples} have inputs of the run's own test split, "
+            "which hides drift."
+        )
+    if test is not None and test.not_held_out:
+        notes.append(f"The stored test result may be too good. {printable(test.not_held_out)}")
+    if new.grouped:
+        notes.append("The examples come in groups, so the intervals are too narrow.")
+    return notes

@@ -1,0 +1,68 @@
+"""The table and the sentences on how new examples differ from the run's test split."""
+
+from analysis.drift import NOVEL, Drift
+from analysis.intervals import Difference
+from analysis.io.text import counted
+from analysis.report import units
+from analysis.report.tables import Table
+from analysis.schema import Results
+
+
+def drift(results: Results) -> Table | None:
+    if (found := results.drift) is None or not found.changes:
+        return None
+    rows = []
+    for key, change in found.changes.items():
+        loss, name = _figure(results, found, key)
+        outcome = {-1: "lower", 0: "within noise", 1: "higher"}[change.sign]
+        rows.append([name, *_values(loss, change), units.difference_text(loss, change), outcome])
+    note = (
+        f"{found.examples:,} new against {counted(found.stored_examples, 'stored test example')}"
+        f"{', all with unseen inputs' * found.unseen_only}. Each change has its 95% interval."
+    )
+    return Table(
+        "Drift from the stored test result", ["", "new", "stored", "change", ""], rows, note
+    )
+
+
+def drift_verdict(results: Results) -> str | None:
+    if (found := results.drift) is None:
+        return None
+    if not found.changes:
+        why = "no example has unseen inputs" if found.unseen_only else "the run has no test split"
+        return f"The drift is unknown: {why}."
+
+    def in_words(key: str) -> str:
+        change, (loss, name) = found.changes[key], _figure(results, found, key)
+        new, stored = _values(loss, change)
+        return f"{name} {new} against {stored} ({units.difference_text(loss, change)})"
+
+    worse = [k for k, c in found.changes.items() if c.sign == (-1 if k == "coverage" else 1)]
+    opening = "Worse than" if worse else "Within noise of"
+    opening = "Better than" if not worse and found.changes["loss"].sign else opening
+    sentence = (
+        f"{opening} the stored test result{', on unseen inputs' * found.unseen_only}: "
+        f"{'; '.join(map(in_words, worse or ['loss']))}."
+    )
+    if "loss" not in worse and worse:
+        sentence += f" The loss is no worse: {in_words('loss')}."
+    if found.unknown_labels:
+        unknown = counted(found.unknown_labels, "example")
+        sentence += f" Only the drift's error rate counts the {unknown} of unknown classes."
+    return sentence
+
+
+def _values(loss: str, change: Difference) -> list[str]:
+    return [units.text(loss, each) for each in (change.reference + change.mean, change.reference)]
+
+
+def _figure(results: Results, found: Drift, key: str) -> tuple[str, str]:
+    """The loss that it is written like, and its name."""
+    what = "intervals" if results.task == "regression" else "sets"
+    return {
+        "loss": (results.loss, units.name(results.loss)),
+        "squared": ("squared", "RMSE"),
+        "error": ("zero_one", "error rate"),
+        "coverage": ("zero_one", f"coverage of the run's {100 * found.level:g}% {what}"),
+        "novel": ("zero_one", f"inputs with novelty_p up to {NOVEL}"),
+    }[key]

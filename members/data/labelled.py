@@ -1,0 +1,127 @@
+"""Reads new examples with their targets, for a model that is already trained."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from analysis.io.diagnostics import Diagnostics
+from analysis.io.errors import InputError
+from analysis.io.table import Table, from_array, from_frame, is_frame
+from analysis.io.text import counted, listed
+from members.data import datasets
+from members.data.arrays import as_array
+from members.data.base import DataInfo
+from members.data.files import LabelledImages, NamedArrays
+from members.data.preprocessing import Prepared, Preprocessor
+from members.data.raw_split import RawSplit
+from members.data.settings import MEMORY, DataSettings
+from members.data.sources import _TARGET_NAMES, _by_split, _target_keys
+from members.data.tabular.encoder import TableEncoder
+from members.data.targets import match_targets
+
+_APART = "Or give the labels apart, with --labels (labels=)."
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """The encoded examples, of which those at `rows` have `targets` that can be scored."""
+
+    inputs: Prepared
+    rows: np.ndarray
+    targets: np.ndarray
+    unknown_labels: int
+    """How many others have a label that is no class of the model."""
+    warnings: list[str]
+
+
+def read_labelled(
+    preprocessor: Preprocessor, info: DataInfo, settings: DataSettings, raw: Any, labels: Any = None
+) -> Labelled:
+    """Encodes the inputs as `predict` does, and the targets as training did.
+
+    Args:
+        settings: Those of training, which say where the targets are.
+        raw: What `Preprocessor.prepare` takes, or an (X, y) pair.
+        labels: The targets, where `raw` holds only inputs.
+    """
+    said = Diagnostics()
+    if isinstance(raw, str | os.PathLike):
+        raw = preprocessor.open(os.fspath(raw), DataSettings(source=MEMORY), said)
+    if labels is None and isinstance(raw, NamedArrays):
+        raw, labels = _take_targets(raw, settings)
+    elif labels is None and isinstance(raw, tuple) and len(raw) == 2:
+        raw, labels = raw
+    prepared = preprocessor.prepare(raw)
+    if labels is not None:
+        found = RawSplit(raw, _as_table(labels, info))
+    elif prepared.columns is not None:
+        names = _target_columns(raw, prepared.columns, preprocessor, info, settings)
+        classes = raw.classes.get(names[0]) if isinstance(raw, LabelledImages) else None
+        found = RawSplit(raw, prepared.columns.select(names), classes=classes)
+    elif isinstance(preprocessor.encoder, datasets.DatasetEncoder) and (
+        isinstance(raw, list) or (datasets.is_dataset(raw) and not is_frame(raw))
+    ):
+        found = datasets.read_dataset(raw, settings.model_copy(update={"group": None}))
+    else:
+        raise InputError("These inputs have no labels. Give them with --labels (labels=).")
+    if len(found.targets) != len(prepared.split):
+        raise InputError(
+            f"There are {counted(len(prepared.split), 'example')}, but "
+            f"{counted(len(found.targets), 'label')}."
+        )
+    if settings.missing is not None:
+        found.targets.missing = settings.missing
+    matched = match_targets(found, info, said)
+    return Labelled(prepared, *matched, prepared.warnings + said.warnings)
+
+
+def _take_targets(arrays: NamedArrays, settings: DataSettings) -> tuple[NamedArrays, np.ndarray]:
+    arrays, *others = (splits := _by_split(arrays)).values()
+    if others:
+        raise InputError(f"The arrays hold the splits {listed(splits)}. Give one of them.")
+    names = [str(key) for key in _target_keys(settings) if str(key) in arrays]
+    names = names or [name for name in arrays if name.lower() in _TARGET_NAMES]
+    if len(names) != 1:
+        raise InputError(f"Call one of the arrays {listed(arrays)} y. {_APART}")
+    unused = (*names, *settings.roles().values())
+    return NamedArrays({k: v for k, v in arrays.items() if k not in unused}), arrays[names[0]]
+
+
+def _target_columns(
+    raw: Any, table: Table, preprocessor: Preprocessor, info: DataInfo, settings: DataSettings
+) -> list[str]:
+    encoder, keys, inputs = preprocessor.encoder, _target_keys(settings), []
+    if isinstance(encoder, TableEncoder):
+        keys, inputs = list(encoder.targets), encoder.layout
+        if keys and not (encoder.named and table.named):
+            if len(table.columns) != len(encoder.layout):
+                raise InputError(
+                    f"{table.source} needs all {len(encoder.layout)} columns of training, with the "
+                    f"target. {_APART}"
+                )
+            by_position = dict(zip(encoder.layout, table.columns, strict=True))
+            return [by_position[name] for name in encoder.targets]
+    if info.task == "regression" and table.named and all(map(table.match, info.names)):
+        keys = info.names
+    if not keys or (isinstance(raw, LabelledImages) and list(table.columns) == ["file", "label"]):
+        keys = [n for n in table.columns if n.lower() in _TARGET_NAMES and n not in inputs]
+        if len(keys) != 1:
+            raise InputError(f"Call the column of {table.source} with the labels 'label'. {_APART}")
+    try:
+        return [table.find(key, "The target") for key in keys]
+    except InputError as error:
+        raise InputError(f"{error} {_APART}") from None
+
+
+def _as_table(labels: Any, info: DataInfo) -> Table:
+    if is_frame(labels):
+        table = from_frame(labels, "the labels")
+        names = [table.match(str(name)) for name in info.names]
+        by_name = info.task == "regression" and None not in names
+        return table.select(list(map(str, names))) if by_name else table
+    if hasattr(labels, "to_frame"):  # A Series keeps its missing values and categories that way.
+        return from_frame(labels.to_frame(), "the labels")
+    values = as_array(labels, "the labels")
+    return from_array(values.reshape(len(values), -1), "the labels")

@@ -1,0 +1,120 @@
+"""Analyses a trained ensemble on new labelled data."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from analysis.bounds.repeats import ids_from_digests
+from analysis.evaluation import analyze_new_examples
+from analysis.io.errors import InputError
+from analysis.io.redaction import redact
+from analysis.io.run_folder import CONFIG_FILE, SEEN_INPUTS_FILE
+from analysis.options import Options
+from analysis.predictions import Predictions
+from analysis.result import Analysis
+from analysis.sources.arrays import read_npy
+from analysis.sources.member_files import read_labels
+from analysis.sources.source import Source, open_run
+from analysis.storage import read_predictions, write_predictions
+from members.data.labelled import Labelled, read_labelled
+from orchestrator.config.files import load_config
+from orchestrator.config.schema import Config
+from orchestrator.predict import Ensemble, Models, load
+
+
+def evaluate(
+    source: str | os.PathLike[str],
+    data: Any,
+    *,
+    labels: Any = None,
+    delta: float = Options.delta,
+    target_range: tuple[float, float] | None = None,
+    floor: float | None = None,
+    tolerance: float = Options.tolerance,
+    weights: Sequence[float] | None = None,
+    coverage: float = Options.coverage,
+    abstain: float = Options.abstain,
+    metric: str | None = None,
+    costs: tuple[float, float] | None = None,
+    positive: Any = None,
+    models: Models = (),
+    device: str = "cpu",
+    tracking_uri: str | None = None,
+    trust_code: bool = True,
+) -> Analysis:
+    """Analyses a run on new labelled data, and compares that with its stored test result.
+
+    Weights, temperature, subset and threshold are fitted on the run's validation split.
+
+    Args:
+        source: A run, as for `load`. The last four arguments are those of `load` too.
+        data: What `predict` takes, with the targets where training had them; or an (X, y) pair.
+        labels: The targets, as an array or a file, where `data` has none.
+        delta: This and the arguments up to `positive` are those of `analyze`.
+
+    Raises:
+        ValueError: The run, the data or the options are wrong; the message names the cause.
+    """
+    options = Options(
+        delta, target_range, floor, tolerance, weights, coverage, abstain, metric, costs, positive
+    )
+    ensemble = load(
+        source, models=models, device=device, tracking_uri=tracking_uri, trust_code=trust_code
+    )
+    with ensemble.stored_predictions() as (folder, split), TemporaryDirectory() as scratch:
+        run, config = open_run(folder, split), load_config(folder / CONFIG_FILE)
+        if isinstance(labels, str | os.PathLike):
+            labels = read_labels(Path(labels).expanduser(), None)
+        trained = ensemble.trained
+        examples = read_labelled(trained.preprocessor, trained.task.info, config.data, data, labels)
+        new = _predictions(ensemble, examples, run.predictions)
+        if (folder / SEEN_INPUTS_FILE).is_file():
+            digests, seen = examples.inputs.encoded.digests(), read_npy(folder / SEEN_INPUTS_FILE)
+            if digests is not None:
+                new = replace(new, input_ids=ids_from_digests(digests[new.rows], seen))
+        options.check(new)  # Before the members run.
+        write_predictions(file := Path(scratch, "new.parquet"), new)
+        new = replace(read_predictions(file), unknown_labels=examples.unknown_labels)
+
+        notes = examples.warnings + _caveats(config, run.run, device, new.input_ids is None)
+        place = os.fspath(data) if isinstance(data, str | os.PathLike) else "new data"
+        name = f"{run.name} on {Path(redact(place).partition('?')[0]).name}"
+        calibration = ensemble.calibration if split == "test" else None
+        return analyze_new_examples(Source(name, new, notes=notes), run, calibration, options)
+
+
+def _predictions(ensemble: Ensemble, examples: Labelled, stored: Predictions) -> Predictions:
+    """The members run as these are read."""
+    if (stored.kind, stored.names) != (ensemble.trained.task.kind, ensemble.names):
+        raise InputError("The run's stored predictions are not those of its model.")
+    split, rows = examples.inputs.split, examples.rows
+    has_range = stored.input_distances is not None
+    return replace(
+        stored,
+        members=list(ensemble.members),
+        labels=examples.targets,
+        rows=rows,
+        blocks=lambda: (outputs for _, outputs in ensemble.batches(split, rows)),
+        split="test",
+        weight_norms=None,
+        not_held_out=None,
+        input_ids=None,
+        input_distances=ensemble.input_distances(split)[rows] if has_range else None,
+    )
+
+
+def _caveats(config: Config, record: dict[str, Any], device: str, by_outputs: bool) -> list[str]:
+    notes = []
+    if config.data.weight is not None:
+        notes.append("Every example counts once, as in the run's own analysis (data.weight).")
+    devices = [device, *(worker["device"] for worker in record.get("workers") or ())]
+    alike = config.train.precision == "float32" and len({d.split(":")[0] for d in devices}) == 1
+    if by_outputs and not alike:
+        notes.append(
+            "The run predicted on another device or in another precision, so examples that it "
+            "trained on may go unnoticed. The certificates hold only if there are none."
+        )
+    return notes
