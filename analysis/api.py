@@ -8,14 +8,19 @@ from typing import Any
 
 from analysis.io.errors import InputError
 from analysis.io.mlflow_store import in_mlflow
-from analysis.io.run_folder import ANALYSIS_FILE, REPORT_FILE, is_sweep
+from analysis.io.redaction import redact
+from analysis.io.run_folder import ANALYSIS_FILE, REPORT_FILE, is_sweep, read_record
+from analysis.io.text import quoted
 from analysis.io.uris import is_uri
 from analysis.options import Options
 from analysis.pipeline import analyze_source
 from analysis.result import Analysis
 from analysis.sources.object_store import download_run
-from analysis.sources.source import open_source, stored_splits
+from analysis.sources.source import Source, is_run_folder, open_source, stored_splits
 from analysis.sources.tracking import TrackedRun
+from analysis.sources.union import join_runs
+from analysis.sweep.api import analyze_sweep
+from analysis.sweep.stored import run_or_winner
 
 
 def analyze(
@@ -43,7 +48,8 @@ def analyze(
         source: A run folder or its URI; "runs:/ID" or "models:/NAME/VERSION", to which the results
             are logged back; a .parquet or .npz file; a list or folder of one CSV or .npy file per
             member; a dict like the .npz; or an array with axes [members, examples, classes]. A
-            sweep's folder, URI or parent run gives its verdict instead.
+            sweep's folder, URI or parent run gives its verdict instead. A list of runs gives their
+            comparison, and the analysis of their union.
         split: Which of a run's splits to analyse, or what other predictions are. Only "test"
             is certified.
         labels: The true labels, as an array or a file, where the source has none.
@@ -71,31 +77,70 @@ def analyze(
         delta, target_range, floor, tolerance, weights, coverage, abstain, metric, costs, positive
     )
 
-    def analysed(opened: Any) -> Analysis:
-        if not (isinstance(opened, str | os.PathLike) and is_sweep(Path(opened).expanduser())):
-            return analyze_source(open_source(opened, split, labels, kind, validation), options)
-        if split != "test" or any(each is not None for each in (labels, kind, validation, weights)):
+    with tempfile.TemporaryDirectory() as scratch:
+        run = None
+        if _are_runs(source):
+            if labels is not None or kind is not None or validation is not None:
+                raise InputError("Several runs take no --labels, --kind or --validation.")
+            source = _join(source, split, Path(scratch), tracking_uri)
+        elif isinstance(source, str | os.PathLike):
+            source, run = _fetch(os.fsdecode(source), Path(scratch), tracking_uri)
+        if not (isinstance(source, Path) and is_sweep(source)):
+            result: Analysis = analyze_source(
+                open_source(source, split, labels, kind, validation), options
+            )
+        elif split != "test" or any(x is not None for x in (labels, kind, validation, weights)):
             raise InputError(
                 "A sweep takes no --split, --labels, --kind, --validation or --weights. To analyse "
                 "its winner alone, name the folder best in it."
             )
-        from analysis.sweep.api import analyze_sweep
-
-        return analyze_sweep(Path(opened).expanduser(), options)
-
-    location = os.fsdecode(source) if isinstance(source, str | os.PathLike) else ""
-    if not (in_mlflow(location) or is_uri(location)):
-        return analysed(source)
-    with tempfile.TemporaryDirectory() as scratch:
-        if not in_mlflow(location):
-            return analysed(download_run(location, Path(scratch)))
-        run = TrackedRun(location, tracking_uri)
-        result = analysed(run.download(Path(scratch)))
+        else:
+            result = analyze_sweep(source, options)
     try:
-        run.log(result)
+        if run is not None:
+            run.log(result)
     except InputError as error:  # A read-only store should not cost the analysis.
         result.warnings.append({"code": "not_logged", "message": str(error)})
     return result
+
+
+def _fetch(place: str, scratch: Path, tracking_uri: str | None) -> tuple[Path, TrackedRun | None]:
+    if in_mlflow(place):
+        run = TrackedRun(place, tracking_uri)
+        return run.download(scratch), run
+    return download_run(place, scratch) if is_uri(place) else Path(place).expanduser(), None
+
+
+def _are_runs(source: Any) -> bool:
+    """Whether it lists several runs, and not the files or arrays of members."""
+    if not isinstance(source, list | tuple) or len(source) < 2:
+        return False
+    places = [os.fsdecode(each) if isinstance(each, str | os.PathLike) else "" for each in source]
+    others = [
+        place
+        for place in places
+        if not (
+            place and (in_mlflow(place) or is_uri(place) or is_run_folder(Path(place).expanduser()))
+        )
+    ]
+    if 0 < len(others) < len(places):
+        raise InputError(f"{quoted(others[0])} is no run, and runs are compared only with runs.")
+    return not others
+
+
+def _join(sources: Sequence[Any], split: str, scratch: Path, tracking_uri: str | None) -> Source:
+    places, names, runs = list(map(os.fsdecode, sources)), [], []
+    for place in places:
+        folder, tracked = _fetch(place, Path(tempfile.mkdtemp(dir=scratch)), tracking_uri)
+        names.append((tracked and read_record(folder, []).get("name")) or folder.resolve().name)
+        try:
+            runs.append(open_source(run_or_winner(folder), split))
+        except InputError as error:
+            raise InputError(f"{redact(place)}: {error}") from None
+    names = names if len(set(names)) == len(names) else list(map(redact, places))
+    if len(set(names)) < len(names):
+        raise InputError("A run is given twice.")
+    return join_runs(dict(zip(names, runs, strict=True)))
 
 
 def analyze_run(folder: str | os.PathLike[str], report: bool = True, **options: Any) -> Analysis:

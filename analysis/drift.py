@@ -6,9 +6,8 @@ import numpy as np
 
 from analysis.bounds.repeats import SEEN, Repeats
 from analysis.intervals import Difference, unpaired
-from analysis.outcomes import evaluate
+from analysis.outcomes import uniform_outcome
 from analysis.predictions import Predictions
-from analysis.predictor import Predictor
 from analysis.scores import pick, scan
 from analysis.uncertainty.calibration import Calibration
 from analysis.uncertainty.ranks import examples_needed
@@ -58,8 +57,7 @@ def _by_example(
     predictions: Predictions, calibration: Calibration | None, level: float, unseen_only: bool
 ) -> dict[str, np.ndarray]:
     scores = scan(predictions).scores
-    uniform = {"uniform": Predictor.uniform(predictions.task, predictions.size)}
-    outcome = evaluate(uniform, predictions, scores)["uniform"]
+    outcome = uniform_outcome(predictions, scores)
     values = {"loss": outcome[scores.loss]}
     if not scores.is_regression:
         values["error"] = outcome["zero_one"]

@@ -48,6 +48,10 @@ def evaluate(
     return outcomes
 
 
+def uniform_outcome(predictions: Predictions, scores: Scores) -> Outcome:
+    return evaluate({"uniform": predictions.uniform}, predictions, scores)["uniform"]
+
+
 def _of_values(predictor: Predictor, scores: Scores) -> Outcome:
     residuals = predictor.combine(scores.predictions).prediction - scores.labels
     outcome = {"squared": (residuals**2).mean(axis=1), "residuals": residuals}

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from analysis.baselines import compare
 from analysis.bounds import certificates
 from analysis.bounds.held_out import HeldOut
+from analysis.comparison import compare_baselines, compare_runs
 from analysis.decomposition import pairwise_diversity
 from analysis.diagnostics import find_warnings
 from analysis.drift import Drift
@@ -18,8 +18,6 @@ from analysis.outcomes import evaluate
 from analysis.posthoc import fitting
 from analysis.posthoc.subsets import leave_one_out, size_curve, subset_losses
 from analysis.posthoc.threshold import certify_threshold, fit_threshold
-from analysis.predictions import Predictions
-from analysis.predictor import Predictor
 from analysis.schema import Pairwise, Results, TrainingExpression, TrainResults
 from analysis.scores import Scores, scan
 from analysis.sources.source import Source
@@ -34,7 +32,9 @@ def analyze_source(
     seen, fit = fitting.scan_and_set_aside(predictions, source.validation)
     scores, loss = seen.scores, seen.scores.loss
 
-    predictors = _fixed_predictors(predictions)
+    predictors = {"uniform": predictions.uniform}
+    if loss == "cross_entropy":
+        predictors["vote"] = replace(predictions.uniform, rule="vote")
     decided = None
     if fit is not None:
         learned, decided = fitting.fit(fit, predictors["uniform"], options.tolerance, options.delta)
@@ -108,9 +108,8 @@ def analyze_source(
         },
         decisions=decided,
         metrics=measure(seen, outcomes["uniform"], disagreement, len(predictions.names), positive),
-        baselines=compare(source.baselines, outcomes["uniform"], positive)
-        if source.baselines
-        else {},
+        baselines=compare_baselines(source.baselines, outcomes["uniform"], positive),
+        runs=compare_runs(source.runs, predictions, scores, outcomes["uniform"], positive),
         leave_one_out=leave_one_out(of_subsets, scores.size),
         size_curve=size_curve(of_subsets, scores.size, losses[loss].least),
         pairwise=Pairwise(diversity.tolist(), disagreement.tolist()),
@@ -123,14 +122,6 @@ def analyze_source(
     )
     warnings = find_warnings(results, seen, source.notes, source.run.get("warnings"))
     return EnsembleAnalysis(results, warnings, source)
-
-
-def _fixed_predictors(predictions: Predictions) -> dict[str, Predictor]:
-    uniform = Predictor.uniform(predictions.task, predictions.size)
-    if predictions.task == "regression":
-        return {"uniform": uniform}
-    vote = replace(uniform, rule="vote")
-    return {"uniform": vote} if predictions.kind == "votes" else {"uniform": uniform, "vote": vote}
 
 
 def _on_train(source: Source, analysed: Scores) -> TrainResults | None:

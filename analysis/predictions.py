@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from analysis.predictor import Predictor
+
 Kind = Literal["probs", "log_probs", "votes", "values", "gaussian"]
 Split = Literal["train", "validation", "test"]
 KINDS = ("probs", "log_probs", "votes", "values", "gaussian")
@@ -76,6 +78,12 @@ class Predictions:
     @property
     def task(self) -> Literal["classification", "regression"]:
         return "regression" if self.kind in REGRESSION_KINDS else "classification"
+
+    @property
+    def uniform(self) -> Predictor:
+        """The equally weighted average or, where only votes are known, their vote."""
+        average = Predictor.uniform(self.task, self.size)
+        return replace(average, rule="vote") if self.kind == "votes" else average
 
     @property
     def is_binary(self) -> bool:

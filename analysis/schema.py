@@ -3,8 +3,8 @@
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
-from analysis.baselines import Baseline
 from analysis.bounds.certificates import Certificates
+from analysis.comparison import Baseline, ComparedRun
 from analysis.decomposition import Decomposition
 from analysis.drift import Drift
 from analysis.intervals import Difference
@@ -63,6 +63,7 @@ class Results:
     decisions: Decisions | None
     metrics: Metrics
     baselines: dict[str, Baseline]
+    runs: dict[str, ComparedRun]
     leave_one_out: list[float] | None
     size_curve: SizeCurve
     pairwise: Pairwise

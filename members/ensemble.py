@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import shutil
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -71,6 +72,27 @@ def describe_model(
         description |= preprocessor.save(folder, [spec.config for spec in specs], others)
         for about in _factories(description):
             about["name"] = store_code(folder, about["name"])
+    atomic_write(folder / "model.json", json.dumps(description, indent=1).encode())
+
+
+def model_inputs(folder: Path) -> list[Any]:
+    """What stored models must have in common for their members to form one ensemble."""
+    description = read_description(folder)
+    return [description.get(key) for key in ("data", "preprocessor", "inputs", "backbones")]
+
+
+def join_models(models: dict[str, Path], order: list[tuple[int, int]], folder: Path) -> None:
+    """Writes one model of the (model, member) pairs in `order`, named MODEL/MEMBER."""
+    names, sources = list(models), list(models.values())
+    descriptions, members = list(map(read_description, sources)), []
+    shutil.copytree(sources[0], folder, ignore=shutil.ignore_patterns("member-*.safetensors"))
+    for code in (source / "code" for source in sources if (source / "code").is_dir()):
+        shutil.copytree(code, folder / "code", dirs_exist_ok=True)  # Named by their content.
+    for index, (model, member) in enumerate(order):
+        shutil.copyfile(weights_file(sources[model], member), weights_file(folder, index))
+        entry = descriptions[model]["members"][member]
+        members.append(entry | {"name": f"{names[model]}/{entry['name']}"})
+    description = descriptions[0] | {"members": members}
     atomic_write(folder / "model.json", json.dumps(description, indent=1).encode())
 
 

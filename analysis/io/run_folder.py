@@ -31,7 +31,7 @@ ANALYSIS_INPUTS = (
 SWEEP_FILE = "sweep.json"
 POINTS_TABLE, TRIALS_TABLE = "points.parquet", "trials.parquet"
 BEST_DIR, BEST_CONFIG_FILE = "best", "best.yaml"
-TRIALS_DIR = "trials"
+TRIALS_DIR, ENSEMBLE_DIR = "trials", "ensemble"
 TRIAL_NAME = re.compile(r"p\d+-s\d+")
 
 

@@ -1,7 +1,6 @@
 """The table and the sentences on how new examples differ from the run's test split."""
 
 from analysis.drift import NOVEL, Drift
-from analysis.intervals import Difference
 from analysis.io.text import counted
 from analysis.report import units
 from analysis.report.tables import Table
@@ -15,7 +14,8 @@ def drift(results: Results) -> Table | None:
     for key, change in found.changes.items():
         loss, name = _figure(results, found, key)
         outcome = {-1: "lower", 0: "within noise", 1: "higher"}[change.sign]
-        rows.append([name, *_values(loss, change), units.difference_text(loss, change), outcome])
+        values = (units.text(loss, change.reference + each) for each in (change.mean, 0))
+        rows.append([name, *values, units.difference_text(loss, change), outcome])
     note = (
         f"{found.examples:,} new against {counted(found.stored_examples, 'stored test example')}"
         f"{', all with unseen inputs' * found.unseen_only}. Each change has its 95% interval."
@@ -33,9 +33,8 @@ def drift_verdict(results: Results) -> str | None:
         return f"The drift is unknown: {why}."
 
     def in_words(key: str) -> str:
-        change, (loss, name) = found.changes[key], _figure(results, found, key)
-        new, stored = _values(loss, change)
-        return f"{name} {new} against {stored} ({units.difference_text(loss, change)})"
+        loss, name = _figure(results, found, key)
+        return units.versus(loss, found.changes[key], name)
 
     worse = [k for k, c in found.changes.items() if c.sign == (-1 if k == "coverage" else 1)]
     opening = "Worse than" if worse else "Within noise of"
@@ -50,10 +49,6 @@ def drift_verdict(results: Results) -> str | None:
         unknown = counted(found.unknown_labels, "example")
         sentence += f" Only the drift's error rate counts the {unknown} of unknown classes."
     return sentence
-
-
-def _values(loss: str, change: Difference) -> list[str]:
-    return [units.text(loss, each) for each in (change.reference + change.mean, change.reference)]
 
 
 def _figure(results: Results, found: Drift, key: str) -> tuple[str, str]:

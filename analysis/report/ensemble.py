@@ -13,6 +13,8 @@ from analysis.schema import Results
 from analysis.wording import confidence
 
 QUESTIONS = {
+    "runs": "Which run is best?",
+    "union": "Is their union better?",
     "drift": "Has it drifted?",
     "baselines": "Does it beat simpler models?",
     "risk": "How bad can it be?",
@@ -36,7 +38,7 @@ def report_page(
         return [found.get(name) for name in names]
 
     sections = [
-        Section("How good it is", tables=tables("quality", "drift", "targets")),
+        Section("How good it is", tables=tables("runs", "quality", "drift", "targets")),
         Section(
             "By class",
             charts=[task_plots.confusion(results), task_plots.roc(results)],

@@ -3,6 +3,7 @@
 from analysis.io.text import counted, listed, quoted
 from analysis.report import tables, task_tables
 from analysis.report.drift import drift
+from analysis.report.runs import runs
 from analysis.report.tables import Table
 from analysis.schema import Results
 from analysis.wording import number, percent
@@ -17,7 +18,8 @@ def subject(results: Results) -> str:
         what = f"{quoted(results.target)}, {what}" if results.target else what
     folds = f" in {results.folds} folds" * (results.folds > 1 and results.split != "validation")
     verb = "predicts" if results.size == 1 else "predict"
-    return f"{counted(results.size, 'member')}{folds} {verb} {what}"
+    of_runs = f" of {len(results.runs)} runs" * bool(results.runs)
+    return f"{counted(results.size, 'member')}{of_runs}{folds} {verb} {what}"
 
 
 def headline(results: Results) -> str:
@@ -31,6 +33,7 @@ def headline(results: Results) -> str:
 def every_table(results: Results) -> dict[str, Table]:
     """The tables that apply, in reading order."""
     makers = (
+        runs,
         task_tables.quality,
         drift,
         task_tables.targets,

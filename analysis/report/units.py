@@ -30,6 +30,12 @@ def change_text(loss: str, amount: float, of: float) -> str:
     return loss_change(loss, change(loss, amount, of), abs(value(loss, of)))
 
 
+def versus(loss: str, difference: Difference, called: str = "") -> str:
+    """Both losses and their difference."""
+    own, other = (text(loss, difference.reference + each) for each in (difference.mean, 0))
+    return f"{called or name(loss)} {own} against {other} ({difference_text(loss, difference)})"
+
+
 def difference_text(loss: str, difference: Difference) -> str:
     """The mean, plus or minus the margin of its interval."""
     mean, of = difference.mean, difference.reference

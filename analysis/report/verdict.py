@@ -7,6 +7,7 @@ from analysis.io.text import counted, listed, printable, quoted
 from analysis.predictions import MIN_FIT_EXAMPLES
 from analysis.report import units
 from analysis.report.drift import drift_verdict
+from analysis.report.runs import runs_verdict, union_verdict
 from analysis.report.task_tables import baseline_name
 from analysis.schema import Results
 from analysis.uncertainty.calibration import Abstention, Calibration
@@ -16,6 +17,8 @@ from analysis.wording import confidence, number, percent
 
 def verdict(results: Results) -> dict[str, str]:
     sentences = {
+        "runs": runs_verdict(results),
+        "union": union_verdict(results),
         "drift": drift_verdict(results),
         "baselines": _baselines(results),
         "risk": _risk(results),

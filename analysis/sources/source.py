@@ -40,6 +40,7 @@ class Source:
         run: A run's run.json, and under "config" the text of its config.yaml.
         notes: Warnings from reading.
         inferred_repeats: The repeats of a run that stored no input ids.
+        runs: For a union of runs, the positions of each one's members.
     """
 
     name: str
@@ -52,6 +53,7 @@ class Source:
     run: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     inferred_repeats: Repeats | None = None
+    runs: dict[str, list[int]] = field(default_factory=dict)
 
     @property
     def repeats(self) -> Repeats | None:
@@ -73,7 +75,7 @@ def open_source(
 ) -> Source:
     if split not in SPLITS:
         raise InputError(f"--split is {split!r}, but must be one of {', '.join(SPLITS)}.")
-    opened = _open(source, split, labels, kind)
+    opened = source if isinstance(source, Source) else _open(source, split, labels, kind)
     if opened.predictions.split == "test" and split != "test":
         # The user may declare examples less untouched than their file says, but never more.
         opened = replace(opened, predictions=replace(opened.predictions, split=split))  # type: ignore[arg-type]

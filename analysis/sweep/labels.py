@@ -1,6 +1,7 @@
 """How a sweep's keys, values and errors are written."""
 
 import json
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -23,6 +24,8 @@ def short_names(keys: Iterable[str]) -> dict[str, str]:
 def value_text(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.4g}"
+    if isinstance(value, str):  # A function goes by its file's name alone.
+        value = re.sub(r"^.*[/\\](?=[^/\\]+\.py:[\w.]+$)", "", value)
     return printable(value if isinstance(value, str) else json.dumps(value), 40)
 
 
@@ -41,7 +44,7 @@ def method(settings: Settings, keys: Sequence[str]) -> str:
     if settings.get(UNLABELLED):
         weights = value_text(settings[DIVERSITY]), value_text(settings[UNLABELLED])
         return "diversity {}, unlabelled {}".format(*weights)
-    measure = f"{printable(settings.get(MEASURE))} " if MEASURE in keys else "diversity "
+    measure = f"{value_text(settings.get(MEASURE))} " if MEASURE in keys else "diversity "
     return measure + value_text(settings[DIVERSITY])
 
 

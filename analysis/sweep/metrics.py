@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from analysis.io.run_folder import predictions_file
-from analysis.outcomes import evaluate
-from analysis.predictor import Predictor
+from analysis.outcomes import uniform_outcome
+from analysis.predictions import Predictions
 from analysis.scores import Scores, scan
 from analysis.storage import read_predictions
 
@@ -20,23 +20,24 @@ class SplitMetrics:
         figures: `loss`, `member_loss` and `diversity`; for classification also `diversity_tight`,
             `accuracy`, `member_accuracy`, and the hard vote's `vote_error` and `vote_diversity`.
         losses: [N] per example: `loss`, and for classification `error`.
+        residuals: [N, D] predictions minus targets, for regression.
     """
 
     figures: dict[str, float]
     losses: dict[str, np.ndarray]
     grouped: bool
     loss: str
+    size: int
+    residuals: np.ndarray | None
 
 
 def member_scores(run: Path, split: str) -> Scores:
     return scan(read_predictions(predictions_file(run, split))).scores
 
 
-def _split_metrics(run: Path, split: str) -> SplitMetrics:
-    predictions = read_predictions(predictions_file(run, split))
+def split_metrics(predictions: Predictions) -> SplitMetrics:
     scores = scan(predictions).scores
-    uniform = {"uniform": Predictor.uniform(predictions.task, scores.size)}
-    outcome = evaluate(uniform, predictions, scores)["uniform"]
+    outcome = uniform_outcome(predictions, scores)
     parts = scores.decompose(scores.uniform)
     main, losses = parts[scores.loss], {"loss": outcome[scores.loss]}
     figures = {
@@ -53,13 +54,15 @@ def _split_metrics(run: Path, split: str) -> SplitMetrics:
             "vote_error": parts["zero_one"].ensemble,
             "vote_diversity": parts["zero_one"].diversity,
         }
-    return SplitMetrics(figures, losses, predictions.grouped, scores.loss)
+    return SplitMetrics(
+        figures, losses, predictions.grouped, scores.loss, scores.size, outcome.get("residuals")
+    )
 
 
 def run_metrics(run: Path) -> dict[str, SplitMetrics]:
     """Validation, which every trial has, and test if there is one."""
     splits = ["validation", "test"] if predictions_file(run, "test").is_file() else ["validation"]
-    return {split: _split_metrics(run, split) for split in splits}
+    return {each: split_metrics(read_predictions(predictions_file(run, each))) for each in splits}
 
 
 def flat_metrics(by_split: dict[str, SplitMetrics]) -> dict[str, float]:

@@ -23,6 +23,7 @@ def report_page(
             charts=plots.by_method(results),
             tables=[tables.comparisons(results)],
         ),
+        Section("An ensemble of trials", tables=[tables.ensemble(results)]),
         Section(
             "The whole sweep",
             charts=[
@@ -61,6 +62,7 @@ def _key_figures(results: SweepResults) -> list[tuple[str, str]]:
         if joint is None
         else results.point(joint).against_control,
         "against the best single member": results.against_best_member,
+        "ensemble of trials against the winner": results.ensemble.against_winner,
     }
     for label, changes in comparisons.items():
         if changes and (change := changes["loss"]).reference > 0:

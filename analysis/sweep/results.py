@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from analysis.intervals import Difference, over_seeds, paired
+from analysis.comparison import Comparison
+from analysis.intervals import over_seeds, paired
 from analysis.io.errors import InputError
 from analysis.io.run_folder import read_history
+from analysis.sweep.ensemble import TrialEnsemble, build_ensemble
 from analysis.sweep.metrics import SplitMetrics, flat_metrics, member_scores, run_metrics
 from analysis.sweep.stored import (
     ALWAYS_STORED,
@@ -22,8 +24,6 @@ from analysis.sweep.stored import (
 )
 
 Row = dict[str, Any]
-Comparison = dict[str, Difference]
-"""The paired difference in `loss`, and for classification in `error`."""
 _Metrics = dict[Trial, dict[str, SplitMetrics]]
 
 
@@ -69,6 +69,7 @@ class SweepResults:
     family: list[int]
     against_best_member: Comparison
     best_members: list[Row]
+    ensemble: TrialEnsemble
     points: list[PointResults]
     trials: list[Row]
 
@@ -82,7 +83,7 @@ class SweepResults:
 
 
 def compute_results(sweep: StoredSweep, name: str, status: str) -> SweepResults:
-    metrics = {t: run_metrics(t.path) for t in sweep if t.status in ("finished", "stopped")}
+    metrics = {t: run_metrics(t.path) for t in sweep if t.is_trained}
     for trial, by_split in metrics.items():
         trial.loss = by_split["validation"].figures["loss"]
     complete, winner = sweep.complete(), sweep.winner()
@@ -115,6 +116,8 @@ def compute_results(sweep: StoredSweep, name: str, status: str) -> SweepResults:
     family = [point for point in complete if control_of(sweep.points[point]) == independent]
     candidates = [sweep.trials[at] for at in dict.fromkeys([winner, control]) if at is not None]
     members, baseline = _best_members(candidates, split)
+    best, others = sweep.best_trial(winner), sweep.other_preprocessing
+    joinable = {t: each for t, each in metrics.items() if t is best or t.name not in others}
     return SweepResults(
         name=name,
         status=status,
@@ -125,12 +128,13 @@ def compute_results(sweep: StoredSweep, name: str, status: str) -> SweepResults:
         examples=_sizes(sample),
         grouped=sample[split].grouped,
         winner=winner,
-        best_trial=sweep.best_trial(winner).name,
+        best_trial=best.name,
         control=control,
         best_joint=sweep.winner([at for at in family if is_joint(sweep.points[at])]),
         family=family,
         against_best_member=_compare(losses(winner), baseline),
         best_members=members,
+        ensemble=build_ensemble(best, joinable),
         points=points,
         trials=trial_rows(sweep, metrics),
     )

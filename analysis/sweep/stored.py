@@ -46,6 +46,11 @@ class Trial:
     def name(self) -> str:
         return self.path.name
 
+    @property
+    def is_trained(self) -> bool:
+        """Whether it has a model and predictions."""
+        return self.status in ("finished", "stopped")
+
 
 class StoredSweep:
     """The driver schedules from this state, and the analysis reports on it."""
@@ -55,6 +60,8 @@ class StoredSweep:
         self.points: list[Settings] = []
         self.trials: list[list[Trial]] = []
         """By point, then by seed."""
+        self.other_preprocessing: list[str] = []
+        """The trials that cannot share a model with the winner. Known once the sweep ends."""
         for settings in points:
             self._append(settings)
 
@@ -115,7 +122,9 @@ def read_sweep(folder: Path) -> StoredSweep:
         check_format(record, folder)
         keys, seeds, points = (list(record["sweep"][key]) for key in ("keys", "seeds", "points"))
         if seeds and all({SIZE, DIVERSITY, L2} <= point.keys() for point in points):
-            return StoredSweep(folder, keys, seeds, points)
+            sweep = StoredSweep(folder, keys, seeds, points)
+            sweep.other_preprocessing = list(record["sweep"].get("other_preprocessing", ()))
+            return sweep
     except (KeyError, TypeError, AttributeError):
         pass
     raise InputError(f"{folder / RUN_FILE} is damaged.")

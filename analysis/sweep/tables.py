@@ -94,6 +94,7 @@ def comparisons(results: SweepResults) -> Table:
         if point.against_control
     ]
     pairs.append(("winner", "best single member", results.against_best_member))
+    pairs.append(("ensemble of trials", results.best_trial, results.ensemble.against_winner))
     rows = [
         [
             name,
@@ -113,7 +114,8 @@ def comparisons(results: SweepResults) -> Table:
     note = (
         f"At the winner's other settings, paired over {examples} and "
         f"{counted(len(results.seeds), 'seed')}. Each interval holds on its own, not all at "
-        "once. The best single member is chosen on validation, from the winner and the control."
+        "once. The best single member is chosen on validation, from the winner and the control. "
+        "The ensemble of trials is compared with the winner's best seed, by example alone."
     )
     headings = [
         "method",
@@ -126,6 +128,25 @@ def comparisons(results: SweepResults) -> Table:
         "",
     ]
     return Table("Paired differences", headings, rows, note, text_columns=3)
+
+
+def ensemble(results: SweepResults) -> Table:
+    trials, split = {trial["trial"]: trial for trial in results.trials}, results.split
+    keys = list(dict.fromkeys(["validation_loss", f"{split}_loss"]))
+    rows = [
+        [name, *cells(results.point(trials[name]["point"]).settings, results.keys)]
+        + [loss_value(results.loss, trials[name][key]) for key in keys]
+        for name in results.ensemble.trials
+    ]
+    names = list(short_names(shown_keys(results.keys)).values())
+    whole = [loss_value(results.loss, results.ensemble.figures[key]) for key in keys]
+    return Table(
+        "The ensemble of trials, in the order chosen",
+        ["trial", *names, *(key.replace("_", " ") for key in keys)],
+        [*rows, ["together", *[""] * len(names), *whole]],
+        "All members count equally. A finished sweep holds them in its folder ensemble, with a "
+        "report and certificates of their own.",
+    )
 
 
 def failures(results: SweepResults) -> Table | None:

@@ -2,10 +2,11 @@
 
 from collections import Counter
 
+from analysis.comparison import Comparison
 from analysis.intervals import Difference
 from analysis.io.text import counted
 from analysis.sweep.labels import describe, last_line, method
-from analysis.sweep.results import Comparison, SweepResults
+from analysis.sweep.results import SweepResults
 from analysis.sweep.stored import SIZE
 from analysis.sweep.tables import outcome, span
 from analysis.wording import LOSS_NAMES, loss_value, number, percent
@@ -15,6 +16,7 @@ QUESTIONS = {
     "diversity": "Did diversity help?",
     "single": "Does it beat one model?",
     "risk": "How bad can it be?",
+    "ensemble": "Does an ensemble of trials beat it?",
 }
 _ANSWERS = {"better": "Yes.", "worse": "No.", "within noise": "Not measurably."}
 
@@ -25,6 +27,7 @@ def verdict(results: SweepResults, risk: str) -> dict[str, str]:
         "diversity": _diversity(results),
         "single": _single(results),
         "risk": risk,
+        "ensemble": _ensemble(results),
     }
 
 
@@ -109,6 +112,25 @@ def _single(results: SweepResults) -> str:
     changes = results.against_best_member
     comparison = _comparison(results, changes, "the best single member")
     return f"{_ANSWERS[outcome(changes['loss'])]} The winner {comparison}"
+
+
+def _ensemble(results: SweepResults) -> str:
+    found = results.ensemble
+    trained = sum(trial["status"] in ("finished", "stopped") for trial in results.trials)
+    left_out = ""
+    if others := trained - found.candidates:
+        left_out = (
+            f" It leaves out {counted(others, 'trial')} with other preprocessing or no model."
+        )
+    if len(found.trials) == 1:
+        return f"No: adding a trial to {results.best_trial} did not help on validation.{left_out}"
+    answer = _ANSWERS[outcome(found.against_winner["loss"])]
+    comparison = _comparison(results, found.against_winner, f"the winner's {results.best_trial}")
+    return (
+        f"{answer if results.split == 'test' else 'Unknown without a test split.'} The ensemble of "
+        f"{len(found.trials)} trials ({found.size} members), chosen on validation, "
+        f"{comparison}{left_out}"
+    )
 
 
 def _comparison(results: SweepResults, changes: Comparison, baseline: str) -> str:

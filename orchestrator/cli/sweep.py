@@ -37,4 +37,5 @@ def sweep(
 
     print_verdict(result.analysis, without="training_data")
     folder = printable_lines(result.folder.partition("?")[0].rstrip("/"))
-    print(f"Winner: {folder}/best, from {folder}/best.yaml\nReport: {folder}/report.html")
+    print(f"Winner: {folder}/best, from {folder}/best.yaml")
+    print(f"Ensemble of trials: {folder}/ensemble\nReport: {folder}/report.html")

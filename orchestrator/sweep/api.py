@@ -2,22 +2,19 @@
 
 import importlib.util
 import os
-import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from analysis.io.atomic import atomic_write
-from analysis.io.run_folder import BEST_CONFIG_FILE, BEST_DIR, CONFIG_FILE, TRIALS_TABLE
-from analysis.sweep.labels import last_line
+from analysis.io.run_folder import CONFIG_FILE
 from analysis.sweep.stored import check_format
 from members import references
 from orchestrator.cluster.resources import live_nodes, this_machine
 from orchestrator.cluster.session import is_embedded, ray_session, started_here
-from orchestrator.config.files import ConfigSource, dump_config, load_config
+from orchestrator.config.files import ConfigSource, load_config
 from orchestrator.config.resuming import check_continues, with_stored_choices
 from orchestrator.config.schema import Config
-from orchestrator.errors import ConfigError, RunError
+from orchestrator.errors import ConfigError
 from orchestrator.interrupts import Interrupts
 from orchestrator.progress import ConsoleReporter, Reporter
 from orchestrator.storage.run_folder import RunFolder, open_folder
@@ -33,7 +30,6 @@ from orchestrator.train import Result, default_name, load_and_tell, prepare, tel
 if TYPE_CHECKING:
     from analysis.sweep.api import SweepAnalysis
     from members.data.loading import Data
-    from orchestrator.sweep.datasets import DatasetCache
 
 
 @dataclass(frozen=True)
@@ -71,6 +67,7 @@ def sweep(
     with interrupts.handled(), open_folder(place, resume, name=name) as folder:
         with tracking(folder, target, reporter, verbose) as begin_logging:
             from orchestrator.sweep.datasets import DatasetCache
+            from orchestrator.sweep.outputs import finish
             from orchestrator.training.defaults import resolve
 
             placement = place_trials(settings, space, verbose)
@@ -93,7 +90,7 @@ def sweep(
                             SweepRunner(
                                 state, queue, placement, datasets, progress, interrupts, verbose
                             ).run()
-                analysis = _finish(state, datasets)
+                analysis = finish(state, datasets)
         return SweepResult(
             folder.location, analysis, folder.record().get("mlflow", {}).get("run_id")
         )
@@ -133,38 +130,3 @@ def _check_continues(folder: RunFolder, config: Config, data: "Data") -> None:
             )
     if config.sweep.seeds < stored.sweep.seeds:
         raise ConfigError(f"Cannot resume with fewer than sweep.seeds={stored.sweep.seeds}.")
-
-
-def _finish(state: SweepState, datasets: "DatasetCache") -> "SweepAnalysis":
-    """Writes best/, best.yaml, the tables and the report, and marks the sweep as finished."""
-    from analysis.api import analyze_run
-    from analysis.options import Options
-    from analysis.sweep.api import analyze_sweep, write_table
-    from analysis.sweep.results import trial_rows
-    from orchestrator.training.baselines import write_baselines
-
-    path = state.path
-    if state.winner() is None:
-        write_table(path / TRIALS_TABLE, trial_rows(state, {}))
-        failed = next(trial for trial in state if trial.status == "failed")
-        raise RunError(
-            f"No point finished on all its seeds. {failed.name} failed: {last_line(failed.error)}"
-        )
-    analysis = analyze_sweep(path, Options(), status="finished")
-    analysis.save(path)
-    best = next(trial for trial in state if trial.name == analysis.results.best_trial)
-    config = state.space.config_at(best.settings, best.seed).absolute()
-    atomic_write(path / BEST_CONFIG_FILE, dump_config(config).encode())
-
-    partial = path / ".best.partial"
-    shutil.rmtree(partial, ignore_errors=True)
-    shutil.copytree(best.path, partial, ignore=shutil.ignore_patterns(".*"))
-    if config.train.baselines:
-        write_baselines(datasets.data(config), partial)
-    analyze_run(partial)
-    shutil.rmtree(path / BEST_DIR, ignore_errors=True)
-    partial.rename(path / BEST_DIR)
-
-    figures = analysis.results.point(best.point).figures
-    state.save(status="finished", results={f"winner/{k}": v.mean for k, v in figures.items()})
-    return analysis

@@ -6,7 +6,7 @@ import numpy as np
 
 from analysis.io.errors import InputError
 from analysis.sweep.labels import describe
-from analysis.sweep.stored import DIVERSITY, L2, MEASURE, SIZE
+from analysis.sweep.stored import DIVERSITY, L2, SIZE
 from members.data.loading import Data
 from orchestrator.config.schema import Config
 from orchestrator.errors import ConfigError
@@ -15,7 +15,7 @@ from orchestrator.training.defaults import load_for
 from orchestrator.training.spec import make_spec
 
 # No value of these that the schema accepts can make a model or the data unusable.
-_HARMLESS = (SIZE, DIVERSITY, MEASURE, L2, "train.lr", "train.epochs", "train.momentum")
+_HARMLESS = (SIZE, DIVERSITY, L2, "train.lr", "train.epochs", "train.momentum")
 _MOST_CHECKS = 50
 
 

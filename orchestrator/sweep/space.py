@@ -30,7 +30,6 @@ _SPLIT_KEYS = (
 _FIXED = {
     "seed": "set sweep.seeds instead",
     **dict.fromkeys(("sweep", "tracking", "cluster.address"), "it belongs to the whole sweep"),
-    "objective.loss": "its losses cannot be compared",
     "ensemble.folds": "all trials share one validation split",
     **{f"data.{key}": "all trials share one split of the same examples" for key in _SPLIT_KEYS},
 }
@@ -53,6 +52,11 @@ class Space:
             del self._base["ensemble"]["size"]
         for key in self.keys:
             _check_sweepable(key)
+        if len({loss == "gaussian" for loss in self.dimensions.get("objective.loss", ())}) > 1:
+            raise ConfigError(
+                "sweep.space cannot hold objective.loss=gaussian beside others: its losses cannot "
+                "be compared with theirs."
+            )
         self._ranges = {key: d for key, d in self.dimensions.items() if isinstance(d, dict)}
         self._whole = {key for key in self._ranges if self._takes_whole_numbers(key)}
         corners = [] if self.sweep.strategy == "grid" else self._distinct_points(self._corners())
@@ -72,6 +76,8 @@ class Space:
         given, resolved = config.model_dump(), self._resolve(config)
         settings = {key: _look_up(given, key) for key in self.keys}
         settings |= {key: attrgetter(key)(resolved) for key in ALWAYS_STORED}
+        if MEASURE in self.keys:  # As the space lists it, and not as an absolute path.
+            settings[MEASURE] = config.objective.measure
         if resolved.objective.unlabelled_diversity is not None:
             settings[UNLABELLED] = resolved.objective.unlabelled_diversity
         if settings[DIVERSITY] == 0:

@@ -60,6 +60,7 @@ class SweepState(StoredSweep):
             "seconds": self.seconds,
             "points": self.points,
             "added_controls": self.added_controls,
+            "other_preprocessing": self.other_preprocessing,
         }
 
     def save(self, **fields: Any) -> None:

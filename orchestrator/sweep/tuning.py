@@ -27,8 +27,9 @@ from members.data.loading import Data
 from orchestrator.cluster.resources import live_nodes
 from orchestrator.cluster.session import environment
 from orchestrator.cluster.shipping import CodeSnapshot, SharedRef, ship
-from orchestrator.errors import RunError
+from orchestrator.errors import RunError, WorkerLostError
 from orchestrator.interrupts import Interrupts
+from orchestrator.storage.run_folder import RunFolder
 from orchestrator.sweep.asha import Rungs
 from orchestrator.sweep.datasets import DatasetCache
 from orchestrator.sweep.placement import Placement, freeing_workers
@@ -229,7 +230,12 @@ class SweepRunner(_NotStored, tune.Callback):
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
         ours = self._active[trial.trial_id]
-        if read_record(ours.path)["status"] not in ENDED:
+        record = read_record(ours.path)
+        # A device fault spoils the process, and the trial may well go on in another.
+        if str(record.get("error")).startswith(WorkerLostError.__name__):
+            RunFolder(ours.path).update(status="interrupted", error=None)
+            record["status"] = "interrupted"
+        if record["status"] not in ENDED:
             self._deaths[ours] += 1
             self._has_orphans = self._resources.workers > 1
             deaths, cause = self._deaths[ours], _cause(trial.get_error())

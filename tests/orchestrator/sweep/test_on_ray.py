@@ -240,3 +240,35 @@ def test_what_a_killed_trial_had_reserved_is_freed(ray_cluster):
     with freeing_workers(TrialResources(2, 1, 0)):
         assert ray.util.placement_group([{"CPU": 1}] * 2).wait(60)
     wait_until_all_is_free()
+
+
+def test_the_ensemble_of_trials_is_a_run_that_predicts_what_was_analysed(ray_cluster, tmp_path):
+    space = {"ensemble.size": [1, 2], "data.scaling": ["standard", "none"]}
+    config = SMALL | {"sweep": {"space": space, "seeds": 2}, "objective.diversity": 0}
+    overrides = {"ensemble.folds": 2, "train.lr": 0.2}
+    result = ensemblage.sweep(config, overrides, data=examples(), out=tmp_path, quiet=True).analysis
+    found, (inputs, targets) = result.ensemble, examples()["test"]
+    assert (len(found["trials"]) > 1, found["candidates"]) == (True, 4)
+
+    ensemble, stored = (
+        ensemblage.load(tmp_path / "ensemble"),
+        ensemblage.analyze(tmp_path / "ensemble"),
+    )
+    assert (list(ensemble.members), stored.size) == (stored.members, found["size"])
+    np.testing.assert_allclose(
+        ensemble.outputs(inputs),
+        read_predictions(tmp_path / "ensemble/predictions/test.parquet").outputs(),
+        atol=1e-5,
+    )
+    predicted = ensemble.predict(inputs, coverage=0.9, uncertainty=True, abstain=0.1)
+    assert np.mean((predicted.prediction - targets) ** 2) == pytest.approx(
+        found["figures"]["test_loss"], rel=1e-4
+    )
+    assert predicted.eval("lower <= @targets <= upper").mean() == pytest.approx(0.9, abs=0.02)
+    out_of_fold = ensemblage.analyze(tmp_path / "ensemble", "validation").losses["squared"]
+    assert out_of_fold["ensemble"] == pytest.approx(found["figures"]["validation_loss"])
+
+    compared = ensemblage.analyze([tmp_path, tmp_path / "ensemble"]).runs["ensemble"]["against"]
+    assert compared[tmp_path.name]["loss"]["mean"] == pytest.approx(
+        found["against_winner"]["loss"]["mean"]
+    )

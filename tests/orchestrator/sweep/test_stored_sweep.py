@@ -19,3 +19,4 @@ def test_a_stored_sweep_resumes_without_training_and_keeps_its_verdict(tmp_path)
     for key in ("validation_loss", "test_loss", "test_diversity", "seconds"):
         assert [t[key] for t in now.trials] == pytest.approx([t[key] for t in then["trials"]])
     assert len(ensemblage.load(SAMPLE).members) == 2
+    assert len(ensemblage.load(folder / "ensemble").members) == now.ensemble["size"]

@@ -1,0 +1,75 @@
+"""An ensemble of a sweep's trials, by greedy forward selection (Caruana et al. 2004)."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import logsumexp
+
+from analysis.comparison import Comparison
+from analysis.intervals import paired
+from analysis.io.run_folder import predictions_file
+from analysis.predictions import Predictions
+from analysis.sources.union import join_members
+from analysis.storage import read_predictions
+from analysis.sweep.metrics import SplitMetrics, flat_metrics, split_metrics
+from analysis.sweep.stored import Trial
+
+# Every further trial costs its time in each prediction, and fits validation's noise a little more.
+MOST_TRIALS = 10
+
+
+@dataclass(frozen=True)
+class TrialEnsemble:
+    """The `size` members of the `trials`, equally weighted, chosen among `candidates` trials.
+
+    `against_winner` is its loss minus that of the winner's best seed, which is its first trial.
+    """
+
+    trials: list[str]
+    size: int
+    candidates: int
+    figures: dict[str, float]
+    against_winner: Comparison
+
+
+def build_ensemble(
+    start: Trial, candidates: Mapping[Trial, dict[str, SplitMetrics]]
+) -> TrialEnsemble:
+    """Chooses on validation, and compares with `start` on the last split."""
+    trials = select(start, {trial: each["validation"] for trial, each in candidates.items()})
+    metrics = {split: split_metrics(joined_trials(trials, split)) for split in candidates[start]}
+    split = list(metrics)[-1]
+    ours, theirs = metrics[split].losses, candidates[start][split].losses
+    return TrialEnsemble(
+        trials=[trial.name for trial in trials],
+        size=metrics[split].size,
+        candidates=len(candidates),
+        figures=flat_metrics(metrics),
+        against_winner={name: paired(ours[name], theirs[name]) for name in ours},
+    )
+
+
+def select(start: Trial, validation: Mapping[Trial, SplitMetrics]) -> list[Trial]:
+    """Adds the trial that lowers the loss of all the members most, for as long as one does."""
+    chosen = [start]
+    while len(chosen) < MOST_TRIALS:
+        options = [chosen] + [[*chosen, trial] for trial in validation if trial not in chosen]
+        losses = [_loss([validation[trial] for trial in option]) for option in options]
+        if min(losses) >= losses[0] - 1e-9 * abs(losses[0]):
+            break
+        chosen = options[int(np.argmin(losses))]
+    return chosen
+
+
+def joined_trials(trials: list[Trial], split: str, folds: int = 1) -> Predictions:
+    files = {trial.name: predictions_file(trial.path, split) for trial in trials}
+    return join_members({name: read_predictions(file) for name, file in files.items()}, folds)
+
+
+def _loss(parts: list[SplitMetrics]) -> float:
+    weights = np.array([each.size for each in parts]) / sum(each.size for each in parts)
+    if parts[0].loss == "squared":
+        return float(np.mean(np.tensordot(weights, [each.residuals for each in parts], 1) ** 2))
+    logs = [-each.losses["loss"] for each in parts]
+    return float(-logsumexp(logs, axis=0, b=weights[:, None]).mean())
