@@ -1,5 +1,6 @@
 # For Ray's cluster launcher: a small head on AWS, and up to four preemptible GPU nodes on demand.
 # This file passes Ray's schema but has never been run. See docs/clusters.md.
+# To look up the image, you and the head's IAM role need the permission ssm:GetParameters.
 #
 #   python -m build --wheel
 #   ray up configs/cluster/ray-cluster.yaml
@@ -27,6 +28,8 @@ available_node_types:
   head:
     node_config:
       InstanceType: m6i.2xlarge
+      # AWS's newest Ubuntu 24.04 with NVIDIA's driver and Docker. Ray's default has CUDA 11.2.
+      ImageId: &image resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
       BlockDeviceMappings: &disk
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 200}}
     resources: {CPU: 0}
@@ -35,6 +38,7 @@ available_node_types:
     max_workers: 4
     node_config:
       InstanceType: g5.xlarge
+      ImageId: *image
       InstanceMarketOptions: {MarketType: spot}
       BlockDeviceMappings: *disk
     resources: {}
