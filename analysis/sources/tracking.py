@@ -1,4 +1,4 @@
-"""MLflow runs as sources."""
+"""MLflow's runs and registered models as sources."""
 
 import json
 import logging
@@ -12,9 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 from analysis.io.errors import InputError
 from analysis.io.mlflow_store import (
+    MODEL_SCHEME,
     RUN_SCHEME,
     describe_error,
     import_mlflow,
+    is_server,
     open_client,
     resolve_uri,
     sqlite_file,
@@ -36,18 +38,84 @@ if TYPE_CHECKING:
     from analysis.result import Analysis
 
 
-class TrackedRun:
-    """The run that `runs:/ID` names, in the given store, MLFLOW_TRACKING_URI or ./mlflow.db."""
+TEST_LOSS = "test/loss"
+"""The one metric that runs, trials and sweeps have in common."""
 
-    def __init__(self, reference: str, tracking_uri: str | None = None) -> None:
-        self.run_id = reference.removeprefix(RUN_SCHEME).strip("/")
-        if not re.fullmatch(r"[\w-]+", self.run_id):
-            raise InputError(f"{reference} should be runs:/ID, with nothing after the ID.")
-        self.uri = resolve_uri(tracking_uri)
+
+class _Stored:
+    """Something in the given store, else in MLFLOW_TRACKING_URI, else in ./mlflow.db."""
+
+    def __init__(self, name: str, tracking_uri: str | None) -> None:
+        self._name, self.uri = name, resolve_uri(tracking_uri)
         _require_store(self.uri)
         import_mlflow()  # Before its logger is silenced, since the import sets the level.
         with self._explained("open"):
             self._client = open_client(self.uri)
+
+    @contextmanager
+    def _explained(self, action: str) -> Iterator[None]:
+        logger = logging.getLogger("mlflow")
+        level = logger.level
+        logger.setLevel(logging.ERROR)
+        try:
+            yield
+        except InputError:
+            raise
+        except Exception as error:  # Each store and artifact plug-in raises its own kinds.
+            cause = describe_error(error)
+            if re.search("NewConnectionError|NameResolutionError", str(error)):
+                cause = f"no server answers at {redact(self.uri)}."
+            raise InputError(f"Cannot {action} {self._name}: {cause}") from error
+        finally:
+            logger.setLevel(level)
+
+
+class RegisteredModel(_Stored):
+    """The version that `models:/NAME/VERSION`, `models:/NAME/latest` or `models:/NAME@ALIAS` is."""
+
+    def __init__(self, reference: str, tracking_uri: str | None = None) -> None:
+        parts = re.fullmatch(rf"{MODEL_SCHEME}([^/]+)(?:/([0-9]+|latest)|@([\w-]+))/?", reference)
+        if parts is None:
+            raise InputError(f"{reference} should be models:/NAME/VERSION or models:/NAME@ALIAS.")
+        super().__init__(reference, tracking_uri)
+        name, number, alias = parts.groups()
+        with self._explained("open"):
+            if number == "latest":
+                versions = self._client.get_registered_model(name).latest_versions
+                if not versions:
+                    raise InputError(f"The registered model '{name}' has no version yet.")
+                self.version = max(versions, key=lambda each: int(each.version))
+            elif alias:
+                self.version = self._client.get_model_version_by_alias(name, alias)
+            else:
+                self.version = self._client.get_model_version(name, number)
+
+    def download(self, into: Path) -> Path:
+        """Fetches the MLflow model, and returns its folder."""
+        name, number = self.version.name, self.version.version
+        with self._explained("download"):
+            source = self._client.get_model_version_download_uri(name, number)
+            download = import_mlflow().artifacts.download_artifacts
+            return Path(download(source, dst_path=str(into), tracking_uri=self.uri))
+
+
+class TrackedRun(_Stored):
+    """The run that `runs:/ID` names, or the one that a registered model came from."""
+
+    def __init__(self, reference: str, tracking_uri: str | None = None) -> None:
+        if reference.startswith(MODEL_SCHEME):
+            self.run_id = RegisteredModel(reference, tracking_uri).version.run_id
+            if not self.run_id:
+                raise InputError(
+                    f"{reference} names no run, and only a run has stored predictions. Register "
+                    "the model from runs:/ID/model."
+                )
+        else:
+            self.run_id = reference.removeprefix(RUN_SCHEME).strip("/")
+        if not re.fullmatch(r"[\w-]+", self.run_id):
+            raise InputError(f"{reference} should be runs:/ID, with nothing after the ID.")
+        super().__init__(f"MLflow run {self.run_id}", tracking_uri)
+        with self._explained("open"):
             self.run = self._client.get_run(self.run_id)
 
     def download(self, scratch: Path) -> Path:
@@ -110,36 +178,22 @@ class TrackedRun:
                 record["error"] = tags.get("ensemblage.error") if failed else None
                 (folder / RUN_FILE).write_text(json.dumps(record))
 
-    @contextmanager
-    def _explained(self, action: str) -> Iterator[None]:
-        logger = logging.getLogger("mlflow")
-        level = logger.level
-        logger.setLevel(logging.ERROR)
-        try:
-            yield
-        except InputError:
-            raise
-        except Exception as error:  # Each store and artifact plug-in raises its own kinds.
-            cause = describe_error(error)
-            if re.search("NewConnectionError|NameResolutionError", str(error)):
-                cause = f"no server answers at {redact(self.uri)}."
-            raise InputError(f"Cannot {action} MLflow run {self.run_id}: {cause}") from error
-        finally:
-            logger.setLevel(level)
-
 
 def analysis_metrics(results: dict[str, Any]) -> dict[str, float]:
     """The figures of an analysis as MLflow metrics, such as analysis/test/zero_one/ensemble."""
     figures = results["losses"] | results["metrics"]["ensemble"]
     figures["certificates"] = results["certificates"]
-    return dict(_flatten(figures, f"analysis/{results['split']}"))
+    metrics = dict(_flatten(figures, f"analysis/{results['split']}"))
+    if results["split"] == "test":
+        metrics[TEST_LOSS] = results["losses"][results["loss"]]["ensemble"]
+    return metrics
 
 
 def _require_store(uri: str) -> None:
     """MLflow would create an empty database rather than say that there is none."""
     if (file := sqlite_file(uri)) is not None:
         location = str(file)
-    elif "://" not in uri and not uri.startswith(("databricks", "file:")):
+    elif "://" not in uri and not uri.startswith("file:") and not is_server(uri):
         location = uri
     else:
         return

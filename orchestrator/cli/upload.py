@@ -4,9 +4,7 @@ from typing import Annotated
 
 import typer
 
-from analysis.io.run_folder import (
-    CONFIG_FILE,
-)
+from analysis.io.run_folder import CONFIG_FILE
 from orchestrator.errors import ConfigError
 
 

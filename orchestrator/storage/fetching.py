@@ -1,11 +1,11 @@
-"""Finds the trained model behind a folder, an object-store URI or `runs:/ID`."""
+"""Finds the trained model behind a folder, an object-store URI, `runs:/ID` or `models:/...`."""
 
 import os
 import shutil
 from pathlib import Path
 
 from analysis.io.errors import InputError
-from analysis.io.mlflow_store import RUN_SCHEME
+from analysis.io.mlflow_store import MODEL_SCHEME, RUN_SCHEME, in_mlflow
 from analysis.io.run_folder import (
     ANALYSIS_FILE,
     BEST_DIR,
@@ -24,7 +24,7 @@ _PLACES = ("", f"{BEST_DIR}/", f"{INSIDE_MLFLOW_MODEL}/")
 
 
 def is_remote(source: str) -> bool:
-    return source.startswith(RUN_SCHEME) or "://" in source
+    return in_mlflow(source) or "://" in source
 
 
 def find_run(source: str) -> Path:
@@ -48,6 +48,8 @@ def download_run(source: str, into: Path, tracking_uri: str | None) -> Path:
     """Like find_run, after fetching the model and nothing else into an empty folder."""
     if source.startswith(RUN_SCHEME):
         return _from_mlflow(source.rstrip("/").removesuffix("/model"), into, tracking_uri)
+    if source.startswith(MODEL_SCHEME):
+        return _from_registry(source, into, tracking_uri)
     return _from_uri(source, into)
 
 
@@ -56,7 +58,7 @@ def download_predictions(source: str, into: Path, tracking_uri: str | None) -> P
     from analysis.sources import object_store
     from analysis.sources.tracking import TrackedRun
 
-    if not source.startswith(RUN_SCHEME):
+    if not in_mlflow(source):
         return object_store.download_run(source, into)
     return TrackedRun(source.rstrip("/").removesuffix("/model"), tracking_uri).download(into)
 
@@ -74,6 +76,16 @@ def _from_mlflow(source: str, into: Path, tracking_uri: str | None) -> Path:
     # `analyze runs:/ID` renews the run's own analysis. That of a sweep is about its trials.
     if ANALYSIS_FILE in present and TRIALS_TABLE not in present:
         shutil.copyfile(into / ANALYSIS_FILE, folder / ANALYSIS_FILE)
+    return folder
+
+
+def _from_registry(source: str, into: Path, tracking_uri: str | None) -> Path:
+    """The version's own files: unlike its run's, its predictors never change."""
+    from analysis.sources.tracking import RegisteredModel
+
+    folder = RegisteredModel(source, tracking_uri).download(into) / INSIDE_MLFLOW_MODEL
+    if not (folder / _DESCRIPTION).is_file():
+        raise InputError(f"{source} is not a model that Ensemblage logged.")
     return folder
 
 

@@ -21,13 +21,15 @@ from analysis.io.run_folder import (
     PREDICTIONS_DIR,
     REPORT_FILE,
     RUN_FILE,
+    SEEN_INPUTS_FILE,
     SWEEP_FILE,
     TRIALS_DIR,
     TRIALS_TABLE,
 )
-from analysis.sources.tracking import analysis_metrics
+from analysis.sources.tracking import TEST_LOSS, analysis_metrics
 from orchestrator.config.files import flatten, load_config, public_settings
 from orchestrator.storage.run_folder import RunFolder
+from orchestrator.tracking.dataset import dataset_input
 
 ID_TAG = "ensemblage.id"
 ARTIFACTS_TAG = "ensemblage.artifacts"
@@ -47,6 +49,7 @@ _FILES = (
     POINTS_TABLE,
     REPORT_FILE,
     RUN_FILE,
+    SEEN_INPUTS_FILE,
     SWEEP_FILE,
     TRIALS_TABLE,
 )
@@ -121,12 +124,15 @@ class RunLog:
             if self._parent:
                 tags["mlflow.parentRunId"] = self._parent
             run = self._client.create_run(self._experiment, tags=tags, run_name=record["name"])
-        config = self._folder.path / CONFIG_FILE
-        settings = flatten(public_settings(load_config(config)))
+        config = load_config(self._folder.path / CONFIG_FILE)
+        settings = flatten(public_settings(config))
         # MLflow refuses to change a parameter; config.yaml shows those that a resume changed.
         params = {_key(key): _text(value) for key, value in settings.items()}
         new = [Param(key, value) for key, value in params.items() if key not in run.data.params]
         self._client.log_batch(run.info.run_id, params=new)
+        if record.get("fingerprint"):  # A trial whose data did not load has none.
+            dataset = dataset_input(config.data, record["fingerprint"])
+            self._client.log_inputs(run.info.run_id, [dataset])
         self._epochs, self._status = int(run.data.metrics.get("epoch", 0)), run.info.status
         self._tags, self.run_id = dict(run.data.tags), run.info.run_id
         self._config_pending = True
@@ -163,6 +169,8 @@ class RunLog:
         path, now = self._folder.path, int(time.time() * 1000)
         results = {f"timing/{name}": value for name, value in record.get("timing", {}).items()}
         results |= record.get("results", {})
+        for name in results.keys() & {"final/test_loss", "winner/test_loss"}:
+            results[TEST_LOSS] = results[name]
         if (path / ANALYSIS_FILE).exists():
             results |= analysis_metrics(json.loads((path / ANALYSIS_FILE).read_bytes()))
         metrics = [Metric(_key(name), value, now, 0) for name, value in results.items()]

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,14 @@ from mlflow.pyfunc import PythonModel
 class ServedEnsemble(PythonModel):
     def load_context(self, context: Any) -> None:
         _import_packages()
+        import torch
+
         from orchestrator.predict import load
 
-        self.ensemble = load(context.artifacts["run"])
+        # As in MLflow's own pytorch flavor.
+        device = os.environ.get("MLFLOW_DEFAULT_PREDICTION_DEVICE")
+        device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+        self.ensemble = load(context.artifacts["run"], device=device)
 
     # The input may be arrays too, but MLflow warns of any wider hint on every load.
     def predict(

@@ -6,10 +6,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from analysis.io.mlflow_store import (
-    import_mlflow,
-    open_client,
-)
+from analysis.io.mlflow_store import import_mlflow, open_client
 from orchestrator.tracking.target import TrackingTarget
 
 

@@ -7,10 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from analysis.io.mlflow_store import (
-    resolve_uri,
-    sqlite_file,
-)
+from analysis.io.mlflow_store import is_server, resolve_uri, sqlite_file
 from analysis.io.redaction import redact
 from orchestrator.config.schema import TrackingSettings
 from orchestrator.errors import ConfigError
@@ -40,6 +37,8 @@ class TrackingTarget:
     def how_to_open(self, experiment_id: str, run_id: str) -> str:
         if self.uri.startswith(("http://", "https://")):
             return f"{self.shown.rstrip('/')}/#/experiments/{experiment_id}/runs/{run_id}"
+        if self.uri.startswith(("databricks", "arn:")):
+            return f"the experiment '{self.experiment}' in {self.shown}"
         return f"mlflow ui --backend-store-uri {shlex.quote(self.shown)}"
 
 
@@ -48,7 +47,7 @@ def find_target(settings: TrackingSettings) -> TrackingTarget | None:
     uri = resolve_uri(settings.uri, persistent_path)
     if uri.lower() == "none":
         return None
-    if settings.uri and ":/" not in uri and uri != "databricks":
+    if settings.uri and ":/" not in uri and not is_server(uri):
         raise ConfigError(
             f"tracking.uri={redact(uri)} is not a store. "
             "Write http://HOST:PORT, sqlite:///FILE or none."

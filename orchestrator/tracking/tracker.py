@@ -23,11 +23,10 @@ from orchestrator.tracking.target import TrackingTarget
 
 _TIMEOUT_SECONDS = 120.0
 _SLOWEST_BYTES_PER_SECOND = 200_000
-
-
 _ENVIRONMENT = {
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
+    "MLFLOW_UV_AUTO_DETECT": "false",  # Else the working folder's uv.lock goes into the model.
 }
 
 

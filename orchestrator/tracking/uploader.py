@@ -18,10 +18,7 @@ from typing import Any, NoReturn
 
 from filelock import FileLock
 
-from analysis.io.mlflow_store import (
-    describe_error,
-    import_mlflow,
-)
+from analysis.io.mlflow_store import describe_error, import_mlflow
 from orchestrator.tracking.run_log import RunLog
 from orchestrator.tracking.store import open_store
 from orchestrator.tracking.target import TrackingTarget

@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -171,10 +172,35 @@ def test_pyfunc_equals_predict_and_keeps_to_its_signature(fit, saved, pyfunc, da
     table = model.predict(inputs)
     pd.testing.assert_frame_equal(table, ensemblage.predict(run, inputs))
     assert model.metadata.get_output_schema() == infer_signature(table).inputs
+    assert len(model.predict(model.input_example)) == 1
+    needed = (run.parent / "model" / "requirements.txt").read_text()
+    assert ("torchvision" in needed) == (np.ndim(inputs) > 2)
+
+
+def test_the_input_example_is_made_up_and_valid_for_each_kind_of_column(fit, saved, pyfunc):
+    days = pd.date_range("2024-01-01", periods=60)
+    frame = PEOPLE.assign(day=days, at="13:30", mass=PEOPLE["age"].map("{} kg".format))
+    model = pyfunc(saved(fit({"data.target": "bought", "data.test": 0}, frame).path))
+
+    [example] = model.input_example.to_dict("records")
+
+    assert list(example) == ["age", "score", "city", "day", "at", "mass"]
+    assert (example["at"], example["mass"]) == ("13:30", example["age"])
+    assert pd.Timestamp(example["day"]) in days
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert len(model.predict(model.input_example)) == 1
+
+
+def test_the_model_runs_on_the_device_that_mlflows_variable_names(fit, saved, pyfunc, monkeypatch):
+    monkeypatch.setenv("MLFLOW_DEFAULT_PREDICTION_DEVICE", "meta")
+    served = pyfunc(saved(fit().path)).unwrap_python_model()
+    assert all(p.is_meta for each in served.ensemble.members.values() for p in each.parameters())
 
 
 @pytest.mark.slow
-def test_model_runs_without_ensemblage_ray_or_the_users_file(fit, saved, tmp_path):
+def test_model_runs_without_ensemblage_ray_torchvision_or_the_users_file(fit, saved, tmp_path):
+    table_run = fit({"data.target": "bought", "ensemble.model": "tabular"}, PEOPLE).path
+    saved(table_run).rename(tmp_path / "table")
     (tmp_path / "net.py").write_text(OWN_MODEL)
     items = [{"x": x, "gain": torch.ones(1), "label": y} for x, y in zip(X, Y, strict=True)]
     run = fit({"ensemble.model": f"{tmp_path / 'net.py'}:Net"}, items).path
@@ -182,7 +208,10 @@ def test_model_runs_without_ensemblage_ray_or_the_users_file(fit, saved, tmp_pat
     model, (rows, expected) = saved(run), stored_probabilities(run)
     script = f"""
 import sys, mlflow.pyfunc, numpy as np
-sys.modules.update(ensemblage=None, ray=None)
+sys.modules.update(ensemblage=None, ray=None, torchvision=None, sklearn=None)
+tabular = mlflow.pyfunc.load_model("table")
+assert tabular.predict(tabular.input_example)["prediction"][0] in ("no", "yes")
+del sys.modules["sklearn"]
 x = np.float32({X[rows].tolist()})
 table = mlflow.pyfunc.load_model("model").predict({{"x": x, "gain": np.ones_like(x[:, :1])}})
 assert "ensemblage.zip" in sys.modules["members"].__file__
@@ -196,7 +225,7 @@ print(table.filter(like="probability").to_numpy().tolist())
 
 
 @pytest.mark.slow
-def test_tracked_run_loads_by_its_id(pyfunc, tmp_path, monkeypatch):
+def test_tracked_run_loads_by_its_id_and_from_the_registry(pyfunc, tmp_path, monkeypatch):
     import mlflow
 
     uri = f"sqlite:///{tmp_path / 'mlflow.db'}"
@@ -211,10 +240,34 @@ def test_tracked_run_loads_by_its_id(pyfunc, tmp_path, monkeypatch):
     found = pyfunc(f"{source}/model").predict(people, params={"predictor": "weighted"})
     pd.testing.assert_frame_equal(found, expected)
 
-    ensemblage.analyze(source, target_range=(-9, 9))
+    client = mlflow.MlflowClient(uri)
+    logged = client.get_run(run.mlflow_run_id)
+    assert logged.data.metrics["test/loss"] == run.analysis.losses["squared"]["ensemble"]
+    [dataset] = logged.inputs.dataset_inputs
+    fingerprint = json.loads((tmp_path / "run" / "run.json").read_text())["fingerprint"]
+    assert dataset.dataset.digest == fingerprint[:32]
+
+    mlflow.register_model(f"{source}/model", "spending")
+    client.set_registered_model_alias("spending", "champion", "1")
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
+    for name in ("spending/1", "spending/latest", "spending@champion"):
+        found = ensemblage.predict(f"models:/{name}", people, "weighted", tracking_uri=uri)
+        pd.testing.assert_frame_equal(found, expected)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
+
+    ensemblage.analyze("models:/spending/1", target_range=(-9, 9))
+    with pytest.raises(InputError, match="no predictor"):  # A version does not change.
+        ensemblage.predict("models:/spending/1", people, "uniform_clipped")
     far = ensemblage.predict(source, people.assign(age=1e9), "uniform_clipped")
     assert far["prediction"].between(-9, 9).all()
 
-    empty = mlflow.MlflowClient(uri).create_run("0").info.run_id
-    with pytest.raises(InputError, match="holds no trained model"):
-        ensemblage.load(f"runs:/{empty}")
+    client.create_model_version("spending", (tmp_path / "run" / "predictions").as_uri())
+    for opened, place, cause in [
+        (ensemblage.load, f"runs:/{client.create_run('0').info.run_id}", "holds no trained model"),
+        (ensemblage.load, "models:/spending/latest", "not a model that Ensemblage logged"),
+        (ensemblage.analyze, "models:/spending/2", "names no run"),
+        (ensemblage.load, "models:/spending/3", "not found"),
+        (ensemblage.load, "models:/spending", "should be models:/NAME/VERSION"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            opened(place)

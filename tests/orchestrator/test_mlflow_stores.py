@@ -9,8 +9,10 @@ from mlflow import MlflowClient
 
 import ensemblage
 from analysis.api import analyze_run
+from members.data.settings import DataSettings
 from orchestrator.config.schema import TrackingSettings
 from orchestrator.errors import RunError
+from orchestrator.tracking.dataset import dataset_input
 from orchestrator.tracking.target import TrackingTarget, find_target
 from orchestrator.tracking.tracker import MlflowUploader
 
@@ -88,3 +90,21 @@ def test_a_recorded_error_holds_no_password(tmp_path):
 
     RunFolder(tmp_path).update(error="OSError: no answer from s3://key:se/cret@bucket/x")
     assert RunFolder(tmp_path).record()["error"] == "OSError: no answer from s3://key@bucket/x"
+
+
+@pytest.mark.parametrize(
+    ("source", "name", "kind"),
+    [
+        ("/data/t.csv", "t.csv", "local"),
+        ("s3://key:secret@bucket/t.csv?region=x", "t.csv", "s3"),
+        ("/code/data.py:rows", "data.py:rows", "code"),
+        ("digits", "digits", "code"),
+    ],
+)
+def test_mlflow_can_read_the_logged_dataset_back(source, name, kind):
+    from mlflow.data import get_source
+
+    dataset = dataset_input(DataSettings(source=source), "f" * 64).dataset
+
+    assert (dataset.name, dataset.source_type) == (name, kind)
+    assert "secret" not in dataset.source and name in get_source(dataset).to_json()

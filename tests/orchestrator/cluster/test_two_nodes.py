@@ -94,6 +94,9 @@ def test_submitted_sweep_uses_both_nodes_and_logs_each_trial(
     for trial in trials:
         assert trial.info.status == "FINISHED"
         assert len(mlflow.list_artifacts(trial.info.run_id, "predictions")) == 3
+        assert trial.data.metrics["test/loss"] == trial.data.metrics["final/test_loss"]
+    of_sweep = mlflow.get_run(parent["run_id"]).data.metrics
+    assert of_sweep["test/loss"] == of_sweep["winner/test_loss"]
     outputs = [project.outputs(trial) for trial in (project.folder / "sweep" / "trials").iterdir()]
     assert any(np.allclose(own, undisturbed, atol=1e-5, rtol=0) for own in outputs)
 

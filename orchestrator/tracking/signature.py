@@ -1,0 +1,96 @@
+"""What an MLflow model takes and returns, from the description in model.json."""
+
+import datetime
+import math
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from mlflow.models import ModelSignature
+from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema, TensorSpec
+from mlflow.types.schema import AnyType
+
+from orchestrator.storage.prediction_table import prediction_columns
+
+_PARAMS: tuple[tuple[str, str, Any], ...] = (
+    ("predictor", "string", "uniform"),
+    ("coverage", "double", 0.0),
+    ("uncertainty", "boolean", False),
+    ("abstain", "double", 0.0),
+)
+_LABEL_TYPES = {bool: "boolean", int: "long", float: "double", str: "string"}
+_IMAGE_SIDE, _LARGEST_EXAMPLE = 8, 10_000
+
+
+def signature_of(description: dict[str, Any]) -> ModelSignature:
+    return ModelSignature(
+        _input_schema(description["preprocessor"]),
+        _output_schema(description["data"]["task"], description["data"]["names"]),
+        ParamSchema([ParamSpec(*param) for param in _PARAMS]),
+    )
+
+
+def input_example(preprocessor: dict[str, Any], schema: Schema) -> Any:
+    """One made-up input, since the user's rows stay out of the model. None if it would be large."""
+    if schema.is_tensor_spec():
+        shapes = [[1, *(_IMAGE_SIDE if n < 0 else n for n in each.shape[1:])] for each in schema]
+        if sum(map(math.prod, shapes)) > _LARGEST_EXAMPLE:
+            return None
+        arrays = {each.name: np.zeros(s, each.type) for each, s in zip(schema, shapes, strict=True)}
+        return arrays if schema.has_input_names() else arrays[None]
+    names = schema.input_names()  # Or positions.
+    if preprocessor["kind"] == "text":
+        return pd.DataFrame([["An example text."]], columns=names)
+    cells = {column["name"]: _usual_cell(column) for column in preprocessor["columns"]}
+    return pd.DataFrame([[cells.get(str(name)) for name in names]], columns=names)
+
+
+def _usual_cell(column: dict[str, Any]) -> Any:
+    """The training median, or the first category."""
+    if "categories" in column:
+        return next(iter(column["categories"]), None)
+    if column["kind"] == "number":
+        return column["fill"]
+    days = column["fill"] / (24 if column["kind"] == "time" else 1)
+    moment = datetime.datetime(1970, 1, 1) + datetime.timedelta(days)
+    return f"{moment:%H:%M}" if column["kind"] == "time" else moment.date().isoformat()
+
+
+def _input_schema(preprocessor: dict[str, Any]) -> Schema:
+    kind = preprocessor["kind"]
+    if kind == "table":
+        return _table_schema(preprocessor)
+    if kind == "text":
+        return Schema(
+            [ColSpec(AnyType(), preprocessor["column"] if preprocessor["named"] else None)]
+        )
+    if kind == "images":
+        colour = [3] * (preprocessor["shape"][0] == 3)
+        dtype = np.dtype(preprocessor.get("dtype") or "uint8")
+        return Schema([TensorSpec(dtype, [-1, -1, -1, *colour])])
+    if kind == "array":
+        return Schema([TensorSpec(np.dtype(preprocessor["dtype"]), [-1, *preprocessor["shape"]])])
+    named = preprocessor["structure"] != "tensor"
+    return Schema(
+        [
+            TensorSpec(np.dtype(preprocessor["dtypes"][key]), [-1, *shape], key if named else None)
+            for key, shape in preprocessor["shapes"].items()
+        ]
+    )
+
+
+def _table_schema(preprocessor: dict[str, Any]) -> Schema:
+    """Leaves types to the preprocessing: as `double`, MLflow would refuse a column of integers."""
+    layout, targets = preprocessor["layout"], preprocessor["targets"]
+    inputs = [name for name in layout if name not in targets]
+    # MLflow cuts surplus unnamed columns off the end, which is right only if the target is there.
+    if not preprocessor["named"] and inputs == layout[: len(inputs)]:
+        return Schema([ColSpec(AnyType()) for _ in inputs])
+    return Schema([ColSpec(AnyType(), column["name"]) for column in preprocessor["columns"]])
+
+
+def _output_schema(task: str, names: list[Any]) -> Schema:
+    types = dict.fromkeys(prediction_columns(task, names), "double")
+    if task == "classification":
+        types["prediction"] = _LABEL_TYPES[type(names[0])]
+    return Schema([ColSpec(kind, name) for name, kind in types.items()])
