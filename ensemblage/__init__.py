@@ -6,13 +6,27 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from analysis import analyze
+    from ensemblage.estimators import EnsembleClassifier, EnsembleRegressor
+    from orchestrator.evaluate import evaluate
     from orchestrator.predict import load, predict
     from orchestrator.sweep.api import sweep
     from orchestrator.train import train
 
-__all__ = ["analyze", "load", "predict", "sweep", "train"]
+__all__ = [
+    "EnsembleClassifier",
+    "EnsembleRegressor",
+    "analyze",
+    "evaluate",
+    "load",
+    "predict",
+    "sweep",
+    "train",
+]
 _HOMES = {
+    "EnsembleClassifier": "ensemblage.estimators",
+    "EnsembleRegressor": "ensemblage.estimators",
     "analyze": "analysis",
+    "evaluate": "orchestrator.evaluate",
     "load": "orchestrator.predict",
     "predict": "orchestrator.predict",
     "sweep": "orchestrator.sweep.api",

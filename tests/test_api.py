@@ -23,6 +23,7 @@ def test_a_notebook_trains_predicts_and_analyses(tmp_path, capfd):
     assert (predicted["prediction"] == frame["kind"]).mean() > 0.95
     pd.testing.assert_frame_equal(ensemblage.predict(run, frame), predicted)
     assert ensemblage.analyze(run).to_dict()["losses"] == run.analysis.to_dict()["losses"]
+    assert ensemblage.evaluate(run, frame.assign(size=frame["size"] + 0.01)).examples == 300
     assert "cross-entropy" in run._repr_html_()
 
 

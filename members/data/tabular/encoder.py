@@ -19,6 +19,9 @@ from members.data.tabular.columns import CategoryColumn, EmbeddedColumn, NumberC
 from members.data.tabular.lookalikes import lookalikes
 from members.data.text import is_prose
 
+DROPPED = "Dropped: "
+"""How the note on unused columns begins."""
+
 
 class TableEncoder(Encoder):
     kind: Literal["table"] = "table"
@@ -66,7 +69,7 @@ class TableEncoder(Encoder):
             raise InputError(f"{table.source} has no input column {rest}")
         _describe(columns, diagnostics)
         if dropped:
-            diagnostics.note(f"Dropped: {_explain(dropped)}")
+            diagnostics.note(DROPPED + _explain(dropped))
         if table.decimal_mark() == ",":
             diagnostics.note(f"{table.source} has decimal commas (data.decimal).")
         return cls(
