@@ -11,6 +11,7 @@ from analysis.io.errors import InputError
 from analysis.predictions import output_width
 from analysis.report import task_tables
 from analysis.report.summary import headline, subject
+from analysis.report.tables import Table
 from analysis.report.verdict import verdict
 from analysis.result import Analysis
 from analysis.schema import Results, to_json
@@ -65,14 +66,6 @@ class EnsembleAnalysis(Analysis):
 
         return write_text(path, report_page(self.results, self.warnings, self._history, self._run))
 
-    def __repr__(self) -> str:
-        lines = [f"{subject(self.results)}. {headline(self.results)}."]
-        lines += self.verdict.values()
-        lines += [f"Warning: {warning['message']}" for warning in self.warnings]
-        return "\n".join(lines)
-
-    def _repr_html_(self) -> str:
-        from analysis.report.page import render
-
-        table = task_tables.quality(self.results)
-        return render("notebook.html", facts=self, headline=headline(self.results), table=table)
+    def _summary(self) -> tuple[str, Table]:
+        results = self.results
+        return f"{subject(results)}. {headline(results)}.", task_tables.quality(results)

@@ -185,9 +185,3 @@ def named_predictor(analysis: dict[str, Any], name: str) -> Predictor:
     if name not in (predictors := analysis["predictors"]):
         raise InputError(f"There is no predictor {name!r}. There are: {', '.join(predictors)}.")
     return Predictor(**predictors[name])
-
-
-def load_predictor(run_folder: str | os.PathLike[str], name: str = "uniform") -> Predictor:
-    """The predictor that the run's analysis.json calls `name`, such as "weighted" or "subset"."""
-    with stored_analysis(run_folder) as stored:
-        return named_predictor(stored, name)

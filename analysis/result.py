@@ -9,6 +9,7 @@ from typing import Any
 
 from analysis.io.atomic import write_text
 from analysis.predictor import Predictor, named_predictor
+from analysis.report.tables import Table
 
 
 class Analysis(ABC):
@@ -44,4 +45,15 @@ class Analysis(ABC):
         """Writes one self-contained HTML page."""
 
     @abstractmethod
-    def _repr_html_(self) -> str: ...
+    def _summary(self) -> tuple[str, Table]:
+        """The headline, and the one table that a notebook shows."""
+
+    def __repr__(self) -> str:
+        warnings = [f"Warning: {warning['message']}" for warning in self.warnings]
+        return "\n".join([self._summary()[0], *self.verdict.values(), *warnings])
+
+    def _repr_html_(self) -> str:
+        from analysis.report.page import render
+
+        headline, table = self._summary()
+        return render("notebook.html", result=self._json, headline=headline, table=table)

@@ -15,6 +15,7 @@ from torch import nn
 
 from analysis.io.atomic import atomic_write
 from analysis.io.errors import InputError
+from analysis.io.run_folder import MODEL_FILE
 from members import references
 from members.backbones.finetuned import FinetunedMember
 from members.backbones.lora import one_batch
@@ -72,13 +73,14 @@ def describe_model(
         description |= preprocessor.save(folder, [spec.config for spec in specs], others)
         for about in _factories(description):
             about["name"] = store_code(folder, about["name"])
-    atomic_write(folder / "model.json", json.dumps(description, indent=1).encode())
+    atomic_write(folder / MODEL_FILE, json.dumps(description, indent=1).encode())
 
 
 def model_inputs(folder: Path) -> list[Any]:
     """What stored models must have in common for their members to form one ensemble."""
     description = read_description(folder)
-    return [description.get(key) for key in ("data", "preprocessor", "inputs", "backbones")]
+    frozen = {key: about["frozen"] for key, about in description.get("backbones", {}).items()}
+    return [frozen, *(description.get(key) for key in ("data", "preprocessor", "inputs"))]
 
 
 def join_models(models: dict[str, Path], order: list[tuple[int, int]], folder: Path) -> None:
@@ -93,7 +95,7 @@ def join_models(models: dict[str, Path], order: list[tuple[int, int]], folder: P
         entry = descriptions[model]["members"][member]
         members.append(entry | {"name": f"{names[model]}/{entry['name']}"})
     description = descriptions[0] | {"members": members}
-    atomic_write(folder / "model.json", json.dumps(description, indent=1).encode())
+    atomic_write(folder / MODEL_FILE, json.dumps(description, indent=1).encode())
 
 
 def _backbone_entry(config: MemberConfig) -> dict[str, Any]:
@@ -195,7 +197,7 @@ def load_member(
 
 
 def read_description(folder: Path) -> dict[str, Any]:
-    file = folder / "model.json"
+    file = folder / MODEL_FILE
     try:
         description: dict[str, Any] = json.loads(file.read_text(encoding="utf-8"))
         version = int(description["format"])

@@ -19,7 +19,7 @@ import torch
 
 from analysis.io.errors import InputError
 from analysis.io.run_folder import ANALYSIS_FILE, MODEL_DIR
-from analysis.predictor import Combined, Predictor, load_predictor, named_predictor, stored_analysis
+from analysis.predictor import Combined, Predictor, named_predictor, stored_analysis
 from members.data.base import Split
 from members.data.input_range import InputRange
 from members.data.preprocessing import Prepared
@@ -131,12 +131,9 @@ class Ensemble:
             return Predictor.uniform(self.task, len(self.members))
         if isinstance(wanted, Predictor):
             return self._check_fits(wanted, "That predictor")
-        if wanted == "threshold":
-            with self._analysis() as analysis:
-                found = named_predictor(analysis, wanted)
-        else:
-            found = load_predictor(self._folder, wanted)
-        return self._check_fits(found, f"The run's {ANALYSIS_FILE}")
+        # Only the threshold may be missing from an older analysis.
+        with self._analysis() if wanted == "threshold" else stored_analysis(self._folder) as found:
+            return self._check_fits(named_predictor(found, wanted), f"The run's {ANALYSIS_FILE}")
 
     def _check_fits(self, found: Predictor, origin: str) -> Predictor:
         if (found.task, len(found.weights)) != (self.task, len(self.members)):

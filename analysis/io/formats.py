@@ -1,6 +1,7 @@
 """Reads a table from a file of any format: the one entry for train, predict and analyze."""
 
 import io
+import json
 import re
 import zipfile
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from analysis.io.delimited import ReadOptions, read_delimited
 from analysis.io.diagnostics import Diagnostics
 from analysis.io.errors import InputError
 from analysis.io.memory import require_memory
-from analysis.io.table import Table, from_frame
+from analysis.io.table import Table, from_frame, from_records
 from analysis.io.text import counted, listed, quoted
 
 _REFUSED = {
@@ -93,19 +94,14 @@ def read_arrow(files: Sequence[Path], source: str, folder: Path | None = None) -
 
 
 def _read_json(text: str, source: str) -> Table:
-    import pandas as pd
-
-    lines = not text.lstrip().startswith("[")
-    as_written = {"dtype": False, "convert_axes": False, "convert_dates": False}
+    lines = (json.loads(line) for line in io.StringIO(text, newline=None) if line.strip())
     try:
-        frame = pd.read_json(
-            io.StringIO(text, newline=None), lines=lines, precise_float=True, **as_written
-        )
-    except (ValueError, TypeError, AttributeError) as error:
+        table = from_records(source, json.loads(text) if text.lstrip()[:1] == "[" else list(lines))
+    except (ValueError, AttributeError, TypeError, RecursionError) as error:
         raise InputError(f"{source} is not JSON with one object per row: {error}.") from None
-    if frame.empty:
+    if len(table) == 0:
         raise InputError(f"{source} is empty.")
-    return from_frame(frame, source)
+    return table
 
 
 def _read_workbook(raw: bytes, source: str, options: ReadOptions, said: Diagnostics) -> Table:

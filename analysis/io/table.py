@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import difflib
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -219,6 +219,11 @@ def from_frame(frame: Any, source: str = "the DataFrame") -> Table:
         return from_columns(source, frame.columns, (column for _, column in frame.items()))
     frame = frame if isinstance(frame, pa.Table) else pa.table(frame)
     return from_columns(source, frame.column_names, frame.columns)
+
+
+def from_records(source: str, rows: Sequence[Mapping[str, Any]]) -> Table:
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    return from_columns(source, names, ([row.get(name) for row in rows] for name in names))
 
 
 def from_array(array: np.ndarray, source: str) -> Table:

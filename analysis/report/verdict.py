@@ -35,10 +35,8 @@ def _baselines(results: Results) -> str | None:
     if not results.baselines:
         return None
     loss = results.point_loss
-    name, best = min(results.baselines.items(), key=lambda item: item[1].loss)
     # A baseline that wins beyond noise is named, even if a noisier one has a lower loss.
-    winners = [item for item in results.baselines.items() if item[1].difference.sign > 0]
-    name, best = min(winners, key=lambda item: item[1].loss, default=(name, best))
+    name, best = min(results.baselines.items(), key=lambda x: (x[1].difference.sign < 1, x[1].loss))
     name = baseline_name(name)
     own, other = (units.text(loss, each) for each in (results.losses[loss].ensemble, best.loss))
     if best.difference.sign > 0:
@@ -171,14 +169,11 @@ def _gain(results: Results) -> str:
         units.text(loss, value)
         for value in (parts.ensemble, parts.member_mean, parts.diversity, parts.members.min())
     )
+    tight = number(parts.diversity_tight)
     saving = {
         "squared": f": averaging removes the members' spread of {diversity} around their mean",
-        "cross_entropy": (
-            f", and diversity accounts for at least {number(parts.diversity_tight)} of the "
-            "difference"
-        ),
         "zero_one": f", with diversity {diversity}",
-    }["cross_entropy" if loss == "nll" else loss]
+    }.get(loss, f", and diversity accounts for at least {tight} of the difference")
     name = printable(results.members[parts.best], 40)
     best = f"its best member ({name}, {units.name(loss)} {single})"
     if gap.sign < 0:

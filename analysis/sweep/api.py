@@ -18,6 +18,7 @@ from analysis.io.run_folder import (
 )
 from analysis.options import Options
 from analysis.pipeline import analyze_source
+from analysis.report.tables import Table
 from analysis.result import Analysis
 from analysis.sources.source import open_run
 from analysis.sweep import tables
@@ -72,17 +73,9 @@ class SweepAnalysis(Analysis):
         write_table(folder / POINTS_TABLE, list(tables.point_rows(self.results)))
         self.write_report(folder / REPORT_FILE)
 
-    def __repr__(self) -> str:
-        warnings = [f"Warning: {warning['message']}" for warning in self.warnings]
-        return "\n".join([*self.verdict.values(), *warnings])
-
-    def _repr_html_(self) -> str:
-        from analysis.report.page import render
-
-        results = self.results
-        winner = describe(results.point(results.winner).settings, results.keys)
-        table = tables.ranking(results, most=10)
-        return render("notebook.html", facts=self._json, headline=f"Winner: {winner}", table=table)
+    def _summary(self) -> tuple[str, Table]:
+        winner = describe(self.results.point(self.results.winner).settings, self.results.keys)
+        return f"Winner: {winner}", tables.ranking(self.results, most=10)
 
 
 def analyze_sweep(folder: Path, options: Options, status: str | None = None) -> SweepAnalysis:

@@ -21,6 +21,11 @@ def short_names(keys: Iterable[str]) -> dict[str, str]:
     return {key: printable(end if names.count(end) == 1 else key) for key, end in last.items()}
 
 
+def key_names(keys: Sequence[str]) -> list[str]:
+    """The headings above `cells`."""
+    return list(short_names(shown_keys(keys)).values())
+
+
 def value_text(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.4g}"

@@ -1,7 +1,6 @@
 """The charts of a sweep's report."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import matplotlib
 import numpy as np
@@ -211,14 +210,10 @@ def _intervals(
         if figure.interval:
             ends = np.maximum(figure.interval, least)
             axes.plot(ends, [row, row], color=colour, lw=5, alpha=0.3, solid_capstyle="butt")
-        above: dict[str, Any] = {
-            "xytext": (0, 7),
-            "textcoords": "offset points",
-            "ha": "center",
-            "size": 8,
-        }
-        above["bbox"] = {"facecolor": "white", "linewidth": 0, "pad": 0.5}
-        axes.annotate(number(figure.mean), (figure.mean, row), **above)
+        label = axes.annotate(
+            number(figure.mean), (figure.mean, row), (0, 7), "data", "offset points"
+        )
+        label.set(ha="center", size=8, bbox={"facecolor": "white", "linewidth": 0, "pad": 0.5})
         axes.plot(figure.mean, row, "o", color=colour, ms=7)
     axes.set_yticks(range(len(names)), names)
     axes.set_ylim(len(names) - 0.5, -0.7)

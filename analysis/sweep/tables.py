@@ -9,13 +9,7 @@ import pyarrow as pa
 from analysis.intervals import Difference
 from analysis.io.text import counted
 from analysis.report.tables import Table
-from analysis.sweep.labels import (
-    cells,
-    last_line,
-    method,
-    short_names,
-    shown_keys,
-)
+from analysis.sweep.labels import cells, key_names, last_line, method
 from analysis.sweep.results import Estimate, PointResults, Row, SweepResults
 from analysis.sweep.stored import ALWAYS_STORED
 from analysis.wording import LOSS_NAMES, loss_value
@@ -77,7 +71,7 @@ def ranking(results: SweepResults, most: int, brief: bool = False) -> Table:
         notes.append("A stopped point shows its first seed, as ASHA left it.")
     if split == "test":
         notes.append("Choosing by the columns after validation would void the certificate.")
-    names = list(short_names(shown_keys(results.keys)).values())
+    names = key_names(results.keys)
     headings = ["point", "", *names, *columns, *means]
     return Table(f"Points by validation {LOSS_NAMES[loss]}", headings, rows, " ".join(notes), 2)
 
@@ -117,17 +111,8 @@ def comparisons(results: SweepResults) -> Table:
         "once. The best single member is chosen on validation, from the winner and the control. "
         "The ensemble of trials is compared with the winner's best seed, by example alone."
     )
-    headings = [
-        "method",
-        "baseline",
-        "loss",
-        "value",
-        "baseline's",
-        "difference",
-        "95% interval",
-        "",
-    ]
-    return Table("Paired differences", headings, rows, note, text_columns=3)
+    headings = ["method", "baseline", "loss", "value", "baseline's", "difference", "95% interval"]
+    return Table("Paired differences", [*headings, ""], rows, note, text_columns=3)
 
 
 def ensemble(results: SweepResults) -> Table:
@@ -138,7 +123,7 @@ def ensemble(results: SweepResults) -> Table:
         + [loss_value(results.loss, trials[name][key]) for key in keys]
         for name in results.ensemble.trials
     ]
-    names = list(short_names(shown_keys(results.keys)).values())
+    names = key_names(results.keys)
     whole = [loss_value(results.loss, results.ensemble.figures[key]) for key in keys]
     return Table(
         "The ensemble of trials, in the order chosen",

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from analysis.io.delimited import ReadOptions
 from analysis.io.diagnostics import Diagnostics
 from analysis.io.errors import InputError
-from analysis.io.table import Table, from_array, from_columns, is_frame
+from analysis.io.table import Table, from_array, from_columns, from_records, is_frame
 from analysis.io.text import counted, listed, quoted
 from members.data import datasets
 from members.data.arrays import ArrayEncoder, as_array
@@ -185,8 +185,7 @@ def _as_table(raw: Any) -> Table:
             raise InputError("The input's columns differ in length.")
         return from_columns("the input", raw, columns)
     if isinstance(raw, list) and raw and all(isinstance(row, Mapping) for row in raw):
-        names = list(dict.fromkeys(name for row in raw for name in row))
-        return from_columns("the input", names, ([row.get(n) for row in raw] for n in names))
+        return from_records("the input", raw)
     array = as_array(raw, "the input")
     if array.ndim > 2:
         raise InputError(f"The model was trained on a table, not on shape {list(array.shape)}.")

@@ -8,7 +8,7 @@ from rich.text import Text
 from analysis.io.run_folder import trial_name
 from analysis.io.text import counted
 from analysis.report.tables import Table
-from analysis.sweep.labels import cells, short_names, shown_keys
+from analysis.sweep.labels import cells, key_names
 from analysis.sweep.stored import DIVERSITY
 from orchestrator.cli.summary import print_table, print_warnings
 
@@ -51,7 +51,7 @@ def print_plan(space: "Space", placement: "Placement") -> None:
         for seed in seeds
     ]
     if rows:
-        columns = ["trial", "resources", *short_names(shown_keys(space.keys)).values()]
+        columns = ["trial", "resources", *key_names(space.keys)]
         print_table(Table(title, columns, rows, " ".join(notes), text_columns=2))
     else:
         print(f"{title}. Optuna picks each point from the results so far.", *notes)

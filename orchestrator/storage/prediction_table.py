@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from analysis.io.atomic import replacing
 from analysis.io.errors import InputError
+from analysis.io.run_folder import POINTS_TABLE, PREDICTIONS_DIR, RUN_FILE, TRIALS_TABLE
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t", ".parquet": None}
-_SWEEP_TABLES = ("points.parquet", "trials.parquet")
 _FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@\uff0b\uff0d\uff1d\uff20]")
 _NUMBER = re.compile(r"[-+](\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 
@@ -29,8 +29,8 @@ def check_destination(out: Path, inputs: str) -> None:
     if out.exists() and os.path.exists(inputs) and out.samefile(inputs):
         raise InputError(f"--out {out} would overwrite the input. Choose another name.")
     place = out.resolve()
-    of_run = place.parent.name == "predictions" and (place.parents[1] / "run.json").exists()
-    of_sweep = place.name in _SWEEP_TABLES and place.with_name("run.json").exists()
+    of_run = place.parent.name == PREDICTIONS_DIR and (place.parents[1] / RUN_FILE).exists()
+    of_sweep = place.name in (POINTS_TABLE, TRIALS_TABLE) and place.with_name(RUN_FILE).exists()
     if out.exists() and (of_run or of_sweep):
         raise InputError(f"--out {out} would overwrite a run's own results. Choose another name.")
 

@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from analysis.io.text import counted, printable_lines
-from analysis.sweep.labels import cells, describe, last_line, short_names, shown_keys
+from analysis.sweep.labels import cells, describe, key_names, last_line
 from analysis.sweep.stored import Trial
 from analysis.wording import number
 from orchestrator.sweep.placement import TrialResources
@@ -95,7 +95,7 @@ class SweepProgress:
     def _frame(self) -> Group:
         """What runs, and then the best of what has ended, as far as the screen holds."""
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-        names = short_names(shown_keys(self._keys)).values()
+        names = key_names(self._keys)
         for position, heading in enumerate(["trial", "status", *names, "epoch", "validation"]):
             table.add_column(
                 Text(heading), justify="left" if position < 2 else "right", no_wrap=True

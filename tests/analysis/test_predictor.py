@@ -3,7 +3,7 @@ import pytest
 
 from analysis.api import analyze_run
 from analysis.io.errors import InputError
-from analysis.predictor import Predictor, load_predictor
+from analysis.predictor import Predictor, named_predictor, stored_analysis
 from tests.analysis.synthetic import run_folder
 
 LOGS = np.log([[[0.6, 0.4]], [[0.6, 0.4]], [[0.1, 0.9]]])
@@ -32,10 +32,11 @@ def test_tiny_probabilities_do_not_underflow():
 
 
 def test_a_run_keeps_the_predictors_that_were_certified(tmp_path):
-    with pytest.raises(InputError, match="--save"):
-        load_predictor(run_folder(tmp_path))
+    with pytest.raises(InputError, match="--save"), stored_analysis(run_folder(tmp_path)):
+        pass
     result = analyze_run(tmp_path, report=False)
-    for each in result.certificate_details:
-        assert load_predictor(tmp_path, each["predictor"]) == result.predictor(each["predictor"])
-    with pytest.raises(InputError, match="There are: uniform, vote"):
-        load_predictor(tmp_path, "best")
+    with stored_analysis(tmp_path) as stored:
+        for name in (each["predictor"] for each in result.certificate_details):
+            assert named_predictor(stored, name) == result.predictor(name)
+        with pytest.raises(InputError, match="There are: uniform, vote"):
+            named_predictor(stored, "best")

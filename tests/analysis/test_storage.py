@@ -6,7 +6,7 @@ import pytest
 
 from analysis import analyze, storage
 from analysis.io.errors import InputError
-from analysis.predictor import load_predictor
+from analysis.predictor import named_predictor, stored_analysis
 from analysis.storage import PredictionWriter, read_predictions
 from tests.analysis.synthetic import classifiers, regressors, store
 
@@ -24,7 +24,8 @@ def test_format_1_classification_still_opens():
 
 def test_format_1_regression_and_predictors_still_open():
     assert analyze(SAMPLES / "regression.parquet").losses["squared"]["ensemble"] == 0.5
-    combined = load_predictor(SAMPLES, "weighted").combine(np.array([[[0.0]], [[20.0]]]))
+    with stored_analysis(SAMPLES) as stored:
+        combined = named_predictor(stored, "weighted").combine(np.array([[[0.0]], [[20.0]]]))
     assert combined.prediction.item() == 2.5
 
 

@@ -139,3 +139,8 @@ def test_a_dry_run_lists_the_trials_and_writes_nothing(tmp_path, monkeypatch):
     assert answer.exit_code == 0
     assert len(re.findall(r"p\d{3}-s\d +1 CPU", answer.stdout)) == 18
     assert not list(tmp_path.iterdir())
+
+
+def test_losses_that_cannot_be_compared_are_refused(space_of):
+    with pytest.raises(ConfigError, match="gaussian beside others"):
+        space_of({"objective.loss": ["auto", "gaussian"]})
