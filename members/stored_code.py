@@ -52,11 +52,12 @@ def allow_code(folder: Path, models: list[str], trust_code: bool) -> None:
 
 def warn_of_other_code(folder: Path) -> None:
     """Python imports a module once, so one of the same name wins over the stored copy."""
+    own = references.user_modules()
     for stored in folder.glob("code/*/**/*.py"):
         parts = stored.relative_to(folder).with_suffix("").parts[2:]
         module = sys.modules.get(".".join(parts).removesuffix(".__init__"))
         used = Path(getattr(module, "__file__", None) or stored)
-        is_users = module in references.user_modules() and used.is_file()
+        is_users = module in own and used.is_file()
         if is_users and used.read_bytes() != stored.read_bytes():
             warnings.warn(
                 f"{used} is in use, and differs from the copy that the run was trained with, "

@@ -17,7 +17,7 @@ from members.data.files import LabelledImages, NamedArrays
 from members.data.preprocessing import Prepared, Preprocessor
 from members.data.raw_split import RawSplit
 from members.data.settings import MEMORY, DataSettings
-from members.data.sources import _TARGET_NAMES, _by_split, _target_keys
+from members.data.sources import TARGET_NAMES, by_split, target_keys
 from members.data.tabular.encoder import TableEncoder
 from members.data.targets import match_targets
 
@@ -78,11 +78,11 @@ def read_labelled(
 
 
 def _take_targets(arrays: NamedArrays, settings: DataSettings) -> tuple[NamedArrays, np.ndarray]:
-    arrays, *others = (splits := _by_split(arrays)).values()
+    arrays, *others = (splits := by_split(arrays)).values()
     if others:
         raise InputError(f"The arrays hold the splits {listed(splits)}. Give one of them.")
-    names = [str(key) for key in _target_keys(settings) if str(key) in arrays]
-    names = names or [name for name in arrays if name.lower() in _TARGET_NAMES]
+    names = [str(key) for key in target_keys(settings) if str(key) in arrays]
+    names = names or [name for name in arrays if name.lower() in TARGET_NAMES]
     if len(names) != 1:
         raise InputError(f"Call one of the arrays {listed(arrays)} y. {_APART}")
     unused = (*names, *settings.roles().values())
@@ -92,7 +92,7 @@ def _take_targets(arrays: NamedArrays, settings: DataSettings) -> tuple[NamedArr
 def _target_columns(
     raw: Any, table: Table, preprocessor: Preprocessor, info: DataInfo, settings: DataSettings
 ) -> list[str]:
-    encoder, keys, inputs = preprocessor.encoder, _target_keys(settings), []
+    encoder, keys, inputs = preprocessor.encoder, target_keys(settings), []
     if isinstance(encoder, TableEncoder):
         keys, inputs = list(encoder.targets), encoder.layout
         if keys and not (encoder.named and table.named):
@@ -106,7 +106,7 @@ def _target_columns(
     if info.task == "regression" and table.named and all(map(table.match, info.names)):
         keys = info.names
     if not keys or (isinstance(raw, LabelledImages) and list(table.columns) == ["file", "label"]):
-        keys = [n for n in table.columns if n.lower() in _TARGET_NAMES and n not in inputs]
+        keys = [n for n in table.columns if n.lower() in TARGET_NAMES and n not in inputs]
         if len(keys) != 1:
             raise InputError(f"Call the column of {table.source} with the labels 'label'. {_APART}")
     try:

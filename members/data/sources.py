@@ -27,7 +27,7 @@ from members.randomness import CPU, preserved_globals, seed_globals
 
 UNLABELLED = "unlabelled"
 _INPUT_NAMES = ("x", "inputs", "images", "features", "data", "arr_0")
-_TARGET_NAMES = ("target", "targets", "label", "labels", "class", "y", "fine_label", "arr_1")
+TARGET_NAMES = ("target", "targets", "label", "labels", "class", "y", "fine_label", "arr_1")
 
 
 def read_splits(
@@ -36,7 +36,7 @@ def read_splits(
     """The splits, among which is always "train", and the source's own unlabelled inputs if any."""
     options = ReadOptions(
         **settings.model_dump(include={"header", "skip_lines", "separator", "encoding", "sheet"}),
-        expected=[str(k) for k in _target_keys(settings) if not str(k).lstrip("-").isdecimal()],
+        expected=[str(k) for k in target_keys(settings) if not str(k).lstrip("-").isdecimal()],
     )
     if source is None:
         if settings.source == MEMORY:
@@ -47,12 +47,12 @@ def read_splits(
         unlabelled = source[UNLABELLED]
         kind = NamedArrays if isinstance(source, NamedArrays) else dict
         source = kind({key: value for key, value in source.items() if key != UNLABELLED})
-    sources = _by_split(source)
+    sources = by_split(source)
     if "train" not in sources:
         raise InputError(f"The source has {listed(sources)} and no training split.")
     for split, place in (("validation", settings.validation), ("test", settings.test)):
         if isinstance(place, str):
-            found = _by_split(open_place(place, settings, options, diagnostics))
+            found = by_split(open_place(place, settings, options, diagnostics))
             if split not in found and len(found) > 1:
                 raise InputError(f"data.{split}: {place} holds several splits, and no {split}.")
             sources[split] = found[split] if split in found else next(iter(found.values()))
@@ -109,7 +109,7 @@ def input_array(arrays: Mapping[str, np.ndarray]) -> str:
     return names[0]
 
 
-def _by_split(source: Any) -> dict[str, Any]:
+def by_split(source: Any) -> dict[str, Any]:
     if isinstance(source, NamedArrays):
         source = _arrays_by_split(source)
     if not isinstance(source, Mapping):
@@ -165,7 +165,7 @@ def _is_example(value: Any) -> bool:
     return isinstance(value, Mapping) or (isinstance(value, tuple) and len(value) == 2)
 
 
-def _target_keys(settings: DataSettings) -> list[str | int]:
+def target_keys(settings: DataSettings) -> list[str | int]:
     target = settings.target
     return [] if target is None else target if isinstance(target, list) else [target]
 
@@ -174,11 +174,11 @@ def _from_table(inputs: Any, table: Table, settings: DataSettings, held_out: boo
     if len(table) == 0:
         raise InputError(f"There is nothing in {table.source}.")
     _declare(table, settings)
-    names = [table.find(key, "data.target") for key in _target_keys(settings)]
+    names = [table.find(key, "data.target") for key in target_keys(settings)]
     if len(set(names)) < len(names):
         raise InputError("data.target names a column twice.")
     if not names:
-        usual = _TARGET_NAMES if inputs is not table else ("target", "label")
+        usual = TARGET_NAMES if inputs is not table else ("target", "label")
         names = [name for name in table.columns if name.lower() in usual]
         if len(names) != 1:
             choices = f"one of {listed(table.columns, 20)}" if table.named else "-1 for the last"
@@ -257,8 +257,8 @@ def _arrays_by_split(arrays: NamedArrays) -> dict[str, NamedArrays]:
 
 
 def _from_named_arrays(arrays: NamedArrays, settings: DataSettings, held_out: bool) -> RawSplit:
-    names = [str(key) for key in _target_keys(settings)]
-    names = names or [name for name in arrays if name.lower() in _TARGET_NAMES]
+    names = [str(key) for key in target_keys(settings)]
+    names = names or [name for name in arrays if name.lower() in TARGET_NAMES]
     if len(names) != 1 or names[0] not in arrays:
         raise InputError(f"Set data.target to the array of targets, one of {listed(arrays)}.")
     roles = {n: arrays[n] for n in map(str, settings.roles().values()) if n in arrays}

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 from torch.optim.adam import adam
+from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
 from members.specs import OptimizerSpec
@@ -73,7 +74,7 @@ class Optimizer:
             decoupled = spec.name == "adamw"
             if decoupled and spec.l2:
                 torch._foreach_add_(gradients, parameters, alpha=spec.l2)
-            adam(
+            (adamw if decoupled else adam)(
                 parameters,
                 gradients,
                 state["mean"],
@@ -81,7 +82,6 @@ class Optimizer:
                 [],
                 state["step"],
                 fused=True,
-                decoupled_weight_decay=decoupled,
                 amsgrad=False,
                 beta1=spec.momentum,
                 beta2=spec.beta2,
