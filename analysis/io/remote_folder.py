@@ -13,6 +13,8 @@ from analysis.io.errors import InputError
 from analysis.io.redaction import redact
 
 _BLOCK_BYTES = 8 << 20
+# These also show a file only once it is whole.
+_WITHOUT_FOLDERS = ("s3", "gcs")
 
 
 class RemoteFolder:
@@ -24,6 +26,7 @@ class RemoteFolder:
             self._fs, root = fs.FileSystem.from_uri(uri)
         self._root = root.rstrip("/")
         self.name = posixpath.basename(self._root)
+        self._renames = self._fs.type_name not in _WITHOUT_FOLDERS
 
     def files(self, *names: str) -> list[str]:
         """Lists the files that are, or lie below, one of `names`; by default all."""
@@ -47,21 +50,30 @@ class RemoteFolder:
                     shutil.copyfileobj(source, target, _BLOCK_BYTES)
 
     def upload(self, name: str, content: BinaryIO) -> None:
-        """Leaves either the whole new file or the old one."""
-        path = partial = self._path(name)
+        """Leaves either the whole new file or the old one, unless the store forbids renaming."""
+        path = self._path(name)
+        parent, base = posixpath.split(path)
         with self._explained("write to"):
-            if self._fs.type_name not in ("s3", "gcs"):  # These show a file only once it is whole.
-                parent, base = posixpath.split(path)
+            if self._fs.type_name not in _WITHOUT_FOLDERS:
                 self._fs.create_dir(parent)
-                partial = f"{parent}/.{base}.part"
-            with self._fs.open_output_stream(partial, compression=None) as target:
-                shutil.copyfileobj(content, target, _BLOCK_BYTES)
-            if partial != path:
-                self._fs.move(partial, path)
+            if self._renames:
+                self._write(partial := f"{parent}/.{base}.part", content)
+                try:
+                    return self._fs.move(partial, path)
+                except (ArrowException, OSError):
+                    self._renames = False
+                with suppress(ArrowException, OSError):
+                    self._fs.delete_file(partial)
+                content.seek(0)
+            return self._write(path, content)
+
+    def _write(self, path: str, content: BinaryIO) -> None:
+        with self._fs.open_output_stream(path, compression=None) as target:
+            shutil.copyfileobj(content, target, _BLOCK_BYTES)
 
     def delete(self, names: list[str]) -> None:
         """Deletes files, and the folders that this empties."""
-        with self._explained("write to"):
+        with self._explained("delete from"):
             for name in names:
                 with suppress(FileNotFoundError):
                     self._fs.delete_file(self._path(name))

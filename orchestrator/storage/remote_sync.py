@@ -31,6 +31,8 @@ class RemoteSync:
     def __init__(self, store: Store, folder: Path) -> None:
         self.store, self._folder = store, folder
         self.is_behind = self._has_written = False
+        self.refusal: str | None = None
+        """The error of a store that would not delete, which leaves files over and loses none."""
         try:
             store.download(filter(_is_visible, store.files()), folder)
         except InputError as error:
@@ -48,13 +50,16 @@ class RemoteSync:
                 with suppress(FileNotFoundError), (self._folder / name).open("rb") as content:
                     self.store.upload(name, content)
                     self._synced[name], self._has_written = versions[name], True
-            if gone := sorted(self._synced.keys() - versions.keys()):
-                self.store.delete(gone)
         except InputError as error:
             if self._has_written:
                 raise RunError(f"{error} The results so far are in {self._folder}.") from None
             self.is_behind = False  # The store was named wrongly, and nothing is lost yet.
             raise
+        try:
+            if gone := sorted(self._synced.keys() - versions.keys()):
+                self.store.delete(gone)
+        except InputError as error:
+            self.refusal = str(error)
         self._synced = {name: self._synced[name] for name in self._synced.keys() & versions.keys()}
         self.is_behind = False
 

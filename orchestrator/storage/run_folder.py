@@ -34,7 +34,7 @@ class RunFolder:
     """Writes the record of a run or sweep. With a `sync`, `path` is only a staging folder."""
 
     def __init__(self, path: Path, sync: RemoteSync | None = None) -> None:
-        self.path, self._sync = path, sync
+        self.path, self._sync, self.is_staged = path, sync, sync is not None
         self.location = str(path) if sync is None else sync.store.uri
 
     def record(self) -> dict[str, Any]:
@@ -92,6 +92,10 @@ class RunFolder:
     def add_to_history(self, epoch: dict[str, Any]) -> None:
         with (self.path / HISTORY_FILE).open("a") as stream:
             stream.write(_line(epoch))
+
+    def undeleted(self) -> str | None:
+        """Why the remote copy still has files that this folder no longer has, if it does."""
+        return None if self._sync is None else self._sync.refusal
 
     def publish(self) -> None:
         """Brings the remote copy up to date, if there is one."""
