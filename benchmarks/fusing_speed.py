@@ -11,10 +11,10 @@ from turns import options, paired_ratio, time_in_turns
 
 from members.data.loading import load_data
 from orchestrator.config.files import load_config
+from orchestrator.training.devices import torch_settings
 from orchestrator.training.exchange import LocalExchange
 from orchestrator.training.spec import make_spec
 from orchestrator.training.worker import Worker
-from orchestrator.training.worker_group import torch_settings
 
 WAYS = {
     "plain": {"ensemble.fuse": False},

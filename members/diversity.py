@@ -23,6 +23,15 @@ class DiversityTerm:
     """Members come fold by fold, and are coupled only within theirs."""
     unlabelled: tuple[int, int] = (0, 0)
     """The examples and classes of the log-probabilities that follow each member's scores."""
+    gathers: bool = False
+    """Whether workers get all scores back, to differentiate the user's own measure themselves."""
+
+    def answers(self, scores: Any, workers: int, xp: Any = np) -> list[Any]:
+        """What each worker gets back for the [M, ...] scores of all members."""
+        if self.gathers:
+            return [xp.asarray(scores, dtype=xp.float32)] * workers
+        gradient = self.gradient(scores, xp)
+        return [gradient] if workers == 1 else [gradient[rank::workers] for rank in range(workers)]
 
     def gradient(self, scores: Any, xp: Any = np) -> Any:
         """[M, ...] from the [M, ...] scores of all members, in order."""

@@ -1,5 +1,6 @@
 """sum_i L_i - M * diversity * D - M * unlabelled_diversity * U, seen from one device's members."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from members.data.batches import Batch
 from members.diversity import DiversityTerm
+from members.own_terms import OwnLoss, OwnMeasure
 from members.task import Task
 
 
@@ -18,8 +20,16 @@ class Forward:
     """[m, n, width] on the labelled examples."""
     scores: Tensor
     """[m, n, ...]"""
-    exchanged: Tensor
-    """The scores; if there are unlabelled examples, [m, n + u * C] with their outputs behind."""
+    coupled: Tensor
+    """What the diversity term takes: the scores, or the outputs for some of the user's own."""
+    unlabelled: Tensor | None
+    """[m, u, C] outputs."""
+
+    def exchanged(self) -> Tensor:
+        """`coupled`; with unlabelled examples, flattened and with their outputs behind."""
+        if self.unlabelled is None:
+            return self.coupled.detach()
+        return torch.cat([self.coupled.flatten(1), self.unlabelled.flatten(1)], dim=1).detach()
 
 
 @dataclass(frozen=True)
@@ -28,39 +38,61 @@ class Objective:
     term: DiversityTerm
     diversity: float = 0.0
     unlabelled_diversity: float = 0.0
+    own_loss: OwnLoss | None = None
+    own_measure: OwnMeasure | None = None
 
     def forward(self, raw: Tensor, batch: Batch) -> Forward:
         """From the [m, n + u, width] raw outputs on a batch's labelled and unlabelled inputs."""
         outputs, unlabelled = self.task.outputs(raw), None
         if count := self.term.unlabelled[0]:
-            outputs, unlabelled = outputs.split([len(batch.rows), count], dim=1)
+            outputs, unlabelled = outputs.split([len(batch.targets), count], dim=1)
         scores = self.task.scores(outputs, batch.targets)
-        if unlabelled is None:
-            return Forward(outputs, scores, scores)
-        return Forward(outputs, scores, torch.cat([scores, unlabelled.flatten(1)], dim=1))
+        takes_outputs = self.own_measure is not None and self.own_measure.takes_outputs
+        return Forward(outputs, scores, outputs if takes_outputs else scores, unlabelled)
 
-    def backward(self, forward: Forward, gradient: Tensor | None, weights: Tensor | None) -> None:
-        """Backpropagates the weighted mean of the objective over a batch.
+    def own_gradient(self, gathered: Tensor, forward: Forward, batch: Batch) -> Tensor:
+        """What an exchange computes for a built-in measure, from all that the members sent."""
+        assert self.own_measure is not None
+        shape, flat = forward.coupled.shape[1:], gathered.flatten(1)
+        by_fold = flat[:, : shape.numel()].reshape(self.term.folds, -1, *shape)
+        parts = [self.own_measure.gradient(fold, batch.targets, self.task) for fold in by_fold]
+        # `backward` takes the mean over an example's values, which the measure has done already.
+        gradient = torch.cat(parts) * shape[1:].numel()
+        if forward.unlabelled is None:
+            return gradient
+        extra = self.term.gradient(flat[:, shape.numel() :], torch)
+        return torch.cat([gradient.flatten(1), extra], dim=1)
+
+    def backward(self, forward: Forward, gradient: Tensor | None, batch: Batch) -> None:
+        """Backpropagates the mean of the objective; a batch's weights scale loss and D alike.
 
         Args:
             gradient: From the exchange, shaped like what was sent. None for independent members.
-            weights: [m, n] or [1, n], which scale loss and diversity alike. None for equal ones.
         """
-        loss = self.task.loss(forward.outputs, forward.scores)
-        if weights is None:
-            factor = torch.full_like(loss, len(loss) / loss.numel())
+        if self.own_loss is None:
+            loss = self.task.loss(forward.outputs, forward.scores)
         else:
-            weights = weights.reshape(weights.shape + (1,) * (loss.ndim - 2)).expand_as(loss)
-            # A member may have no weight on any example of a small batch.
-            totals = weights.sum(tuple(range(1, loss.ndim)), keepdim=True).clamp_min(1e-30)
-            factor = weights / totals
-        if gradient is None:
-            loss.backward(factor)
-            return
-        scale = factor * -self.diversity
-        if count := self.term.unlabelled[0]:
-            extra = gradient.shape[1] - scale.shape[1]
-            scale = torch.nn.functional.pad(
-                scale, (0, extra), value=-self.unlabelled_diversity / count
-            )
-        torch.autograd.backward([loss, forward.exchanged], [factor, scale.mul_(gradient)])
+            loss = self.own_loss(forward.outputs, batch.targets)
+        roots, factor = [loss], _mean_weights(batch.weights, loss)
+        gradients = [
+            factor.expand_as(loss) if isinstance(factor, Tensor) else torch.full_like(loss, factor)
+        ]
+        if gradient is not None and (unlabelled := forward.unlabelled) is not None:
+            gradient, extra = gradient.tensor_split([forward.coupled[0].numel()], dim=1)
+            gradient = gradient.reshape(forward.coupled.shape)
+            # U sums over the classes.
+            scale = -self.unlabelled_diversity * unlabelled.shape[2]
+            factor = _mean_weights(batch.unlabelled_weights, unlabelled)
+            roots.append(unlabelled)
+            gradients.append(extra.reshape(unlabelled.shape) * (factor * scale))
+        if gradient is not None:
+            roots.append(forward.coupled)
+            gradients.append(gradient * (_mean_weights(batch.weights, gradient) * -self.diversity))
+        torch.autograd.backward(roots, gradients)
+
+
+def _mean_weights(weights: Tensor | None, values: Tensor) -> Tensor | float:
+    """What each of the [m, n, ...] values counts for in its member's mean."""
+    if weights is None:
+        return 1 / math.prod(values.shape[1:])
+    return weights.reshape(*weights.shape, *[1] * (values.ndim - 2)) / math.prod(values.shape[2:])

@@ -46,6 +46,10 @@ class MemberConfig:
     optimizer: OptimizerSpec = field(default_factory=OptimizerSpec)
     weights: str | None = None
     fuse: bool = False
+    fuse_on_gpu: bool = False
+    """Fused on a GPU, whatever `fuse` says."""
+    needs_gpu: bool = False
+    """The model fails on the driver's CPU, so it is tried on its workers."""
     channels_last: bool = False
     compile: bool = False
     fold: int = 0

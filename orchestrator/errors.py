@@ -12,3 +12,7 @@ class DivergedError(RunError):
 
 class WorkerLostError(RunError):
     """A process or node died or hung. Restarting from a checkpoint may help."""
+
+
+class DeviceFaultError(WorkerLostError):
+    """A GPU failed, after which its process cannot use it again."""

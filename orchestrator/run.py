@@ -20,11 +20,13 @@ from orchestrator.errors import RunError, WorkerLostError
 from orchestrator.interrupts import Interrupts
 from orchestrator.progress import Reporter
 from orchestrator.storage.run_folder import RunFolder
+from orchestrator.training.checkpoint_writer import CheckpointWriter
+from orchestrator.training.devices import local_device
 from orchestrator.training.export import check_saved_model, export
 from orchestrator.training.spec import make_spec
 from orchestrator.training.state import overfitting_advice
-from orchestrator.training.trainer import Trainer
-from orchestrator.training.worker_group import WorkerGroup, local_device, local_workers
+from orchestrator.training.trainer import Trainer, WorkersAvailable
+from orchestrator.training.worker_group import WorkerGroup, local_workers
 
 StartWorkers = Callable[[bool], AbstractContextManager[WorkerGroup]]
 """Starts the workers, given whether an earlier one was lost."""
@@ -83,6 +85,8 @@ class Run:
             self._conclude(self._folder.path)
             self._folder.update(status="stopped" if self._pruned else "finished")
             self.is_trained = True
+        if refusal := self._folder.undeleted():
+            self._reporter.warn(f"{refusal} Old checkpoints stay there, and do no harm.")
 
     @contextmanager
     def _worker_groups(self) -> Iterator[StartWorkers]:
@@ -98,16 +102,16 @@ class Run:
 
     def _attempts(self, start: StartWorkers, interrupts: Interrupts) -> Iterator[dict[str, Any]]:
         failures, yielded, restarts = 0, 0, 0
+        saving, folder, reporter = self.config.checkpoint, self._folder, self._reporter
         while True:
             trainer = None
             try:
-                with start(restarts > 0) as workers:
-                    self._folder.update(
-                        workers=workers.places, server=workers.server, restarts=restarts
-                    )
-                    trainer = Trainer(
-                        self._spec, self.config.checkpoint, workers, self._folder, self._reporter
-                    )
+                with (
+                    CheckpointWriter(folder, saving.keep, reporter.warn) as writer,
+                    start(restarts > 0) as workers,
+                ):
+                    folder.update(workers=workers.places, server=workers.server, restarts=restarts)
+                    trainer = Trainer(self._spec, workers, folder, writer, saving.every, reporter)
                     stopped_here = self._pruned and len(trainer.state.history) == yielded
                     with self._reporter.training(), interrupts.deferred():
                         for losses in () if stopped_here else trainer.epochs(interrupts):
@@ -119,8 +123,13 @@ class Run:
                         trainer.checkpoint()
                     self._export(trainer)
                 return
+            except WorkersAvailable:
+                restarts += 1
+                reporter.note("There is room for more workers again. Restarting with them.")
             except WorkerLostError as error:
                 interrupts.raise_if_received()
+                if not self.config.cluster.workers:  # This process cannot use its device again.
+                    raise type(error)(f"{error} Pass --resume to go on.") from None
                 failures = (
                     1 if trainer and trainer.saved_step > trainer.first_step else failures + 1
                 )

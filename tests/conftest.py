@@ -1,3 +1,4 @@
+import itertools
 import os
 import site
 import tempfile
@@ -18,11 +19,24 @@ STAY_HOME = {
     "DO_NOT_TRACK": "true",
     "AWS_EC2_METADATA_DISABLED": "true",
 }
-SLOW_FIXTURES = {"ray_cluster", "two_nodes", "ensemblage_command", "mlflow_server", "serve", "s3"}
+SLOW_FIXTURES = {
+    "ray_cluster",
+    "two_nodes",
+    "hosts",
+    "ensemblage_command",
+    "mlflow_server",
+    "serve",
+    "s3",
+}
 SHARED_RAY = ExitStack()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="never pretend in tests/gpu")
+
+
 def pytest_configure(config):
+    config.addinivalue_line("markers", "xdist_group: known even where xdist is absent")
     home = tempfile.TemporaryDirectory(prefix="home-", ignore_cleanup_errors=True)
     config.add_cleanup(home.cleanup)
     # Without this file in its home, a Ray head asks cloud metadata addresses where it runs.
@@ -30,7 +44,7 @@ def pytest_configure(config):
     os.environ.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))
     os.environ.update(STAY_HOME, PYTHONUSERBASE=site.getuserbase(), HOME=home.name)
     os.environ["OMP_NUM_THREADS"] = "1"
-    for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI"):
+    for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME"):
         os.environ.pop(name, None)
 
 
@@ -70,3 +84,38 @@ def ray_cluster():
     if available_cpus() < 2:
         pytest.skip("two Ray workers need two cores")
     SHARED_RAY.enter_context(ray_session(ClusterSettings()))
+
+
+@pytest.fixture
+def fit(tmp_path):
+    """Trains `mlp` or the model given, without report or tracking, and returns the run's folder."""
+    from orchestrator.progress import Reporter
+    from orchestrator.run import Run
+    from orchestrator.storage.run_folder import open_folder
+    from orchestrator.train import prepare
+    from orchestrator.training.defaults import load_for
+
+    numbers = itertools.count()
+    small = {"data.source": "digits", "data.limit": 200, "train.epochs": 2, "train.batch_size": 32}
+
+    def fit(overrides=None, data=None):
+        out = tmp_path / f"run-{next(numbers)}"
+        config, _ = prepare(small | {"cluster.device": "cpu"}, overrides, data, out, False)
+        for kind in config.model_sections():
+            kind.model = "mlp" if kind.model == "auto" and config.prefers_tabular else kind.model
+        with open_folder(out, resume=False) as folder:
+            list(Run(config, load_for(config, data), folder, Reporter()).epochs())
+        return folder
+
+    return fit
+
+
+@pytest.fixture
+def outputs():
+    """[M, N, C] stored outputs of a run's members."""
+    from analysis.storage import read_predictions
+
+    def outputs(folder, split="test"):
+        return read_predictions(folder.path / "predictions" / f"{split}.parquet").outputs()
+
+    return outputs

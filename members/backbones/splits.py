@@ -54,9 +54,9 @@ class _DerivedSplit(Split):
         self.source, self.device = source, CPU
         same_examples(self, source)
 
-    def to(self, device: torch.device) -> Self:
+    def to(self, device: torch.device, fraction: float = 1.0) -> Self:
         moved = copy.copy(self)
-        moved.source, moved.device = self.source.to(device), torch.device(device)
+        moved.source, moved.device = self.source.to(device, fraction), torch.device(device)
         return moved
 
 
@@ -79,6 +79,10 @@ class PixelSplit(_DerivedSplit):
             )
             self._gain, self._offset = own_std / white / std_, (own_mean / white - mean_) / std_
 
+    @property
+    def is_lazy(self) -> bool:
+        return self.source.is_lazy
+
     def inputs(self, indices: np.ndarray, seed: int | None = None) -> Tensor:
         images = self.source.inputs(indices, seed)
         assert isinstance(images, Tensor)
@@ -87,8 +91,8 @@ class PixelSplit(_DerivedSplit):
             return images
         return F.interpolate(images, self._size, mode="bicubic", antialias=True)
 
-    def to(self, device: torch.device) -> Self:
-        moved = super().to(device)
+    def to(self, device: torch.device, fraction: float = 1.0) -> Self:
+        moved = super().to(device, fraction)
         moved._gain, moved._offset = self._gain.to(device), self._offset.to(device)
         return moved
 
@@ -113,10 +117,11 @@ class FeatureSplit(_DerivedSplit):
         features = compute_features(self._backbone, self.source, indices, self.device, seed)
         return (features - self._mean) / self._scale
 
-    def to(self, device: torch.device) -> Self:
-        moved = super().to(device)
+    def to(self, device: torch.device, fraction: float = 1.0) -> Self:
+        moved = super().to(device, fraction)
         moved._mean, moved._scale = self._mean.to(device), self._scale.to(device)
-        moved.unaugmented = None if self.unaugmented is None else self.unaugmented.to(device)
+        if self.unaugmented is not None:
+            moved.unaugmented = self.unaugmented.to(device, fraction)
         return moved
 
 
@@ -127,12 +132,16 @@ class NamedSplits(Split):
         self._parts = parts
         same_examples(self, next(iter(parts.values())))
 
+    @property
+    def is_lazy(self) -> bool:
+        return all(part.is_lazy for part in self._parts.values())
+
     def inputs(self, indices: np.ndarray, seed: int | None = None) -> Inputs:
         found = {name: part.inputs(indices, seed) for name, part in self._parts.items()}
         return {name: part for name, part in found.items() if isinstance(part, Tensor)}
 
-    def to(self, device: torch.device) -> Split:
-        return NamedSplits({name: part.to(device) for name, part in self._parts.items()})
+    def to(self, device: torch.device, fraction: float = 1.0) -> Split:
+        return NamedSplits({name: part.to(device, fraction) for name, part in self._parts.items()})
 
 
 def same_examples(split: Split, source: Split) -> Split:

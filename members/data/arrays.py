@@ -19,8 +19,8 @@ class ArraySplit(EncodedSplit):
         self.features = np.ascontiguousarray(features)
         self._on_cpu = True
 
-    def to(self, device: torch.device) -> Self:
-        moved = super().to(device)
+    def to(self, device: torch.device, fraction: float = 1.0) -> Self:
+        moved = super().to(device, fraction)
         moved._on_cpu = moved.device.type == "cpu"
         return moved
 

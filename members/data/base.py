@@ -7,6 +7,8 @@ from typing import Any, Final, Literal
 import numpy as np
 import torch
 
+from members.seeds import derive_seed
+
 TaskName = Literal["classification", "regression"]
 Inputs = torch.Tensor | tuple[torch.Tensor, ...] | dict[str, torch.Tensor]
 """One batch. A model is called as model(x), model(*x) or model(**x)."""
@@ -53,6 +55,11 @@ class Split(ABC):
     def __len__(self) -> int:
         return len(self.targets)
 
+    @property
+    def is_lazy(self) -> bool:
+        """Whether inputs are read or decoded as they are asked for, which needs no device."""
+        return False
+
     @abstractmethod
     def inputs(self, indices: np.ndarray, seed: int | None = None) -> Inputs:
         """The preprocessed batch, on this split's device.
@@ -61,6 +68,21 @@ class Split(ABC):
         Without one it is the same on every call. Global random state is left as it was.
         """
 
+    def shard_inputs(self, indices: np.ndarray, seed: int, positions: np.ndarray) -> Inputs:
+        """The examples at some positions of an augmented batch."""
+        return self.inputs(indices[positions], derive_seed(seed, int(positions[0])))
+
     @abstractmethod
-    def to(self, device: torch.device) -> "Split":
-        """A split whose batches arrive on the device, and which is kept there if it fits."""
+    def to(self, device: torch.device, fraction: float = 1.0) -> "Split":
+        """A split whose batches arrive on the device, and which is kept there if it fits.
+
+        `fraction` is how much of the device is this process's.
+        """
+
+
+def to_device(values: np.ndarray | torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copies from pinned memory, which does not wait for the device."""
+    tensor = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)

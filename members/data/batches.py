@@ -1,15 +1,17 @@
 """The batches of a split. Each follows from the seed and the step, on any worker."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from members.data.base import Inputs, Split
+from members.data.base import Inputs, Split, to_device
+from members.data.prefetch import Prefetcher
 from members.seeds import derive_seed
 
 
@@ -20,11 +22,29 @@ class Batch:
     targets: Tensor
     """[n] class indices, or [n, D] standardised values."""
     rows: np.ndarray
-    """[n] positions in the split."""
+    """Their positions in the split, without those that only pad a shard."""
     weights: Tensor | None = None
-    """[m, n] for each member and example, [1, n] if alike for all members, None if equal."""
+    """[m or 1, n] each example's part of a member's loss on the whole batch. None for 1 / n."""
     step: int | None = None
     """None in evaluation."""
+    unlabelled_weights: Tensor | None = None
+    """[1, u] the same for the unlabelled examples."""
+
+
+class Shard(NamedTuple):
+    """One worker's part of each batch, where several workers train the same members."""
+
+    rank: int = 0
+    of: int = 1
+
+    def size(self, examples: int) -> int:
+        """The same for all shards, and enough for batch norm."""
+        return examples if self.of == 1 or not examples else max(2, -(-examples // self.of))
+
+    def positions(self, examples: int) -> tuple[np.ndarray, np.ndarray]:
+        """Its positions in a batch, and whether each is its own or only pads it."""
+        positions = np.arange(size := self.size(examples)) + self.rank * size
+        return positions % examples, positions < examples
 
 
 class BatchSampler:
@@ -49,7 +69,7 @@ class BatchSampler:
 
 
 class BatchLoader:
-    """Puts batches on a device. `targets` are [N, ...] and `weights` [m or 1, N], as in Batch."""
+    """Puts batches on a device. `targets` are [N, ...] and `weights` [m or 1, N]."""
 
     def __init__(
         self,
@@ -58,39 +78,97 @@ class BatchLoader:
         device: torch.device,
         weights: np.ndarray | None = None,
         unlabelled: Split | None = None,
+        shard: Shard = Shard(),  # noqa: B008
+        prefetcher: Prefetcher | None = None,
+        device_fraction: float = 1.0,
     ) -> None:
-        self._split, self._targets, self._weights = split.to(device), targets, weights
-        self._unlabelled = None if unlabelled is None else unlabelled.to(device)
-        self._device = None if device.type == "cpu" else device
+        self._targets, self._weights, self._shard = targets, weights, shard
+        self._send: Callable[[Any], Tensor] = (
+            torch.as_tensor if device.type == "cpu" else partial(to_device, device=device)
+        )
+        self._prefetcher = (prefetcher or Prefetcher()) if split.is_lazy else None
+        if not split.is_lazy:  # Otherwise its batches are made on the host.
+            split = split.to(device, device_fraction)
+            unlabelled = None if unlabelled is None else unlabelled.to(device, device_fraction)
+        self._split, self._unlabelled = split, unlabelled
+        self._stream: Generator[Inputs, None, None] | None = None
+        self._next_step: int | None = None
 
     def training(self, sampler: BatchSampler, start: int, stop: int) -> Iterator[Batch]:
-        """The augmented batches of steps start to stop - 1."""
+        """The augmented batches of steps start to stop - 1. Loader processes read on from there."""
+        if self._stream is None or start != self._next_step:
+            self.close()
+            steps = range(start, max(stop, sampler.total_steps))
+            self._stream = self._read(partial(self._training_inputs, sampler), steps)
         for step in range(start, stop):
-            batch = self._batch(sampler.rows(step), derive_seed(sampler.seed, "augment", step))
-            batch.step = step
-            if self._unlabelled is not None:
-                seed, total = derive_seed(sampler.seed, "unlabelled", step), len(self._unlabelled)
-                # With replacement, which costs the same for any number of examples.
-                rows = np.random.RandomState(seed % 2**32).randint(
-                    total, size=min(total, sampler.batch_size)
-                )
-                batch.inputs = join_inputs([batch.inputs, self._unlabelled.inputs(rows, seed >> 1)])
-            yield batch
+            inputs, rows, self._next_step = next(self._stream), sampler.rows(step), step + 1
+            weights = None
+            if self._weights is not None:
+                weights = self._weights.take(rows, axis=1)
+                # A member may have no weight on any example of a small batch.
+                weights /= weights.sum(1, keepdims=True).clip(1e-30)
+            if self._shard.of > 1:
+                yield self._sharded(inputs, rows, weights, step, sampler)
+            else:
+                sent = None if weights is None else self._send(weights)
+                yield Batch(inputs, self._send(self._targets.take(rows, axis=0)), rows, sent, step)
 
     def evaluation(self, rows: np.ndarray, batch_size: int) -> Iterator[Batch]:
-        for first in range(0, len(rows), batch_size):
-            yield self._batch(rows[first : first + batch_size], None)
+        parts = [rows[first : first + batch_size] for first in range(0, len(rows), batch_size)]
+        for inputs, part in zip(self._read(self._split.inputs, parts), parts, strict=True):
+            yield Batch(inputs, self._send(self._targets.take(part, axis=0)), part)
 
-    def _batch(self, rows: np.ndarray, seed: int | None) -> Batch:
-        weights = None if self._weights is None else self._send(self._weights.take(rows, axis=1))
-        targets = self._send(self._targets.take(rows, axis=0))
-        return Batch(self._split.inputs(rows, seed), targets, rows, weights)
+    def close(self) -> None:
+        """Ends the loader processes."""
+        if self._stream is not None:
+            self._stream.close()
+        self._stream = None
 
-    def _send(self, array: np.ndarray) -> Tensor:
-        tensor = torch.from_numpy(array)
-        if self._device is None:
-            return tensor
-        return tensor.pin_memory().to(self._device, non_blocking=True)
+    def _read(
+        self, read: Callable[[Any], Inputs], tasks: Sequence[Any]
+    ) -> Generator[Inputs, None, None]:
+        if self._prefetcher is None:
+            return (read(task) for task in tasks)
+        return (map_inputs(self._send, inputs) for inputs in self._prefetcher.map(read, tasks))
+
+    def _training_inputs(self, sampler: BatchSampler, step: int) -> Inputs:
+        seed = derive_seed(sampler.seed, "augment", step)
+        inputs = self._own_inputs(self._split, sampler.rows(step), seed)
+        if self._unlabelled is None:
+            return inputs
+        seed, total = derive_seed(sampler.seed, "unlabelled", step), len(self._unlabelled)
+        # With replacement, which costs the same for any number of examples.
+        stream = np.random.RandomState(seed % 2**32)
+        rows = stream.randint(total, size=min(total, sampler.batch_size))
+        return join_inputs([inputs, self._own_inputs(self._unlabelled, rows, seed >> 1)])
+
+    def _own_inputs(self, split: Split, rows: np.ndarray, seed: int) -> Inputs:
+        if self._shard.of == 1:
+            return split.inputs(rows, seed)
+        return split.shard_inputs(rows, seed, self._shard.positions(len(rows))[0])
+
+    def _sharded(
+        self,
+        inputs: Inputs,
+        rows: np.ndarray,
+        weights: np.ndarray | None,
+        step: int,
+        sampler: BatchSampler,
+    ) -> Batch:
+        def own_weights(count: int, whole: np.ndarray | None) -> Tensor:
+            positions, is_own = self._shard.positions(count)
+            own = is_own[None] / count if whole is None else is_own * whole[:, positions]
+            return self._send(own.astype(np.float32))
+
+        positions, is_own = self._shard.positions(len(rows))
+        targets = self._send(self._targets.take(rows[positions], axis=0))
+        batch = Batch(
+            inputs, targets, rows[positions[is_own]], own_weights(len(rows), weights), step
+        )
+        if self._unlabelled is not None:
+            count = min(len(self._unlabelled), sampler.batch_size)
+            batch.unlabelled_weights = own_weights(count, None)
+        return batch
 
 
 def map_inputs(function: Callable[[Tensor], Tensor], inputs: Inputs) -> Inputs:

@@ -30,7 +30,19 @@ def is_dataset(value: object) -> bool:
     return not plain and hasattr(value, "__getitem__") and hasattr(value, "__len__")
 
 
-def read_items(dataset: Any, rows: Any, seed: int | None, keep: Callable[[Any], Any]) -> list[Any]:
+def collate_fn_of(dataset: Any) -> Callable[[list[Any]], Any] | None:
+    while isinstance(dataset, torch.utils.data.Subset) and not hasattr(dataset, "collate_fn"):
+        dataset = dataset.dataset
+    return getattr(dataset, "collate_fn", None)
+
+
+def read_items(
+    dataset: Any,
+    rows: Any,
+    seed: int | None,
+    keep: Callable[[Any], Any] = lambda item: item,
+    collate: Callable[[list[Any]], Any] = list,
+) -> Any:
     """Without a seed each item is read under the same one, and so is the same in any batch."""
     items = []
     with preserved_globals(CPU):
@@ -38,7 +50,7 @@ def read_items(dataset: Any, rows: Any, seed: int | None, keep: Callable[[Any], 
             if seed is None or place == 0:
                 seed_globals(seed or 0, CPU)
             items.append(keep(dataset[int(row)]))
-    return items
+        return collate(items)
 
 
 class DatasetEncoder(Encoder):
@@ -49,20 +61,28 @@ class DatasetEncoder(Encoder):
     shapes: dict[str, list[int]]
     """By key, or by position for a tensor or tuple."""
     dtypes: dict[str, str]
+    collated: bool = False
+    """Whether the Dataset's own `collate_fn` makes the batches, whose shapes may then vary."""
 
     @classmethod
     def fit(cls, raw: RawSplit, rows: np.ndarray, diagnostics: Diagnostics) -> Self:
-        def inputs_of(item: Any) -> Any:
-            if isinstance(item, Mapping):
-                return {key: value for key, value in item.items() if key not in raw.reserved}
-            return item[0] if len(item) == 2 else tuple(item[:-1])
-
-        (first,) = read_items(raw.inputs, rows[:1], None, inputs_of)
+        if collate := collate_fn_of(raw.inputs):
+            first = read_items(raw.inputs, rows[:_PROBES], None, collate=collate)
+        else:
+            (first,) = read_items(raw.inputs, rows[:1], None)
+        if isinstance(first, Mapping):
+            # Hugging Face's collators rename `label` to `labels`.
+            unused = [*raw.reserved, *(_TARGET_KEYS if collate else ())]
+            first = {key: value for key, value in first.items() if key not in unused}
+        elif isinstance(first, tuple | list) and len(first) > 1:
+            first = first[0] if len(first) == 2 else tuple(first[:-1])
+        else:
+            raise InputError("A Dataset's collate_fn must return (inputs, targets) or a dict.")
         structure: Literal["tensor", "tuple", "dict"] = "tensor"
         fields = {"0": first}
         if isinstance(first, Mapping):
             structure = "dict"
-            fields = {key: value for key, value in first.items() if not isinstance(value, str)}
+            fields = {key: value for key, value in first.items() if not _is_text(value)}
             if dropped := [key for key in first if key not in fields]:
                 diagnostics.note(f"Dropped: {listed(dropped)} (text).")
         elif _is_tuple(first):
@@ -70,7 +90,8 @@ class DatasetEncoder(Encoder):
         tensors = {key: _tensor(value) for key, value in fields.items()}
         return cls(
             structure=structure,
-            shapes={key: list(tensor.shape) for key, tensor in tensors.items()},
+            collated=collate is not None,
+            shapes={key: list(t.shape[1:] if collate else t.shape) for key, t in tensors.items()},
             dtypes={key: str(t.dtype).removeprefix("torch.") for key, t in tensors.items()},
         )
 
@@ -83,7 +104,7 @@ class DatasetEncoder(Encoder):
         return dict(fields) if self.structure == "dict" else sequence(fields.values())
 
     def fields(self, item: Any) -> dict[str, torch.Tensor]:
-        """The inputs in one item, with or without its target."""
+        """The inputs in one item or collated batch, with or without its target."""
         if self.structure == "dict":
             item = item if isinstance(item, Mapping) or not _is_tuple(item) else item[0]
             if absent := [k for k in self.shapes if not isinstance(item, Mapping) or k not in item]:
@@ -97,10 +118,11 @@ class DatasetEncoder(Encoder):
                 raise InputError(f"An example has {len(values)} of the {len(self.shapes)} inputs.")
         fields = dict(zip(self.shapes, map(_tensor, values), strict=False))
         for key, tensor in fields.items():
-            if list(tensor.shape) != self.shapes[key]:
+            if not self.collated and list(tensor.shape) != self.shapes[key]:
                 raise InputError(
                     f"An example has shape {list(tensor.shape)} where the first had "
-                    f"{self.shapes[key]}. Pad or resize them to one shape."
+                    f"{self.shapes[key]}. Resize them to one shape, or give the Dataset a "
+                    "collate_fn that pads a batch."
                 )
         return fields
 
@@ -116,6 +138,13 @@ class DatasetEncoder(Encoder):
                 "the same batch. Draw from the global torch, numpy.random or random generator."
             )
         split.random = not _same(first, other)
+        if self.collated and not split.random and len(probes):
+            backwards = split.stacked(probes[::-1], 1)
+            if not _same(first, {key: values.flip(0) for key, values in backwards.items()}):
+                raise InputError(
+                    "The Dataset's collate_fn must keep the order of the examples, which is that "
+                    "of their targets. To pack sequences, pass enforce_sorted=False."
+                )
         return split
 
 
@@ -125,17 +154,31 @@ class DatasetSplit(EncodedSplit):
         self.encoder, self.dataset, self.positions = encoder, dataset, rows
         self.random = False
 
+    @property
+    def is_lazy(self) -> bool:
+        return True
+
     def inputs(self, indices: np.ndarray, seed: int | None = None) -> Inputs:
         batch = self.stacked(indices, seed)
         return self.encoder.arranged({key: self._send(value) for key, value in batch.items()})
 
     def stacked(self, indices: np.ndarray, seed: int | None) -> dict[str, torch.Tensor]:
-        items = read_items(self.dataset, self.positions[indices], seed, self.encoder.fields)
-        batch = {}
-        for key, shape in self.encoder.shapes.items():
-            values = torch.stack([item[key] for item in items]) if items else torch.empty(0, *shape)
-            batch[key] = values.to(getattr(torch, self.encoder.dtypes[key]))
-        return batch
+        encoder, rows = self.encoder, self.positions[indices]
+        if not len(rows):
+            batch = {key: torch.empty(0, *shape) for key, shape in encoder.shapes.items()}
+        elif encoder.collated and (collate := collate_fn_of(self.dataset)):
+            batch = encoder.fields(read_items(self.dataset, rows, seed, collate=collate))
+            if wrong := [list(t.shape) for t in batch.values() if t.shape[:1] != (len(rows),)]:
+                raise InputError(
+                    f"The Dataset's collate_fn gave shape {wrong[0]} for {len(rows)} examples. "
+                    "Put the examples first, as batch_first=True does."
+                )
+        else:
+            items = read_items(self.dataset, rows, seed, encoder.fields)
+            if encoder.collated and len({tuple(t.shape for t in i.values()) for i in items}) > 1:
+                raise InputError("Give the Dataset the collate_fn that the model was trained with.")
+            batch = {key: torch.stack([item[key] for item in items]) for key in encoder.shapes}
+        return {key: batch[key].to(getattr(torch, dtype)) for key, dtype in encoder.dtypes.items()}
 
     def digests(self) -> None:
         return None
@@ -145,7 +188,7 @@ def read_dataset(dataset: Any, settings: DataSettings) -> RawSplit:
     """Reads every target, since the split is stratified and the classes must be known."""
     if len(dataset) == 0:
         raise InputError("The Dataset is empty.")
-    (first,) = read_items(dataset, [0], None, lambda item: item)
+    (first,) = read_items(dataset, [0], None)
     keys = _target_keys(first, settings)
     group = settings.group
     if group is not None and not (isinstance(first, Mapping) and group in first):
@@ -202,6 +245,11 @@ def _target_keys(item: Any, settings: DataSettings) -> list[Any]:
 
 def _flat(value: Any) -> list[Any]:
     return (value if isinstance(value, torch.Tensor) else np.asarray(value)).reshape(-1).tolist()
+
+
+def _is_text(value: Any) -> bool:
+    """Of one example, or of each in a batch."""
+    return isinstance(value[0] if isinstance(value, list | tuple) and value else value, str)
 
 
 def _is_tuple(value: Any) -> bool:

@@ -11,7 +11,7 @@ import torch
 from pydantic import BaseModel, ConfigDict
 
 from analysis.io.diagnostics import Diagnostics
-from members.data.base import Split
+from members.data.base import Split, to_device
 from members.data.settings import DataSettings
 
 
@@ -39,7 +39,7 @@ class EncodedSplit(Split):
         self.device = torch.device("cpu")
         self._resident: torch.Tensor | None = None
 
-    def to(self, device: torch.device) -> Self:
+    def to(self, device: torch.device, fraction: float = 1.0) -> Self:
         moved = copy.copy(self)
         moved.device, moved._resident = torch.device(device), None
         bulk = self._bulk()
@@ -47,7 +47,7 @@ class EncodedSplit(Split):
         if (
             bulk is not None
             and moved.device.type == "cuda"
-            and bulk.nbytes < torch.cuda.mem_get_info(moved.device)[0] / 4
+            and bulk.nbytes < fraction * torch.cuda.mem_get_info(moved.device)[0] / 4
         ):
             moved._resident = torch.tensor(bulk, device=moved.device)
         return moved
@@ -60,11 +60,7 @@ class EncodedSplit(Split):
         return None
 
     def _send(self, batch: np.ndarray | torch.Tensor) -> torch.Tensor:
-        tensor = torch.from_numpy(batch) if isinstance(batch, np.ndarray) else batch
-        if self.device.type == "cuda" and tensor.device.type == "cpu":
-            # From pinned memory the copy does not wait for the device.
-            return tensor.pin_memory().to(self.device, non_blocking=True)
-        return tensor.to(self.device)
+        return to_device(batch, self.device)
 
 
 class Encoder(Stored):

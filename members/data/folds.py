@@ -8,7 +8,7 @@ import torch
 
 from analysis.io.errors import InputError
 from members.data.arrays import ArraySplit
-from members.data.base import Inputs, Split
+from members.data.base import Inputs, Split, to_device
 from members.data.batches import join_inputs, map_inputs
 from members.data.loading import Data
 from members.seeds import derive_seed
@@ -42,15 +42,19 @@ class _JoinedSplit(Split):
     def __init__(self, first: Split, second: Split) -> None:
         self._first, self._second = first, second
 
+    @property
+    def is_lazy(self) -> bool:
+        return self._first.is_lazy
+
     def inputs(self, indices: np.ndarray, seed: int | None = None) -> Inputs:
         later = indices >= len(self._first)
         parts = [(self._first, indices[~later]), (self._second, indices[later] - len(self._first))]
         joined = join_inputs([split.inputs(rows, seed) for split, rows in parts if len(rows)])
         order = np.argsort(np.argsort(later, kind="stable"))
-        return map_inputs(lambda tensor: tensor[order], joined)
+        return map_inputs(lambda tensor: tensor[to_device(order, tensor.device)], joined)
 
-    def to(self, device: torch.device) -> Split:
-        moved = _JoinedSplit(self._first.to(device), self._second.to(device))
+    def to(self, device: torch.device, fraction: float = 1.0) -> Split:
+        moved = _JoinedSplit(self._first.to(device, fraction), self._second.to(device, fraction))
         vars(moved).update(vars(self) | vars(moved))
         return moved
 

@@ -28,7 +28,7 @@ Side = Annotated[StrictInt, Field(ge=1, le=8192)]
 
 
 class DataSettings(Section):
-    INCIDENTAL: ClassVar[set[str]] = {"cache", "memory_gb"}
+    INCIDENTAL: ClassVar[set[str]] = {"cache", "memory_gb", "loader_workers"}
     """Keys that cannot change the examples."""
 
     source: str = Field(
@@ -131,6 +131,13 @@ class DataSettings(Section):
         ge=0,
         description="Images that would fill more gigabytes than this are decoded batch by "
         "batch; by default a quarter of the machine's memory.",
+    )
+    loader_workers: int | None = Field(
+        default=None,
+        ge=0,
+        le=256,
+        description="Processes of each worker that read a Dataset, or decode images, ahead of "
+        "training; by default one per core, from 2 to 16, once reading proves slow.",
     )
     cache: str | None = Field(
         default=None,

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from analysis.io.errors import InputError
-from members.data.base import Split
+from members.data.base import Split, to_device
 
 
 class ShuffledSplit(Split):
@@ -22,13 +22,21 @@ class ShuffledSplit(Split):
         every = np.arange(np.prod(shape)).reshape(shape)
         self._cells = every if feature_columns is None else feature_columns
 
+    @property
+    def is_lazy(self) -> bool:
+        return self._train.is_lazy
+
     def inputs(self, indices: np.ndarray, seed: int | None = None) -> torch.Tensor:
         rng = np.random.RandomState((seed or 0) % 2**32)
         others = rng.randint(len(self), size=len(indices))
         own, other = (self._train.inputs(rows, seed) for rows in (indices, others))
         assert isinstance(own, torch.Tensor) and isinstance(other, torch.Tensor)
         swapped = rng.rand(len(indices), self._cells.max() + 1) < 0.5
-        return torch.where(torch.from_numpy(swapped[:, self._cells]).to(own.device), other, own)
+        return torch.where(to_device(swapped[:, self._cells], own.device), other, own)
 
-    def to(self, device: torch.device) -> Split:
-        return ShuffledSplit(self._train.to(device), self._cells)
+    def shard_inputs(self, indices: np.ndarray, seed: int, positions: np.ndarray) -> torch.Tensor:
+        whole = self.inputs(indices, seed)
+        return whole[to_device(positions, whole.device)]
+
+    def to(self, device: torch.device, fraction: float = 1.0) -> Split:
+        return ShuffledSplit(self._train.to(device, fraction), self._cells)

@@ -13,10 +13,10 @@ from members import references
 from members.data.base import Inputs
 from members.data.batches import Batch
 from members.execution.modules import LoopedMembers
-from members.models.building import ModelBuilder, unsaved_tensors
+from members.models.building import ModelBuilder, move, unsaved_tensors
 from members.models.calling import run_module
 from members.models.weights import pack, unpack
-from members.randomness import CPU, seed_globals
+from members.randomness import seed_globals
 from members.specs import MemberConfig, OptimizerSpec
 from members.task import CrossEntropy, Task
 
@@ -89,8 +89,8 @@ def check_module(
 def check_restores(config: MemberConfig, builder: ModelBuilder, batch: Batch) -> None:
     """Trains a member for one step, and refuses it unless its saved weights bring it back."""
     config = dataclasses.replace(config, optimizer=OptimizerSpec("sgd", lr=1e-6), compile=False)
-    example = batch.inputs
-    trained, restored = (builder.build(config, 0, example) for _ in range(2))
+    example, device = batch.inputs, batch.targets.device
+    trained, restored = (move(builder.build(config, 0, example), device) for _ in range(2))
     members = LoopedMembers([trained], [1], config, builder.task)
     outputs = members.forward(dataclasses.replace(batch, step=0))
     if not outputs.requires_grad:
@@ -106,7 +106,7 @@ def check_restores(config: MemberConfig, builder: ModelBuilder, batch: Batch) ->
         ) from None
     found = []
     for module in (trained, restored):
-        seed_globals(2, CPU)
+        seed_globals(2, device)
         with torch.no_grad():
             found.append(run_module(module.eval(), example, builder.task))
     if not torch.allclose(found[0], found[1], rtol=1e-5, atol=1e-6, equal_nan=True):

@@ -28,8 +28,9 @@ def choose_execution(
     batch: Batch,
     count: int,
     fuse: bool | None,
+    may_use_gpu: bool = False,
 ) -> MemberConfig:
-    """The config with `fuse` and `channels_last` decided, by rule and never by a stopwatch."""
+    """The config with fusing and `channels_last` decided, by rule and never by a stopwatch."""
     if config.model == "tabular":
         return dataclasses.replace(config, fuse=fuse is not False)
     if config.finetune != "head":
@@ -38,21 +39,23 @@ def choose_execution(
                 f"fuse=true, but members with finetune={config.finetune} run one by one."
             )
         return config
-    if fuse or (fuse is None and _gains_from_fusing(module, count)):
+    is_small = count > 1 and sum(p.numel() for p in module.parameters()) < _FUSE_BELOW_PARAMETERS
+    on_cpu = fuse or (fuse is None and is_small and _gains_on_cpu(module, count))
+    # A GPU waits for the launches of a small member's kernels, whatever its layers.
+    if on_cpu or (fuse is None and is_small and may_use_gpu):
         obstacle = _fusion_obstacle(config, builder, batch)
-        if obstacle is None:
+        if obstacle is None and on_cpu:
             return dataclasses.replace(config, fuse=True)
         if fuse:
             raise InputError(
                 f"fuse=true, but {config.model} cannot be fused: {obstacle}. Set it to auto."
             )
+        config = dataclasses.replace(config, fuse_on_gpu=obstacle is None)
     channels_last = has_convolutions(module) and _takes_channels_last(module, builder, batch)
     return dataclasses.replace(config, channels_last=channels_last)
 
 
-def _gains_from_fusing(module: nn.Module, count: int) -> bool:
-    if count < 2 or sum(p.numel() for p in module.parameters()) >= _FUSE_BELOW_PARAMETERS:
-        return False
+def _gains_on_cpu(module: nn.Module, count: int) -> bool:
     stack = FusibleSequential.of(module)
     if stack is None:
         return count >= _VMAP_FROM_MEMBERS and not has_convolutions(module)

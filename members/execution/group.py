@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -37,6 +38,8 @@ class MemberGroup:
         self._kinds: list[EnsembleModule] = []
         for (config, _), run in itertools.groupby(specs, key=_computation):
             alike = list(run)
+            if config.fuse_on_gpu and device.type == "cuda":
+                config = replace(config, fuse=True, channels_last=False)
             modules = (move(builder.build(config, s.init_seed, example), device) for s in alike)
             usual = StackedMembers if config.fuse else LoopedMembers
             execution = TabularMembers if config.model == "tabular" else usual
@@ -66,6 +69,13 @@ class MemberGroup:
             else:
                 outputs = [kind.forward(batch) for kind in kinds]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+    def parameters(self) -> list[Tensor]:
+        """Those that train."""
+        return [parameter for kind in self._kinds for parameter in kind.optimizer.parameters]
+
+    def buffers(self) -> list[Tensor]:
+        return [buffer for module in self.modules for buffer in module.buffers()]
 
     def step(self, step: int, lr_factor: float) -> None:
         for kind in self._kinds:

@@ -141,6 +141,7 @@ class StackedMembers(EnsembleModule):
         self.optimizer = Optimizer(
             config.optimizer, [(name, stacked[name]) for name in self._names]
         )
+        self._windows, self._on_cpu = MaskWindows(seeds), self.optimizer.parameters[0].is_cpu
         forward = self._batched(stacked, task)
         self._call = _compiled(forward) if config.compile else forward
 
@@ -155,7 +156,8 @@ class StackedMembers(EnsembleModule):
         return batched_forward(self.modules[0], stacked, len(self.modules), task)
 
     def _forward(self, batch: Batch, seeds: Iterable[int]) -> Tensor:
-        draw = DropoutMasks(seeds).draw
+        # On a GPU, each member's own draw would be an operation of its own.
+        draw = DropoutMasks(seeds).draw if self._on_cpu else self._windows.at(batch.step or 0)
         if self.config.compile:
             draw = torch.compiler.disable(draw)
         outputs: Tensor = self._call(batch.inputs, draw)
@@ -175,13 +177,15 @@ class TabularMembers(StackedMembers):
     def _batched(self, stacked: dict[str, Tensor], task: Task) -> Callable[..., Tensor]:
         model = self.modules[0]
         assert isinstance(model, TabularMember)
-        self._masks = MaskWindows(self._seeds, model.dropout, model.depth, model.width)
         return lambda x, masks: model.run_stacked(stacked, x.to(model.center.dtype), masks)
 
     def _forward(self, batch: Batch, seeds: Iterable[int]) -> Tensor:
-        assert isinstance(batch.inputs, Tensor)
-        masks = [] if batch.step is None else self._masks.at(batch.step, batch.inputs)
-        outputs: Tensor = self._call(batch.inputs, masks)
+        model, x, masks = self.modules[0], batch.inputs, []
+        assert isinstance(model, TabularMember) and isinstance(x, Tensor)
+        if batch.step is not None and model.dropout:
+            draw = self._windows.at(batch.step)
+            masks = [draw((model.width, len(x)), model.dropout, x) for _ in range(model.depth)]
+        outputs: Tensor = self._call(x, masks)
         return outputs
 
 

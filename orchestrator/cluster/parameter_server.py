@@ -3,6 +3,8 @@
 import os
 import socket
 import struct
+import threading
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from multiprocessing import AuthenticationError
@@ -12,8 +14,9 @@ from secrets import token_bytes
 import numpy as np
 
 from members.diversity import DiversityTerm
+from orchestrator.cluster.ports import CONNECT_SECONDS, listen
 
-_HANDSHAKE_SECONDS = 30.0
+_POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -23,8 +26,8 @@ class ServerAddress:
     key: bytes
 
     def connect(self, rank: int, timeout: float) -> Connection:
-        connection = _wrap(socket.create_connection((self.host, self.port), _HANDSHAKE_SECONDS))
-        _set_timeout(connection, max(timeout, 10 * _HANDSHAKE_SECONDS))
+        connection = _wrap(socket.create_connection((self.host, self.port), CONNECT_SECONDS))
+        _set_timeout(connection, max(timeout, CONNECT_SECONDS))
         answer_challenge(connection, self.key)
         deliver_challenge(connection, self.key)
         connection.send_bytes(rank.to_bytes(4))
@@ -35,53 +38,58 @@ class ServerAddress:
 class ParameterServer:
     """Runs as a Ray actor, and needs no torch.
 
-    It serves raw bytes over authenticated sockets, since actor calls cost several times as much:
+    It serves raw bytes over authenticated sockets, since actor calls cost more:
     see `benchmarks/exchange_speed.py transport`.
     """
 
-    def __init__(self, term: DiversityTerm, size: int, workers: int) -> None:
-        self._term, self._size, self._workers = term, size, workers
+    def __init__(self, term: DiversityTerm, size: int, workers: int, shards: int = 1) -> None:
+        self._term, self._size, self._workers, self._shards = term, size, workers, shards
         self._key = token_bytes(32)
 
-    def listen(self, host: str) -> tuple[ServerAddress, int]:
+    def listen(self, host: str, ports: Sequence[int] | None = None) -> tuple[ServerAddress, int]:
         """Opens a port, and returns its address and this process's id."""
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        self._listener = socket.create_server((host, 0), family=family, backlog=1024)
+        self._listener = listen(host, ports)
         return ServerAddress(host, self._listener.getsockname()[1], self._key), os.getpid()
 
     def serve(self) -> None:
         """Serves until a worker leaves, then disconnects all, so that none waits for it."""
-        with self._listener, ExitStack() as stack:
-            by_rank: dict[int, Connection] = {}
+        by_rank: dict[int, Connection] = {}
+        with self._listener:
+            self._listener.settimeout(_POLL_SECONDS)
             while len(by_rank) < self._workers:
-                connection = stack.enter_context(_wrap(self._listener.accept()[0]))
-                try:
-                    by_rank[self._handshake(connection)] = connection
-                except (OSError, EOFError, AuthenticationError):
-                    connection.close()
-            connections = [by_rank[rank] for rank in range(self._workers)]
-            with suppress(EOFError, OSError), np.errstate(all="ignore"):
-                while True:
-                    self._step(connections)
+                with suppress(OSError):
+                    # In a thread each, so that a peer that says nothing holds up nobody.
+                    arguments = _wrap(self._listener.accept()[0]), by_rank
+                    threading.Thread(target=self._handshake, args=arguments, daemon=True).start()
+        with ExitStack() as stack, suppress(EOFError, OSError), np.errstate(all="ignore"):
+            connections = [stack.enter_context(by_rank[rank]) for rank in range(self._workers)]
+            while True:
+                for shard in range(self._shards):
+                    self._step(connections[shard :: self._shards])
 
-    def _handshake(self, connection: Connection) -> int:
-        """Checks the key, and returns the worker's rank."""
-        _set_timeout(connection, _HANDSHAKE_SECONDS)
-        deliver_challenge(connection, self._key)
-        answer_challenge(connection, self._key)
-        rank = int.from_bytes(connection.recv_bytes(4))
-        # Workers and driver hold the deadlines: only they know when a pause is due.
-        _set_timeout(connection, 0)
-        return rank
+    def _handshake(self, connection: Connection, by_rank: dict[int, Connection]) -> None:
+        """Checks the key, and files the connection under its worker's rank."""
+        try:
+            _set_timeout(connection, CONNECT_SECONDS)
+            deliver_challenge(connection, self._key)
+            answer_challenge(connection, self._key)
+            rank = int.from_bytes(connection.recv_bytes(4))
+            # Workers and driver hold the deadlines: only they know when a pause is due.
+            _set_timeout(connection, 0)
+            by_rank[rank] = connection
+        except (OSError, EOFError, AuthenticationError):
+            connection.close()
 
     def _step(self, connections: list[Connection]) -> None:
+        """For the workers that hold one shard of the batch."""
         parts = [np.frombuffer(connection.recv_bytes(), np.float32) for connection in connections]
         scores = np.empty((self._size, sum(map(len, parts)) // self._size))
         for rank, part in enumerate(parts):
-            scores[rank :: self._workers] = part.reshape(-1, scores.shape[1])
-        gradient = self._term.gradient(scores)
-        for rank, connection in enumerate(connections):
-            connection.send_bytes(gradient[rank :: self._workers].tobytes())
+            scores[rank :: len(parts)] = part.reshape(-1, scores.shape[1])
+        for connection, answer in zip(
+            connections, self._term.answers(scores, len(parts)), strict=True
+        ):
+            connection.send_bytes(answer.tobytes())
 
 
 def _set_timeout(connection: Connection, seconds: float) -> None:

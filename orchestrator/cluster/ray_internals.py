@@ -25,10 +25,17 @@ def _apply(_actor: object, function: Callable[[A], R], argument: A) -> R:
 
 
 def trainer_without_process_group(*args: Any, **options: Any) -> Any:
-    """TorchTrainer's base class. TorchTrainer always opens a process group, and starts slower."""
+    """TorchTrainer's base class, since TorchTrainer always opens a process group of its own."""
+    from ray.train.backend import Backend, BackendConfig
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-    return DataParallelTrainer(*args, **options)
+    class SharedGpus(Backend):
+        share_cuda_visible_devices = True  # For NCCL to copy directly between a node's GPUs.
+
+    class Config(BackendConfig):
+        backend_cls = SharedGpus
+
+    return DataParallelTrainer(*args, backend_config=Config(), **options)
 
 
 def skip_ray_data(trainer: Any) -> None:
@@ -73,7 +80,9 @@ def hiding_error_notices() -> Iterator[None]:
         worker.print_to_stdstream = usual
 
 
-def job_client(url: str, timeout: Callable[[str], tuple[float, float]]) -> Any:
+def job_client(
+    url: str, timeout: Callable[[str], tuple[float, float]], headers: dict[str, str] | None = None
+) -> Any:
     """A JobSubmissionClient with a timeout for each HTTP method. Ray's own waits for ever."""
     from ray.job_submission import JobSubmissionClient
 
@@ -81,4 +90,4 @@ def job_client(url: str, timeout: Callable[[str], tuple[float, float]]) -> Any:
         def _do_request(self, method: str, endpoint: str, **options: Any) -> Any:
             return super()._do_request(method, endpoint, timeout=timeout(method), **options)
 
-    return Client(url)
+    return Client(url, headers=headers)

@@ -4,6 +4,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 import ray
@@ -12,10 +13,13 @@ import torch
 
 from analysis.io.errors import InputError
 from orchestrator.cluster.parameter_server import ServerAddress
+from orchestrator.cluster.ports import unreachable
+from orchestrator.cluster.process_group import Rendezvous
 from orchestrator.cluster.shipping import CodeSnapshot, SharedRef
-from orchestrator.config.schema import ClusterSettings
 from orchestrator.errors import RunError
 from orchestrator.machine import keep_freed_memory
+from orchestrator.training.data_parallel import DataParallel
+from orchestrator.training.devices import explaining_device_errors, torch_settings, why_no_gpu
 from orchestrator.training.exchange import (
     CollectiveExchange,
     Exchange,
@@ -25,7 +29,7 @@ from orchestrator.training.exchange import (
 )
 from orchestrator.training.spec import TrainingSpec
 from orchestrator.training.worker import Worker
-from orchestrator.training.worker_group import Call, R, torch_settings
+from orchestrator.training.worker_group import Call, R
 
 _HEARTBEAT_SECONDS = 0.5
 # The actor's class is Ray Train's, so what lasts between calls lives here.
@@ -33,60 +37,87 @@ _worker: Worker
 _settings = ExitStack()
 
 
+@dataclass(frozen=True)
+class WorkerSetup:
+    """All that a worker needs to know beside its rank."""
+
+    spec: SharedRef[TrainingSpec]
+    code: CodeSnapshot
+    resources: dict[str, float]
+    timeout: float
+    shards: int
+    server: ServerAddress | None
+    rendezvous: Rendezvous | None
+    registry: Any
+
+
+class UserCodeError(Exception):
+    """Its message is the traceback."""
+
+
 def result_or_error(function: Callable[[], R]) -> R | Exception:
     """Errors are returned, so that Ray neither wraps nor logs them."""
     try:
-        return function()
-    except (PeerLostError, InputError) as error:
+        with explaining_device_errors():
+            return function()
+    except (PeerLostError, InputError, RunError) as error:
         return error
     except Exception:
-        return RunError(traceback.format_exc().rstrip())
+        return UserCodeError(traceback.format_exc().rstrip())
 
 
 def execute(call: Call[R]) -> R:
     return call(_worker)
 
 
-def build(
-    shipped: SharedRef[TrainingSpec],
-    code: CodeSnapshot,
-    cluster: ClusterSettings,
-    threads: int,
-    server: ServerAddress | None,
-    registry: Any,
-) -> str:
+def build(setup: WorkerSetup) -> str:
     """Builds this worker's members, and returns their device."""
     global _worker
     keep_freed_memory()
-    _settings.enter_context(torch_settings(threads))
-    code.activate()
-    spec, context = shipped.get(), ray.train.get_context()
-    rank, workers = context.get_world_rank(), context.get_world_size()
-    device = torch.device("cpu")
-    if ray.get_gpu_ids() and torch.cuda.is_available():
-        from ray.train.torch import get_device
-
-        device = get_device()
-        torch.cuda.set_device(device)
-    elif cluster.device == "cuda":
-        raise InputError(f"cluster.device=cuda, but torch finds no GPU on worker {rank}.")
-    exchange: Exchange | None = None
-    if server is not None:
+    setup.code.activate()
+    spec, context = setup.spec.get(), ray.train.get_context()
+    _settings.enter_context(torch_settings(int(setup.resources["CPU"]), spec.settings))
+    rank, workers, shards = context.get_world_rank(), context.get_world_size(), setup.shards
+    device = _own_gpu() if "GPU" in setup.resources else torch.device("cpu")
+    term, stride = spec.sharded_term(shards), workers // shards
+    exchange: Exchange | None = LocalExchange(term) if spec.is_joint else None
+    data_parallel = None
+    if setup.rendezvous is not None:
+        address = ray.util.get_node_ip_address()
+        same_shard, same_members = setup.rendezvous.join(address, rank, workers, shards)
+        data_parallel = DataParallel(same_members) if shards > 1 else None
+        if spec.is_joint and stride > 1:
+            exchange = CollectiveExchange(term, len(spec.members), same_shard)
+    if (server := setup.server) is not None:
         try:
-            exchange = ServerExchange(server.connect(rank, cluster.timeout))
+            exchange = ServerExchange(server.connect(rank, setup.timeout))
         except (OSError, EOFError) as error:
-            raise PeerLostError from error
-    elif spec.is_joint and workers > 1:
-        exchange = CollectiveExchange(spec.objective.term, len(spec.members))
-    elif spec.is_joint:
-        exchange = LocalExchange(spec.objective.term)
+            cause = unreachable("the parameter server", server.host, server.port, error)
+            raise PeerLostError(cause) from None
     last_beat = time.monotonic()
 
     def heartbeat() -> None:
         nonlocal last_beat
         if time.monotonic() - last_beat > _HEARTBEAT_SECONDS:
-            registry.heartbeat.remote(rank)
+            setup.registry.heartbeat.remote(rank)
             last_beat = time.monotonic()
 
-    _worker = Worker(spec, rank, workers, device, exchange, heartbeat)
+    fraction = setup.resources.get("GPU", 1.0)
+    _worker = Worker(
+        spec, rank // shards, stride, device, exchange, heartbeat, data_parallel, fraction
+    )
     return str(device)
+
+
+def _own_gpu() -> torch.device:
+    """Ray counts GPUs without asking torch."""
+    from ray.train.torch import get_device
+
+    device = get_device() if torch.cuda.is_available() else torch.device("cuda")
+    if cause := why_no_gpu(device):
+        raise RunError(
+            f"Ray gave it a GPU that torch cannot use: {cause} Install a torch that fits this "
+            "node's GPU and driver, or set cluster.device=cpu."
+        )
+    torch.cuda.set_device(device)
+    return device

@@ -29,7 +29,30 @@ def worker_needs(
     elif cluster.device == "cuda" or (cluster.device == "auto" and gpus):
         sharing = math.ceil(workers / gpus) if gpus and not cluster.wait else 1
         needs["GPU"] = math.floor(1e4 / sharing) / 1e4
+    if "GPU" in needs and not (cluster.cpus_per_worker or alone):
+        # Cores that read data for this GPU. The rest of a node's are its other GPUs'.
+        per_gpu = [node.get("CPU", 0) / node["GPU"] for node in nodes if node.get("GPU")]
+        needs["CPU"] = max(1, math.floor(min(per_gpu, default=0) * needs["GPU"] + 1e-3))
     return needs
+
+
+def within_free_cores(cluster: ClusterSettings, needs: dict[str, float]) -> dict[str, float]:
+    """Where other jobs hold some of the cores that GPU workers would get, they take one each."""
+    is_default = "GPU" in needs and not cluster.cpus_per_worker
+    if is_default and _free_capacity(needs | {"CPU": 1}) >= cluster.workers > _free_capacity(needs):
+        return needs | {"CPU": 1}
+    return needs
+
+
+def placement_strategy(needs: Resources) -> str:
+    """GPUs talk fastest within a node, while CPU workers gain from a node's memory each."""
+    return "PACK" if "GPU" in needs else "SPREAD"
+
+
+def usable(cluster: ClusterSettings, workers: int) -> int:
+    """The most of so many workers that make a layout. Members keep their workers if they can."""
+    workers, each = min(workers, cluster.workers), cluster.workers_per_member
+    return workers if workers < each else workers - workers % each
 
 
 def capacity(needs: Resources, nodes: Sequence[Resources]) -> int:
@@ -87,12 +110,19 @@ def workers_after_failure(cluster: ClusterSettings, needs: Resources, reporter: 
         if not fitting and not told:
             reporter.note(f"Waiting up to {timeout:g} s for a node with {describe(needs)}.")
             told = True
-        count = max(1, min(most, fitting))
+        count = max(1, usable(cluster, min(most, fitting)))
         if _can_reserve(count, needs, _GRACE_SECONDS, while_it_fits=fitting > 0):
             return count
         # Other jobs may have taken what was freed.
         most = min(count - 1, _free_capacity(needs)) or cluster.workers
     raise RunError(f"No node has {describe(needs)} left. Pass --resume when one has.")
+
+
+def has_room_to_grow(cluster: ClusterSettings, needs: Resources, running: int) -> bool:
+    if running == cluster.workers:
+        return False
+    extra = usable(cluster, running + _free_capacity(needs)) - running
+    return extra > 0 and _can_reserve(extra, needs, 1)
 
 
 def describe(resources: Resources) -> str:
@@ -121,7 +151,7 @@ def _can_reserve(count: int, needs: Resources, seconds: float, while_it_fits: bo
     """Ray Train would wait for ever; a trial reservation also wakes an autoscaler."""
     from ray.util import placement_group, remove_placement_group
 
-    group = placement_group([dict(needs) for _ in range(count)], strategy="SPREAD")
+    group = placement_group([dict(needs) for _ in range(count)], placement_strategy(needs))
     try:
         deadline = time.monotonic() + seconds
         # In short waits, between which Ctrl-C gets through.

@@ -137,12 +137,15 @@ def _embedded(verbose: bool) -> Iterator[None]:
         environment(_LOOPBACK_ONLY | token | {REAL_HOME: str(Path.home())}),
     ):
         import ray
+        import torch
 
         from orchestrator.cluster.ray_internals import loopback_only
 
+        # Ray would also count GPUs that are not CUDA's.
+        resources = {"num_cpus": available_cpus(), "num_gpus": torch.cuda.device_count()}
         try:
             with loopback_only(), environment(private | watched), chdir(folder):
-                _init(verbose, address="local", num_cpus=available_cpus(), include_dashboard=False)
+                _init(verbose, address="local", include_dashboard=False, **resources)
             yield
         finally:
             ray.shutdown()

@@ -58,9 +58,10 @@ class CodeSnapshot:
         self._added: set[tuple[str, str | None]] = set()
 
     def add(self, config: Config) -> bool:
-        """Adds the models and weights of a resolved config, and tells whether any is new."""
+        """Adds the functions and weights of a resolved config, and tells whether any is new."""
         new = {(kind.model, kind.weights) for kind in config.ensemble.kinds()}
         new |= {(kind.factory, None) for kind in config.ensemble.kinds() if kind.factory}
+        new |= {(function, None) for function in config.objective.own_functions().values()}
         new -= self._added
         for model, weights in new:
             if reference := references.parse(model):
@@ -96,6 +97,9 @@ class CodeSnapshot:
         os.makedirs(f"{scratch}{self._working_folder}", exist_ok=True)
         self.activate(str(scratch))
         config = config.model_copy(deep=True)
+        for key, function in config.objective.own_functions().items():
+            moved = references.relocated(function, lambda file: f"{scratch}{file}")
+            setattr(config.objective, key, moved)
         for kind in config.model_sections():
             kind.model = references.relocated(kind.model, lambda file: f"{scratch}{file}")
             kind.backbone = kind.backbone and references.relocated(

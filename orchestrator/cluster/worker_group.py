@@ -1,16 +1,17 @@
 """Starts Ray Train workers and their parameter server, and calls them with deadlines.
 
-Ray Train places the workers, assigns their GPUs and opens their process group. The driver then
-calls them as actors: `ray.train.report` only leads from workers to Ray Train's controller, once per
-poll, and Ray Train's own checkpoints need storage that all nodes share.
+Ray Train places the workers and assigns their GPUs. The driver then calls them as actors:
+`ray.train.report` only leads from workers to Ray Train's controller, once per poll, and Ray Train's
+own checkpoints need storage that all nodes share.
 """
 
 import math
+import os
 import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
@@ -24,12 +25,22 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from analysis.io.errors import InputError
 from orchestrator.cluster import ray_internals
 from orchestrator.cluster.parameter_server import ParameterServer, ServerAddress
+from orchestrator.cluster.process_group import Rendezvous, hosting_store
 from orchestrator.cluster.registry import WorkerRegistry, train_loop_per_worker
-from orchestrator.cluster.remote_worker import build, execute, result_or_error
+from orchestrator.cluster.remote_worker import (
+    UserCodeError,
+    WorkerSetup,
+    build,
+    execute,
+    result_or_error,
+)
 from orchestrator.cluster.resources import (
     describe,
+    has_room_to_grow,
     live_nodes,
+    placement_strategy,
     wait_for_resources,
+    within_free_cores,
     worker_needs,
     workers_after_failure,
 )
@@ -53,35 +64,53 @@ def ray_workers(
 ) -> Callable[[bool], AbstractContextManager[WorkerGroup]]:
     """A function that starts the workers, given whether earlier ones were lost."""
     # Decided once, so that a run that loses its last GPU does not go on without one.
-    needs = worker_needs(cluster, live_nodes(), alone=started_here())
-    build_worker = partial(build, ship(spec), CodeSnapshot(), cluster, int(needs["CPU"]))
+    needs = within_free_cores(cluster, worker_needs(cluster, live_nodes(), alone=started_here()))
+    shipped, code, size = ship(spec), CodeSnapshot(), len(spec.members)
+    # NCCL refuses two ranks on one GPU.
+    backend = "nccl" if needs.get("GPU") == 1 else "gloo"
+    exchange = cluster.exchange
+    if exchange == "auto":
+        exchange = "collective" if backend == "nccl" else "parameter_server"
+    uses_sockets = cluster.workers_per_member > 1 or (spec.is_joint and cluster.workers > 1)
+    if uses_sockets and os.environ.get("RAY_USE_TLS", "").lower() in ("1", "true"):
+        what = "Scores and gradients" if cluster.workers_per_member > 1 else "Scores"
+        reporter.warn(f"{what} bypass Ray and its TLS, and travel between nodes unencrypted.")
 
     @contextmanager
     def start(recovering: bool) -> Iterator[WorkerGroup]:
         if not recovering:
             wait_for_resources(cluster, needs, reporter)
         count = workers_after_failure(cluster, needs, reporter) if recovering else cluster.workers
-        exchange = cluster.exchange if spec.is_joint and count > 1 else None
-        via = f", through the {exchange.replace('_', ' ')}" if exchange else ""
-        each = f" with {describe(needs)}{' each' * (count > 1)}"
-        reporter.note(f"Starting {count} Ray worker{'s' * (count > 1)}{each}{via}.")
-        size = len(spec.members)
+        shards, host = min(count, cluster.workers_per_member), ray.util.get_node_ip_address()
+        used = exchange if spec.is_joint and count > shards else None
+        reporter.note(
+            f"Starting {count} Ray worker{'s' * (count > 1)} with {describe(needs)}"
+            + " each" * (count > 1)
+            + f", {shards} to a member" * (shards > 1)
+            + (f", through the {used.replace('_', ' ')}." if used else ".")
+        )
         with ExitStack() as stack:
             storage = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+            rendezvous = server = None
+            if used == "collective" or shards > 1:
+                port = stack.enter_context(hosting_store(host, cluster.ports))
+                rendezvous = Rendezvous(host, port, backend, _START_SECONDS, cluster.timeout)
             fitting: Future[Any] = Future()
             stack.push(lambda _, error, __: _await_end(fitting, error))
             registry = stack.enter_context(_actor_on_this_node(WorkerRegistry))
-            server = None
-            if exchange == "parameter_server":
-                actor = _actor_on_this_node(ParameterServer, spec.objective.term, size, count)
+            if used == "parameter_server":
+                term = spec.sharded_term(shards)
+                actor = _actor_on_this_node(ParameterServer, term, size, count, shards)
                 server = stack.enter_context(actor)
-            timeout = cluster.timeout if exchange == "collective" else None
-            trainer = _ray_trainer(registry, count, needs, storage, timeout)
+            trainer = _ray_trainer(registry, count, needs, storage)
             threading.Thread(target=_fit, args=(trainer, fitting), daemon=True).start()
-            group = RayWorkerGroup(size, cluster.timeout, registry)
+            group = RayWorkerGroup(size, shards, cluster, needs, registry)
             stack.callback(group.shutdown)
-            address = group.start_server(server) if server else None
-            group.start(count, fitting, partial(build_worker, address, registry))
+            address = group.start_server(server, host) if server else None
+            setup = WorkerSetup(
+                shipped, code, needs, cluster.timeout, shards, address, rendezvous, registry
+            )
+            group.start(count, fitting, partial(build, setup))
             yield group
 
     return start
@@ -90,22 +119,29 @@ def ray_workers(
 class RayWorkerGroup(WorkerGroup):
     """Raises WorkerLostError if a process dies or hangs, and RunError if the user's code raises."""
 
-    def __init__(self, size: int, timeout: float, registry: Any) -> None:
-        self.size, self.places = size, []
-        self._timeout, self._registry = timeout, registry
+    def __init__(
+        self,
+        size: int,
+        shards: int,
+        cluster: ClusterSettings,
+        needs: dict[str, float],
+        registry: Any,
+    ) -> None:
+        self.size, self.shards, self.places = size, shards, []
+        self._cluster, self._needs, self._registry = cluster, needs, registry
         self._actors: list[Any] = []
         self._idle = True
 
-    def start_server(self, server: Any) -> ServerAddress:
-        host = ray.util.get_node_ip_address()
-        address, pid = _get(server.listen.remote(host), "The parameter server did not start")
+    def start_server(self, server: Any, host: str) -> ServerAddress:
+        listening = server.listen.remote(host, self._cluster.ports)
+        address, pid = _get(listening, "The parameter server did not start")
         server.serve.remote()
-        self.server = {"node": host, "pid": pid}
+        self.server = {"node": host, "pid": pid, "port": address.port}
         return address
 
     def start(self, count: int, fitting: Future[Any], build_worker: Callable[[], str]) -> None:
         """Waits for every worker to register and to build its members."""
-        timeout = max(self._timeout, _START_SECONDS)
+        timeout = max(self._cluster.timeout, _START_SECONDS)
         deadline = time.monotonic() + timeout
         registered = [self._registry.worker.remote(rank).future() for rank in range(count)]
         while wait(registered, _POLL_SECONDS).not_done and not fitting.done():
@@ -118,24 +154,29 @@ class RayWorkerGroup(WorkerGroup):
                 raise WorkerLostError(f"The workers did not start: {cause}")
         for rank, (actor, place) in enumerate(future.result() for future in registered):
             self._actors.append(actor)
-            self.places.append(place | {"members": list(range(rank, self.size, count))})
-        devices = self._run([build_worker] * count, timeout)
+            members = range(rank // self.shards, self.size, count // self.shards)
+            self.places.append(place | {"members": list(members)})
+        devices = self._run(dict.fromkeys(range(count), build_worker), timeout)
         for place, device in zip(self.places, devices, strict=True):
             place["device"] = device
 
-    def execute_each(self, calls: Sequence[Call[R]]) -> list[R]:
-        return self._run([partial(execute, call) for call in calls], self._timeout)
+    def execute_each(self, calls: Mapping[int, Call[R]]) -> list[R]:
+        functions = {rank: partial(execute, call) for rank, call in calls.items()}
+        return self._run(functions, self._cluster.timeout)
+
+    def can_grow(self) -> bool:
+        return has_room_to_grow(self._cluster, self._needs, len(self.places))
 
     def shutdown(self) -> None:
         """Kills workers that may hang. Idle ones end with the registry."""
         for actor in [] if self._idle else self._actors:
             ray.kill(actor)
 
-    def _run(self, functions: Sequence[Callable[[], R]], timeout: float) -> list[R]:
+    def _run(self, functions: Mapping[int, Callable[[], R]], timeout: float) -> list[R]:
         self._idle, began = False, time.monotonic()
         pending = {
             ray_internals.call_on(self._actors[rank], result_or_error, function): rank
-            for rank, function in enumerate(functions)
+            for rank, function in functions.items()
         }
         results: dict[int, Any] = {}
         # Those who wait for a hung worker give up first, which leaves it the only silent one.
@@ -149,7 +190,8 @@ class RayWorkerGroup(WorkerGroup):
                 self._check_heartbeats(pending.values(), timeout, limit)
         if any(isinstance(result, PeerLostError) for result in results.values()):
             broken = "parameter server died or hung" if self.server else "collective broke down"
-            raise WorkerLostError(f"The {broken}.")
+            where = f" at {self.server['node']}:{self.server['port']}" if self.server else ""
+            raise WorkerLostError(f"The {broken}{where}.")
         self._idle = True
         return [results[rank] for rank in sorted(results)]
 
@@ -157,13 +199,17 @@ class RayWorkerGroup(WorkerGroup):
         try:
             result = future.result()
         except RayTaskError as error:  # The worker could not read the call, or send its result.
-            result = RunError(error.traceback_str.rstrip())
+            result = UserCodeError(error.traceback_str.rstrip())
         except RayError:
             raise WorkerLostError(f"{self._name(rank)} died.") from None
         if isinstance(result, InputError):
             raise result
-        if isinstance(result, RunError):
+        if isinstance(result, UserCodeError):
             raise RunError(f"{self._name(rank)} raised an error.\n{result}")
+        if isinstance(result, RunError):
+            raise type(result)(f"{self._name(rank)}: {result}")
+        if isinstance(result, PeerLostError) and result.args:
+            raise WorkerLostError(f"{self._name(rank)} {result}")
         return result
 
     def _check_heartbeats(self, ranks: Collection[int], timeout: float, limit: float) -> None:
@@ -195,6 +241,8 @@ def _get(reference: Any, failure: str) -> Any:
     try:
         return reference.future().result(_START_SECONDS)
     except (RayError, TimeoutError) as error:
+        if isinstance(cause := getattr(error, "cause", None), RunError):
+            raise cause from None
         raise WorkerLostError(f"{failure}: {_last_line(error)}") from None
 
 
@@ -202,29 +250,19 @@ def _last_line(error: BaseException | None) -> str:
     return str(error).strip().rpartition("\n")[2] or "it did not answer."
 
 
-def _ray_trainer(
-    registry: Any, count: int, needs: dict[str, float], storage: str, group_timeout: float | None
-) -> Any:
-    """Its workers get a process group if there is a timeout for one."""
-    options: dict[str, Any] = {
-        "train_loop_config": {"registry": registry},
-        "scaling_config": ScalingConfig(
+def _ray_trainer(registry: Any, count: int, needs: dict[str, float], storage: str) -> Any:
+    return ray_internals.trainer_without_process_group(
+        train_loop_per_worker,
+        train_loop_config={"registry": registry},
+        scaling_config=ScalingConfig(
             num_workers=count,
             use_gpu="GPU" in needs,
             resources_per_worker=needs,
-            placement_strategy="SPREAD",
+            placement_strategy=placement_strategy(needs),
         ),
-        # Ray Train stores nothing of ours: the driver writes every file.
-        "run_config": RunConfig(name=f"ensemblage-{uuid.uuid4().hex}", storage_path=storage),
-    }
-    if group_timeout is None:
-        return ray_internals.trainer_without_process_group(train_loop_per_worker, **options)
-    from ray.train.torch import TorchConfig, TorchTrainer
-
-    # NCCL refuses two ranks on one GPU.
-    backend = "nccl" if needs.get("GPU") == 1 else "gloo"
-    group = TorchConfig(backend=backend, timeout_s=math.ceil(group_timeout))
-    return TorchTrainer(train_loop_per_worker, torch_config=group, **options)
+        # Ray Train stores nothing of ours.
+        run_config=RunConfig(name=f"ensemblage-{uuid.uuid4().hex}", storage_path=storage),
+    )
 
 
 def _fit(trainer: Any, fitting: Future[Any]) -> None:

@@ -30,6 +30,7 @@ MAX_CHARACTERS = 2_000_000
 MAX_DEPTH = 20
 _NAMES_A_FILE = re.compile(
     r"data\.(source|validation|test|unlabelled)|ensemble\.(members\.\d+\.)?(model|weights|backbone)"
+    r"|objective\.(loss|measure)"
 )
 ConfigSource = str | Path | Mapping[str, Any]
 

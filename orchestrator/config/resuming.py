@@ -8,7 +8,10 @@ from orchestrator.config.files import flatten
 from orchestrator.config.schema import Config
 from orchestrator.errors import ConfigError
 
-_MAY_CHANGE = ("cluster.", "checkpoint.", "tracking.", "sweep.", "train.compile", "train.baselines")
+_MAY_CHANGE = (
+    *("cluster.", "checkpoint.", "tracking.", "sweep."),
+    *("train.compile", "train.baselines", "train.cudnn_benchmark"),
+)
 _PLACES = ("data.source", "data.validation", "data.test", "data.unlabelled")
 
 
@@ -61,7 +64,7 @@ def check_continues(config: Config, stored: Config, same_data: bool) -> None:
 def _same(key: str, value: Any, old: Any) -> bool:
     # Files may move, as uploaded ones do with each Ray job, so only their names are compared.
     if (
-        key.endswith((".model", ".weights", ".backbone"))
+        key.endswith((".model", ".weights", ".backbone", ".loss", ".measure"))
         and isinstance(value, str)
         and isinstance(old, str)
     ):

@@ -1,13 +1,16 @@
 """The one schema of every config key. Imports no torch, so a config error answers at once."""
 
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     Field,
     JsonValue,
     SerializerFunctionWrapHandler,
+    ValidationInfo,
+    field_validator,
     model_serializer,
     model_validator,
 )
@@ -161,10 +164,16 @@ class ObjectiveSettings(Section):
     diversity: float = _key(
         0.5, "Weight of the diversity term: 0 trains members alone, 1 is the paper's P2B.", le=1
     )
-    loss: Literal["auto", "gaussian"] = _key(
-        "auto", "`auto` is cross-entropy or squared error; `gaussian` also predicts a variance."
+    loss: str = _key(
+        "auto",
+        "`auto` is cross-entropy or squared error, and `gaussian` also predicts a variance. Or "
+        "[your own](training.md#your-own-loss-and-diversity): `file.py:function`.",
     )
-    measure: Measure = _key("tight", "The diversity term for cross-entropy and `gaussian`.")
+    measure: str = _key(
+        "tight",
+        "The diversity term for cross-entropy and `gaussian`: `variance`, `tight` or `gap`. Or "
+        "your own, for any loss: `file.py:function`.",
+    )
     unlabelled_diversity: float | None = _key(
         None,
         "Weight of the diversity on `data.unlabelled`. Unset: 0.2 if there is such data.",
@@ -178,8 +187,23 @@ class ObjectiveSettings(Section):
         0.0, "Fraction of each label spread over all classes.", ge=0, lt=1
     )
 
+    @field_validator("loss", "measure")
+    @classmethod
+    def _known_or_own(cls, value: str, info: ValidationInfo) -> str:
+        known = ("auto", "gaussian") if info.field_name == "loss" else get_args(Measure)
+        if value not in known and not references.is_reference(value):
+            raise ValueError(f"should be {', '.join(map(repr, known))} or file.py:function")
+        return value
+
+    def own_functions(self) -> dict[str, str]:
+        """The keys that name the user's code, and their values."""
+        values = {"loss": self.loss, "measure": self.measure}
+        return {key: value for key, value in values.items() if references.is_reference(value)}
+
     @model_validator(mode="after")
     def _keep_the_bound(self) -> Self:
+        if self.label_smoothing and "loss" in self.own_functions():
+            raise ValueError("With your own objective.loss, smooth the labels in that function.")
         if self.diversity > 1 - self.label_smoothing + 1e-12:
             raise ValueError(
                 f"objective.diversity={self.diversity} with label_smoothing="
@@ -212,8 +236,13 @@ class TrainSettings(Section):
         "Stop after this many epochs without a lower ensemble validation loss, and keep the best.",
         ge=1,
     )
-    precision: Literal["float32", "bfloat16"] = _key(
-        "float32", "`bfloat16` is mixed precision; scores and predictions stay float32."
+    precision: Literal["float32", "tf32", "bfloat16"] = _key(
+        "float32",
+        "`tf32` rounds the inputs of a GPU's matrix products. `bfloat16` is mixed precision; "
+        "scores and predictions stay float32.",
+    )
+    cudnn_benchmark: bool = _key(
+        False, "Let cuDNN time its kernels and take the fastest. Runs then repeat less exactly."
     )
     compile: bool = _key(False, "Train through `torch.compile`, which needs a C++ compiler.")
     baselines: bool = _key(
@@ -223,15 +252,27 @@ class TrainSettings(Section):
 
 class ClusterSettings(Section):
     workers: int = _key(0, "Ray workers; 0 trains in this process, without Ray.", ge=0)
+    workers_per_member: int = _key(
+        1, "How many of those workers split each batch of the same members.", ge=1
+    )
     address: str | None = _key(
         None, "Ray head to join. Unset: the job's cluster or `RAY_ADDRESS`, else an embedded Ray."
     )
-    exchange: Literal["parameter_server", "collective"] = _key(
-        "parameter_server", "How workers share their scores."
+    exchange: Literal["auto", "parameter_server", "collective"] = _key(
+        "auto",
+        "How workers share their scores; `auto` is NCCL between whole GPUs, else the server.",
+    )
+    ports: list[Annotated[int, Field(ge=1, le=65535)]] | None = _key(
+        None,
+        "The range that the driver's node listens on, as in `20000-20010`. Unset: any free port.",
+        min_length=2,
+        max_length=2,
     )
     device: Literal["auto", "cpu", "cuda"] = _key("auto", "`auto` uses GPUs where there are any.")
     cpus_per_worker: float | None = _key(
-        None, "Unset: an equal part of this machine, or 1 on a cluster.", gt=0
+        None,
+        "Unset: an equal part of this machine; on a cluster 1, or its GPU's part of the node.",
+        gt=0,
     )
     gpus_per_worker: float | None = _key(
         None, "Unset: 1, or an equal fraction where workers outnumber GPUs.", gt=0, le=1
@@ -239,6 +280,25 @@ class ClusterSettings(Section):
     wait: float = _key(0.0, "Seconds to wait for resources, as from an autoscaler.", ge=0)
     timeout: float = _key(600.0, "Seconds of silence after which a worker counts as hung.", gt=0)
     restarts: int = _key(3, "Restarts allowed without reaching a new checkpoint.", ge=0)
+
+    @field_validator("ports", mode="before")
+    @classmethod
+    def _range_as_list(cls, value: Any) -> Any:
+        ends = str(value).split("-") if type(value) in (int, str) else value
+        return ends * 2 if isinstance(ends, list) and len(ends) == 1 else ends
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.ports and self.ports[0] > self.ports[1]:
+            raise ValueError("cluster.ports must name its lowest port first.")
+        if self.device == "cpu" and self.gpus_per_worker:
+            raise ValueError("cluster.gpus_per_worker is set, but cluster.device=cpu.")
+        if self.workers_per_member > 1 and (self.workers or 1) % self.workers_per_member:
+            raise ValueError(
+                f"cluster.workers={self.workers} counts all workers, so it must be a multiple of "
+                f"cluster.workers_per_member={self.workers_per_member}."
+            )
+        return self
 
 
 class CheckpointSettings(Section):
@@ -250,7 +310,19 @@ class TrackingSettings(Section):
     uri: str | None = _key(
         None, "Unset: `MLFLOW_TRACKING_URI`, else `sqlite:///mlflow.db`. `none` turns it off."
     )
-    experiment: str = _key("ensemblage", "MLflow experiment.", min_length=1, max_length=250)
+    experiment: str = _key(
+        "ensemblage",
+        "MLflow experiment. `MLFLOW_EXPERIMENT_NAME` replaces the default.",
+        min_length=1,
+        max_length=250,
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _experiment_from_environment(cls, given: Any) -> Any:
+        """Here, so that the stored config takes it to jobs, trials and resumed runs."""
+        name = os.environ.get("MLFLOW_EXPERIMENT_NAME")
+        return {"experiment": name} | given if name and isinstance(given, dict) else given
 
 
 class Config(Section):
@@ -303,6 +375,8 @@ class Config(Section):
         """A copy whose paths do not depend on the working folder."""
         config = self.model_copy(deep=True)
         config.data = config.data.absolute()
+        for key, function in config.objective.own_functions().items():
+            setattr(config.objective, key, references.absolute(function))
         for kind in config.model_sections():
             kind.model = references.absolute(kind.model)
             kind.backbone = kind.backbone and _absolute_backbone(kind.backbone)
@@ -316,12 +390,14 @@ class Config(Section):
             raise ValueError(
                 f"ensemble.size times ensemble.folds is over the limit, {MAX_MEMBERS}."
             )
-        if cluster.workers > self.ensemble.total:
+        if cluster.workers > self.ensemble.total * cluster.workers_per_member:
             folds = f" times ensemble.folds={self.ensemble.folds}" if self.ensemble.folds else ""
+            if cluster.workers_per_member > 1:
+                folds += f" times cluster.workers_per_member={cluster.workers_per_member}"
             raise ValueError(
                 f"cluster.workers={cluster.workers} exceeds ensemble.size={self.ensemble.size}"
-                f"{folds}, and every worker needs a member. Lower cluster.workers or raise "
-                "ensemble.size."
+                f"{folds}, and every worker needs a member. Lower cluster.workers, or raise "
+                "ensemble.size or cluster.workers_per_member."
             )
         if self.data.text is not None and not all(k.backbone for k in self.ensemble.kinds()):
             raise ValueError(
@@ -332,8 +408,6 @@ class Config(Section):
             raise ValueError("data.unlabelled=shuffled cannot mix texts. Give a file of them.")
         if self.data.weight is not None and train.batch_size == 1:
             raise ValueError("data.weight weighs rows within a batch. Raise train.batch_size.")
-        if cluster.device == "cpu" and cluster.gpus_per_worker:
-            raise ValueError("cluster.gpus_per_worker is set, but cluster.device=cpu.")
         left_open = [key for _, key in self.open_keys()]
         if train.warmup_epochs > train.epochs and "epochs" not in left_open:
             raise ValueError(f"train.warmup_epochs exceeds train.epochs={train.epochs}.")

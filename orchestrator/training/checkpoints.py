@@ -20,7 +20,7 @@ class _ChangedError(ValueError):
     pass
 
 
-def save_checkpoint(root: Path, state: TrainState, members: Iterable[bytes], keep: int) -> None:
+def save_checkpoint(root: Path, state: TrainState, members: Iterable[bytes]) -> Path:
     partial = root / ".partial"
     shutil.rmtree(partial, ignore_errors=True)
     try:
@@ -38,12 +38,18 @@ def save_checkpoint(root: Path, state: TrainState, members: Iterable[bytes], kee
         _sync(root)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+    return final
+
+
+def prune_checkpoints(newest: Path, keep: int, spared: Iterable[Path] = ()) -> list[Path]:
+    """Deletes all but the last `keep` up to `newest`, which it returns, and those to be spared."""
     # Any checkpoint later than this one was passed over as damaged.
-    whole = [folder for folder in _newest_first(root) if (folder / MANIFEST_FILE).exists()]
-    kept = [folder for folder in whole if folder.name <= final.name][:keep]
-    for folder in set(_newest_first(root)) - set(kept):
+    found = _newest_first(newest.parent)
+    kept = [f for f in found if (f / MANIFEST_FILE).exists() and f.name <= newest.name][:keep]
+    for folder in set(found) - {*kept, *spared}:
         (folder / MANIFEST_FILE).unlink(missing_ok=True)
         shutil.rmtree(folder)
+    return kept
 
 
 def load_checkpoint(

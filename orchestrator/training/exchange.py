@@ -1,5 +1,7 @@
-"""Ways to turn one worker's scores into its part of the diversity gradient."""
+"""Ways to turn one worker's scores into its answer: its part of the diversity gradient."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from typing import Protocol
 
@@ -8,11 +10,23 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from members.data.base import to_device
 from members.diversity import DiversityTerm
 
 
 class PeerLostError(Exception):
-    """The exchange broke or timed out because of some other process."""
+    """The exchange broke or timed out because of some other process, which the message may name."""
+
+
+@contextmanager
+def blaming_peers() -> Iterator[None]:
+    """Around torch's collectives. A fault of this worker's own device stays what it is."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "CUDA" in str(error) and not isinstance(error, dist.DistError):
+            raise
+        raise PeerLostError from error
 
 
 class Exchange(Protocol):
@@ -33,7 +47,7 @@ class LocalExchange:
         self._scores = scores
 
     def receive(self) -> Tensor:
-        return _gradient(self._scores, self._term)
+        return _answers(self._scores, self._term, 1)[0]
 
 
 class ServerExchange:
@@ -54,17 +68,17 @@ class ServerExchange:
             answer = bytearray(self._connection.recv_bytes())
         except (OSError, EOFError) as error:
             raise PeerLostError from error
-        gradient = np.frombuffer(answer, np.float32).reshape(self._like.shape)
-        return torch.from_numpy(gradient).to(self._like.device)
+        gradient = np.frombuffer(answer, np.float32).reshape(-1, *self._like.shape[1:])
+        return to_device(gradient, self._like.device)
 
 
 class CollectiveExchange:
-    """All-gathers the scores on the process group; every worker then computes the gradient."""
+    """All-gathers the scores on a process group; every worker then computes the gradient."""
 
-    def __init__(self, term: DiversityTerm, size: int) -> None:
-        self._term, self._size = term, size
-        self._rank, self._workers = dist.get_rank(), dist.get_world_size()
-        self._on_host = dist.get_backend() == "gloo"
+    def __init__(self, term: DiversityTerm, size: int, group: dist.ProcessGroup) -> None:
+        self._term, self._size, self._group = term, size, group
+        self._rank, self._workers = dist.get_rank(group), dist.get_world_size(group)
+        self._on_host = dist.get_backend(group) == "gloo"
 
     def send(self, scores: Tensor) -> None:
         self._device = scores.device
@@ -73,24 +87,19 @@ class CollectiveExchange:
         if len(own) < most:
             own = torch.cat([own, own[:1]])
         self._gathered = own.new_empty((self._workers, *own.shape))
-        try:
-            self._pending = dist.all_gather(list(self._gathered), own, async_op=True)
-        except RuntimeError as error:
-            raise PeerLostError from error
+        with blaming_peers():
+            self._pending = dist.all_gather(list(self._gathered), own, self._group, async_op=True)
 
     def receive(self) -> Tensor:
-        try:
-            self._pending.wait()
-        except RuntimeError as error:
-            raise PeerLostError from error
+        with blaming_peers():
+            self._pending.wait()  # With NCCL the device's queue waits, and this thread goes on.
         # Members are assigned round-robin, so this puts them in order and the padding last.
         scores = self._gathered.transpose(0, 1).flatten(0, 1)[: self._size]
-        return _gradient(scores, self._term)[self._rank :: self._workers].to(self._device)
+        return to_device(_answers(scores, self._term, self._workers)[self._rank], self._device)
 
 
-def _gradient(scores: Tensor, term: DiversityTerm) -> Tensor:
+def _answers(scores: Tensor, term: DiversityTerm, workers: int) -> list[Tensor]:
     if scores.is_cpu:  # NumPy's calls cost a fraction of torch's on arrays this small.
         with np.errstate(all="ignore"):
-            return torch.from_numpy(term.gradient(scores.numpy()))
-    gradient: Tensor = term.gradient(scores, torch)
-    return gradient
+            return list(map(torch.from_numpy, term.answers(scores.numpy(), workers)))
+    return term.answers(scores, workers, torch)

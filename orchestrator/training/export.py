@@ -4,12 +4,14 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import torch
 from pyarrow import parquet
 
 from analysis.io.atomic import atomic_write, replacing
 from analysis.io.run_folder import FOLDS_FILE, MODEL_DIR, TRIALS_DIR, predictions_file
 from analysis.storage import PredictionWriter, read_predictions
 from members.data.base import SPLITS
+from members.data.batches import map_inputs
 from members.data.input_range import InputRange
 from members.data.loading import Data
 from members.ensemble import (
@@ -19,7 +21,7 @@ from members.ensemble import (
     read_description,
     weights_file,
 )
-from members.models.building import ModelBuilder
+from members.models.building import ModelBuilder, move
 from members.randomness import CPU, preserved_globals
 from orchestrator.config.schema import Config
 from orchestrator.errors import RunError
@@ -44,7 +46,7 @@ def export(spec: TrainingSpec, config: Config, data: Data, trainer: Trainer, fol
         spec.members,
         data.info,
         data.preprocessor,
-        config.objective.loss,
+        "gaussian" if spec.task.kind == "gaussian" else "auto",
         trials,
     )
     if data.folds is not None:
@@ -92,13 +94,20 @@ def check_saved_model(folder: Path, spec: TrainingSpec, reporter: Reporter) -> N
     def agree(first: np.ndarray, second: np.ndarray, tolerance: float) -> bool:
         return np.allclose(task.comparable(first), task.comparable(second), tolerance, tolerance)
 
+    def outputs_of(module: torch.nn.Module, some: np.ndarray, device: torch.device) -> np.ndarray:
+        batch = inputs if some is rows else split.inputs(some)
+        return member_outputs([module], map_inputs(lambda part: part.to(device), batch), task)[0]
+
     unsteady = []
     for index, entry in enumerate(entries):
-        module = load_member(folder / MODEL_DIR, index, entry, builder)
-        found = member_outputs([module], inputs, task)[0]
+        device = torch.device("cuda") if spec.members[index].config.needs_gpu else CPU
+        if device != CPU and not torch.cuda.is_available():
+            continue  # Its worker has saved and loaded it, before training.
+        module = move(load_member(folder / MODEL_DIR, index, entry, builder), device)
+        found = outputs_of(module, rows, device)
         if agree(found, stored[index, rows], _TOLERANCE):
             continue
-        alone = [member_outputs([module], split.inputs(row), task)[0] for row in rows[:, None]]
+        alone = [outputs_of(module, row, device) for row in rows[:, None]]
         if agree(np.concatenate(alone), found, 1e-4):
             raise RunError(
                 f"Once saved and loaded, {entry['name']} does not give the predictions that it "

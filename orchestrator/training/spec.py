@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from analysis.io.errors import InputError
 from members import references
 from members.backbones.preprocessing import BackbonePreprocessor
 from members.data.base import Split
-from members.data.batches import BatchLoader, BatchSampler
+from members.data.batches import Batch, BatchLoader, BatchSampler, Shard
 from members.data.loading import Data
 from members.data.shuffled import ShuffledSplit
 from members.diversity import DiversityTerm
@@ -24,11 +24,18 @@ from members.models.building import ModelBuilder, find_factory
 from members.models.tabular_defaults import TabularDefaults, draw_samples
 from members.models.weights import read_starting_weights
 from members.objective import Objective
+from members.own_terms import OwnLoss, OwnMeasure
 from members.randomness import CPU, preserved_globals
 from members.seeds import derive_seed
-from members.specs import MemberConfig, MemberSpec, OptimizerSpec
+from members.specs import Measure, MemberConfig, MemberSpec, OptimizerSpec
 from members.task import Task, make_task
-from orchestrator.config.schema import Config, MemberSettings, TrainSettings
+from orchestrator.config.schema import (
+    ClusterSettings,
+    Config,
+    MemberSettings,
+    ObjectiveSettings,
+    TrainSettings,
+)
 from orchestrator.errors import ConfigError
 from orchestrator.training.backbones import on_backbone
 from orchestrator.training.defaults import resolve
@@ -49,6 +56,7 @@ class TrainingSpec:
     folds: np.ndarray | None
     """[N] the fold of each training example, which is then a validation example too."""
     unlabelled: Split | None
+    loader_workers: int | None
 
     @property
     def task(self) -> Task:
@@ -58,6 +66,11 @@ class TrainingSpec:
     def is_joint(self) -> bool:
         coupled = self.objective.diversity != 0 or self.unlabelled is not None
         return coupled and len(self.members) > self.objective.term.folds
+
+    def sharded_term(self, shards: int) -> DiversityTerm:
+        """The term for one of so many parts of each batch."""
+        count, classes = self.objective.term.unlabelled
+        return replace(self.objective.term, unlabelled=(Shard(of=shards).size(count), classes))
 
     def example_weights(self, members: Sequence[MemberSpec]) -> np.ndarray | None:
         """[m or 1, N] for the training examples: 0 where a member's fold holds one out."""
@@ -94,8 +107,8 @@ def make_spec(
     )
     loader = BatchLoader(train, task.targets(train.targets), CPU)
     batch = next(loader.evaluation(np.arange(len(train)), _PROBE_EXAMPLES))
-    on_gpu = config.cluster.device != "cpu" and torch.cuda.is_available()
-    trains_here = not on_gpu and (not config.cluster.workers or embedded_ray)
+    is_here = not config.cluster.workers or embedded_ray
+    on_gpu = _trains_on_gpu(config.cluster, is_here)
     configs: list[MemberConfig] = []
     memory = MemoryBudget()
     for place, (kind, section) in enumerate(zip(kinds, config.model_sections(), strict=True)):
@@ -104,16 +117,24 @@ def make_spec(
             member = on_backbone(member, kind, backbones.names[place])
             if kind.factory:
                 backbones.locate(backbones.names[place], kind.factory)
-        module = memory.build(
-            builder, member, batch.inputs, kind.count * folds if trains_here else 1
-        )
-        check_module(module, member.model, task, batch.inputs, config.train.batch_size)
-        if train_a_step and references.is_reference(member.model):
-            check_restores(member, builder, batch)
         fuse = _either(kind.fuse, config.ensemble.fuse)
-        asked = None if fuse == "auto" else bool(fuse)
-        member = choose_execution(member, builder, module, batch, kind.count, asked)
-        section.fuse = member.fuse
+        try:
+            count = kind.count * folds if is_here and not on_gpu else 1
+            module = memory.build(builder, member, batch.inputs, count)
+            check_module(module, member.model, task, batch.inputs, config.train.batch_size)
+            if train_a_step and references.is_reference(member.model):
+                check_restores(member, builder, batch)
+        except Exception as error:
+            is_users = references.is_reference(member.model) and not isinstance(error, InputError)
+            if on_gpu is False or not is_users:
+                raise
+            member = replace(member, needs_gpu=True, fuse=fuse is True)
+        else:
+            asked = None if fuse == "auto" else bool(fuse)
+            member = choose_execution(
+                member, builder, module, batch, kind.count, asked, on_gpu is not False
+            )
+        section.fuse = (on_gpu or "auto") if member.fuse_on_gpu else member.fuse
         configs += [member] * kind.count
     members: list[MemberSpec] = []
     for fold, member in itertools.product(range(folds), configs):
@@ -123,8 +144,8 @@ def make_spec(
         members.append(MemberSpec(index, replace(member, fold=fold), *seeds))
     unlabelled = _unlabelled(config, data)
     count = 0 if unlabelled is None else min(len(unlabelled), config.train.batch_size)
-    term = DiversityTerm(task.term(wanted.measure), folds, (count, task.width))
-    objective = Objective(task, term, wanted.diversity, wanted.unlabelled_diversity or 0.0)
+    objective = _objective(wanted, task, folds, count)
+    _check_own_terms(objective, batch, config.ensemble.size)
     sampler = BatchSampler(len(train), config.train.batch_size, config.train.epochs, config.seed)
     weights = _class_weights(config, data)
     spec = TrainingSpec(
@@ -137,8 +158,43 @@ def make_spec(
         weights,
         data.folds,
         unlabelled,
+        config.data.loader_workers,
     )
     return spec, config
+
+
+def _trains_on_gpu(cluster: ClusterSettings, is_here: bool) -> bool | None:
+    """None where only the cluster knows."""
+    if cluster.device != "auto" or cluster.gpus_per_worker:
+        return cluster.device != "cpu"
+    return torch.cuda.is_available() if is_here else None
+
+
+def _objective(wanted: ObjectiveSettings, task: Task, folds: int, unlabelled: int) -> Objective:
+    own = wanted.own_functions()
+    loss = OwnLoss.named(own["loss"]) if "loss" in own else None
+    measure = OwnMeasure.named(own["measure"]) if "measure" in own else None
+    # Beside the user's own measure, the curves show the paper's.
+    name = task.term("tight" if measure else cast(Measure, wanted.measure))
+    term = DiversityTerm(name, folds, (unlabelled, task.width), gathers=measure is not None)
+    return Objective(task, term, wanted.diversity, wanted.unlabelled_diversity or 0, loss, measure)
+
+
+@torch.enable_grad()
+def _check_own_terms(objective: Objective, batch: Batch, members: int) -> None:
+    """Calls the user's functions once, on made-up outputs."""
+    if objective.own_loss is None and objective.own_measure is None:
+        return
+    task = objective.task
+    # As many examples as no other axis has, so that a result along the wrong one shows.
+    examples = next(n for n in (7, 8, 9) if n not in (members, task.width))
+    targets = batch.targets[torch.arange(examples) % len(batch.targets)]
+    outputs = task.outputs(torch.randn(members, len(targets), task.width))
+    if objective.own_loss is not None:
+        objective.own_loss(outputs[:1].requires_grad_(), targets)
+    if (measure := objective.own_measure) is not None:
+        values = outputs if measure.takes_outputs else task.scores(outputs, targets)
+        measure.gradient(values, targets, task)
 
 
 def _either(own: T | None, general: T) -> T:
@@ -174,6 +230,12 @@ def _check_against_data(config: Config, data: Data) -> None:
         raise InputError("Training needs at least 2 examples.")
     if config.train.patience is not None and not len(data.splits["validation"]):
         raise ConfigError("train.patience needs validation data. Raise data.validation.")
+    joins_batches = config.ensemble.folds or config.objective.unlabelled_diversity
+    if joins_batches and getattr(data.preprocessor.encoder, "collated", False):
+        raise ConfigError(
+            "ensemble.folds and data.unlabelled join batches, which a Dataset's collate_fn may "
+            "pad to different lengths. Pad in the Dataset's items instead."
+        )
     for key in ("class_weights", "label_smoothing", "unlabelled_diversity"):
         if data.info.task == "regression" and getattr(config.objective, key):
             raise ConfigError(f"objective.{key} is for classification, but the task is regression.")

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from analysis.io.run_folder import CHECKPOINTS_DIR
-from orchestrator.config.schema import CheckpointSettings
-from orchestrator.errors import DivergedError, RunError
+from orchestrator.errors import DivergedError
 from orchestrator.interrupts import Interrupts
 from orchestrator.progress import Reporter
 from orchestrator.storage.run_folder import RunFolder
-from orchestrator.training.checkpoints import load_checkpoint, save_checkpoint
+from orchestrator.training.checkpoint_writer import CheckpointWriter
+from orchestrator.training.checkpoints import load_checkpoint
 from orchestrator.training.schedule import lr_schedule
 from orchestrator.training.spec import TrainingSpec
 from orchestrator.training.state import LossMeter, TrainState
@@ -26,24 +26,28 @@ _OUTPUTS_PER_CALL = 4_000_000
 _LARGEST_SCORE = 1e19
 
 
+class WorkersAvailable(Exception):
+    """A checkpoint is taken, from which the run can go on with more workers."""
+
+
 class Trainer:
     """One attempt at training, from the newest checkpoint if there is one."""
 
     def __init__(
         self,
         spec: TrainingSpec,
-        checkpointing: CheckpointSettings,
         workers: WorkerGroup,
         folder: RunFolder,
+        writer: CheckpointWriter,
+        checkpoint_every: float,
         reporter: Reporter,
     ) -> None:
-        self._spec, self._checkpointing, self._workers = spec, checkpointing, workers
-        self._folder, self._reporter = folder, reporter
-        self._checkpoints = folder.path / CHECKPOINTS_DIR
+        self._spec, self._workers, self._folder, self._reporter = spec, workers, folder, reporter
+        self._writer, self._checkpoint_every = writer, checkpoint_every
         self.state = TrainState()
-        if found := load_checkpoint(self._checkpoints, reporter.warn):
+        if found := load_checkpoint(folder.path / CHECKPOINTS_DIR, reporter.warn):
             self.state, members = found
-            list(workers.each_member(lambda k: Call(Worker.load_state, k, next(members))))
+            list(workers.each_member(lambda k: Call(Worker.load_state, k, next(members)), True))
             reporter.note(f"Continuing from step {self.state.step}.")
         folder.set_history(self.state.history)
         self.first_step = self.saved_step = self.state.step
@@ -54,6 +58,9 @@ class Trainer:
         """Trains to the end, yielding each epoch's line of the history."""
         state, spec = self.state, self._spec
         while state.step < spec.sampler.total_steps and not self._out_of_patience():
+            if self.first_step < self.saved_step == state.step and self._workers.can_grow():
+                raise WorkersAvailable
+            self._writer.raise_if_failed()
             began = time.perf_counter()
             validated = self._train_some_steps()
             losses = (
@@ -63,7 +70,7 @@ class Trainer:
             if losses is not None:
                 losses["seconds"] = state.seconds["all"]
                 self._folder.add_to_history(losses)
-            due = time.monotonic() - self._saved_at >= self._checkpointing.every
+            due = time.monotonic() - self._saved_at >= self._checkpoint_every
             if due or interrupts.received is not None:
                 began = time.perf_counter()
                 self.checkpoint()
@@ -80,13 +87,8 @@ class Trainer:
         if self.saved_step == self.state.step:
             return
         members = self._workers.each_member(lambda k: Call(Worker.save_state, k))
-        save_checkpoint(self._checkpoints, self.state, members, self._checkpointing.keep)
-        self.saved_step = self.state.step
-        try:
-            self._folder.publish()
-        except RunError as error:
-            self._reporter.warn(f"{error} Trying again at the next checkpoint.")
-        self._saved_at = time.monotonic()
+        self._writer.save(self.state, members)
+        self.saved_step, self._saved_at = self.state.step, time.monotonic()
 
     def final_weights(self) -> Iterator[tuple[bytes, float]]:
         """Returns to the best epoch if one was kept, and gives each member's weights and norm."""
@@ -97,7 +99,7 @@ class Trainer:
     def predict(self, split: str) -> Iterator[tuple[slice, np.ndarray]]:
         """[M, n, width] outputs in the targets' own units, a part of the split at a time."""
         for part in self._parts(split):
-            results = self._workers.execute(Call(Worker.predict, split, part.start, part.stop))
+            results = self._workers.execute(Call(Worker.predict, split, part))
             outputs = self._workers.in_member_order(results)
             self._check_evaluation(outputs, split)
             if split == "validation":
@@ -121,10 +123,12 @@ class Trainer:
             state.seconds["data"] += each.data_seconds
             state.seconds["exchange"] += each.exchange_seconds
         scores = self._workers.in_member_order([each.scores for each in results])
-        batches = results[0].rows
-        if found := _first_unusable(scores):
-            done = np.searchsorted(np.cumsum(list(map(len, batches))), found[1], side="right")
-            raise self._diverged(found[0], f"at step {start + done + 1}")
+        batches = [rows for shard in results[: self._workers.shards] for rows in shard.rows]
+        if _first_unusable(scores):
+            done = np.repeat(np.arange(len(batches)) % steps, list(map(len, batches)))
+            order = np.argsort(done, kind="stable")
+            member, position = _first_unusable(scores[:, order]) or (0, 0)
+            raise self._diverged(member, f"at step {start + done[order[position]] + 1}")
         # The next fold is one that trains on the example.
         scores = self._of_one_fold(scores, np.concatenate(batches), shift=1)
         state.meter.add(spec.task.scores_in_own_units(scores), spec.objective.term.name)
@@ -158,7 +162,7 @@ class Trainer:
             weights = None if split.weights is None else split.weights[part]
             meter.add(scores, spec.objective.term.name, weights)
             if sums := [each.probabilities for each in results if each.probabilities is not None]:
-                predicted = np.sum(sums, axis=0).argmax(1)
+                predicted = np.sum(self._workers.join_shards(sums), axis=0)[0].argmax(1)
                 correct.append(int((predicted == split.targets[part]).sum()))
         return meter.means() | ({"accuracy": sum(correct) / len(split)} if correct else {})
 

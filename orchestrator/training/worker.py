@@ -1,16 +1,23 @@
 """One worker's members and the training step, the same in this process and on Ray."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import perf_counter
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from members.data.batches import Batch, BatchLoader
+from members.data.batches import Batch, BatchLoader, Shard
+from members.data.prefetch import Prefetcher
+from members.execution.checks import check_module, check_restores
 from members.execution.group import MemberGroup
+from members.models.building import move
 from members.randomness import preserved_globals
+from members.seeds import derive_seed
+from members.specs import MemberSpec
+from orchestrator.training.data_parallel import DataParallel
+from orchestrator.training.devices import Timer
 from orchestrator.training.exchange import Exchange
 from orchestrator.training.schedule import lr_schedule
 from orchestrator.training.spec import TrainingSpec
@@ -25,7 +32,7 @@ class ValidationResults:
     scores: np.ndarray
     """[m, n, ...], and 0 where a member trains on the example."""
     probabilities: np.ndarray | None
-    """[n, C] summed over the worker's members, where there are classes."""
+    """[1, n, C] summed over the worker's members, where there are classes."""
 
 
 @dataclass
@@ -33,7 +40,7 @@ class StepResults:
     scores: np.ndarray
     """[m, n, ...] over the examples of all the steps."""
     rows: list[np.ndarray]
-    """Each step's examples."""
+    """Each step's examples, of this worker's shard."""
     data_seconds: float
     exchange_seconds: float
     seconds: float
@@ -41,36 +48,51 @@ class StepResults:
 
 
 class Worker:
-    """Holds members rank, rank + workers, and so on. `k` counts within those."""
+    """Holds members rank, rank + stride, and so on. `k` counts within those.
+
+    With `data_parallel`, other workers hold the same members, and each takes its shard of all rows.
+    """
 
     def __init__(
         self,
         spec: TrainingSpec,
         rank: int,
-        workers: int,
+        stride: int,
         device: torch.device,
         exchange: Exchange | None,
         heartbeat: Callable[[], None] = lambda: None,
+        data_parallel: DataParallel | None = None,
+        device_fraction: float = 1.0,
     ) -> None:
-        self._spec, self._device, self._exchange, self._heartbeat = (
-            spec,
-            device,
-            exchange,
-            heartbeat,
-        )
-        self._task, settings, train = spec.task, spec.settings, spec.splits["train"]
-        members = spec.members[rank::workers]
-        extras = {"train": (spec.example_weights(members), spec.unlabelled)}
+        self._spec, self._task, self._device = spec, spec.task, device
+        self._exchange, self._data_parallel, self._heartbeat = exchange, data_parallel, heartbeat
+        self._own = slice(rank, None, stride)
+        self._shard = shard = Shard() if data_parallel is None else data_parallel.shard
+        self._objective = replace(spec.objective, term=spec.sharded_term(shard.of))
+        settings, members = spec.settings, spec.members[self._own]
+        if shard.rank:  # Or all shards would drop the same units.
+            members = [
+                replace(m, stream_seed=derive_seed(m.stream_seed, shard.rank)) for m in members
+            ]
+        prefetcher = Prefetcher(spec.loader_workers, torch.get_num_threads(), device.type == "cuda")
         self._loaders = {
             name: BatchLoader(
-                split, self._task.targets(split.targets), device, *extras.get(name, ())
+                split,
+                self._task.targets(split.targets),
+                device,
+                spec.example_weights(members) if name == "train" else None,
+                spec.unlabelled if name == "train" else None,
+                shard,
+                prefetcher,
+                device_fraction,
             )
             for name, split in spec.splits.items()
         }
+        self._check_on_device(members)
         self._group = MemberGroup(
             members,
             spec.builder,
-            train.inputs(np.arange(2)),
+            spec.splits["train"].inputs(np.arange(2)),
             device,
             mixed_precision=settings.precision == "bfloat16",
         )
@@ -81,35 +103,42 @@ class Worker:
         self._evaluation_size = batches * settings.batch_size
 
     def train(self, start: int, stop: int) -> StepResults:
-        """Runs steps start to stop - 1. Nothing in here reads a value back from the device."""
-        spec, group, exchange = self._spec, self._group, self._exchange
-        kept, rows, exchange_seconds = [], [], 0.0
-        began = perf_counter()
+        """Runs steps start to stop - 1. Only the exchange may read a value back from the device."""
+        spec, objective, group, exchange = self._spec, self._objective, self._group, self._exchange
+        kept, rows, began, timer = [], [], perf_counter(), Timer(self._device)
         with preserved_globals(self._device), torch.enable_grad():
             batches = self._loaders["train"].training(spec.sampler, start, stop)
             batch = next(batches)
-            data_seconds = perf_counter() - began
+            timer.mark()
             for step in range(start, stop):
-                forward = spec.objective.forward(group.forward(batch), batch)
-                kept.append(forward.scores.detach())
+                forward = objective.forward(group.forward(batch), batch)
+                scores = forward.scores.detach()
+                kept.append(scores if self._shard.of == 1 else scores[:, : len(batch.rows)])
                 rows.append(batch.rows)
 
-                sending = perf_counter()
+                timer.mark()
                 if exchange is not None:
-                    exchange.send(forward.exchanged.detach())
-                sent = perf_counter()
+                    exchange.send(forward.exchanged())
+                timer.mark()
                 following = next(batches, batch)
-                prepared = perf_counter()
+                timer.mark()
                 gradient = None if exchange is None else exchange.receive()
-                exchange_seconds += (sent - sending) + (perf_counter() - prepared)
-                data_seconds += prepared - sent
+                timer.mark()
 
-                spec.objective.backward(forward, gradient, batch.weights)
+                if gradient is not None and objective.own_measure is not None:
+                    gradient = objective.own_gradient(gradient, forward, batch)[self._own]
+                objective.backward(forward, gradient, batch)
+                if self._data_parallel is not None:
+                    self._data_parallel.sum_gradients(group.parameters())
                 group.step(step, lr_schedule(spec.settings, spec.sampler.steps_per_epoch, step))
                 batch = following
                 self._heartbeat()
-        joined = torch.cat(kept, dim=1).cpu().numpy()
-        return StepResults(joined, rows, data_seconds, exchange_seconds, perf_counter() - began)
+        if self._data_parallel is not None:
+            self._data_parallel.broadcast(group.buffers())
+        joined, intervals = torch.cat(kept, dim=1).cpu().numpy(), timer.intervals()
+        _, sending, loading, receiving = intervals[1:].reshape(-1, 4).sum(0).tolist()
+        loading += float(intervals[0])
+        return StepResults(joined, rows, loading, sending + receiving, perf_counter() - began)
 
     def train_and_validate(self, start: int, stop: int, part: slice) -> StepResults:
         """Both in one call, which on Ray costs as much as several small steps."""
@@ -119,24 +148,27 @@ class Worker:
 
     def validate(self, part: slice) -> ValidationResults:
         """Runs each member on those of the examples that it does not train on."""
-        task, rows, folds = self._task, np.arange(part.start, part.stop), self._spec.folds
+        task, rows, folds = self._task, self._own_rows(part), self._spec.folds
         held_out = np.array([member.config.fold for member in self._group.specs])
         scores = np.zeros((len(held_out), len(rows), *task.score_shape), np.float32)
-        summed = np.zeros((len(rows), task.width), np.float32) if task.kind == "log_probs" else None
+        has_classes = task.kind == "log_probs"
+        summed = np.zeros((1, len(rows), task.width), np.float32) if has_classes else None
         for fold in dict.fromkeys(held_out.tolist()):
             own = rows if folds is None else rows[folds[rows] == fold]
             for batch, outputs in self._evaluate("validation", own, fold):
-                at = batch.rows - part.start
+                at = batch.rows - rows[0]
                 scores[np.ix_(held_out == fold, at)] = (
                     task.scores(outputs, batch.targets).cpu().numpy()
                 )
                 if summed is not None:
-                    summed[at] = outputs.exp().sum(0).cpu().numpy()
+                    summed[0, at] = outputs.exp().sum(0).cpu().numpy()
         return ValidationResults(scores, summed)
 
-    def predict(self, split: str, start: int, stop: int) -> np.ndarray:
-        """[m, stop - start, width] outputs, in standardised units."""
-        parts = [outputs for _, outputs in self._evaluate(split, np.arange(start, stop))]
+    def predict(self, split: str, part: slice) -> np.ndarray:
+        """[m, n, width] outputs, in standardised units."""
+        parts = [outputs for _, outputs in self._evaluate(split, self._own_rows(part))]
+        if not parts:
+            return np.zeros((len(self._group.specs), 0, self._task.width), np.float32)
         return torch.cat(parts, dim=1).cpu().numpy()
 
     def keep_as_best(self) -> None:
@@ -153,6 +185,22 @@ class Worker:
 
     def export(self, k: int) -> tuple[bytes, float]:
         return self._group.export(k)
+
+    def close(self) -> None:
+        self._loaders["train"].close()
+
+    def _own_rows(self, part: slice) -> np.ndarray:
+        return np.array_split(np.arange(part.start, part.stop), self._shard.of)[self._shard.rank]
+
+    def _check_on_device(self, members: list[MemberSpec]) -> None:
+        """The checks that the driver could not run on its CPU."""
+        builder, size = self._spec.builder, self._spec.settings.batch_size
+        for config in {repr(m.config): m.config for m in members if m.config.needs_gpu}.values():
+            (batch,) = self._loaders["train"].evaluation(np.arange(2), 2)
+            with preserved_globals(self._device), torch.enable_grad():
+                module = move(builder.build(config, 0, batch.inputs), self._device)
+                check_module(module, config.model, self._task, batch.inputs, size)
+                check_restores(config, builder, batch)
 
     def _evaluate(
         self, split: str, rows: np.ndarray, fold: int | None = None

@@ -2,16 +2,16 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import numpy as np
 import torch
 
 from orchestrator.config.schema import ClusterSettings
-from orchestrator.errors import ConfigError
 from orchestrator.machine import available_cpus
+from orchestrator.training.devices import explaining_device_errors, local_device, torch_settings
 from orchestrator.training.exchange import LocalExchange
 from orchestrator.training.spec import TrainingSpec
 from orchestrator.training.worker import Worker
@@ -33,35 +33,50 @@ class Call(Generic[R]):
 
 
 class WorkerGroup(ABC):
-    """Worker r of W holds members r, r + W, and so on."""
+    """Each run of `shards` workers holds the same members: the r-th has r, r + stride, etc."""
 
     size: int
+    shards: int = 1
     places: list[dict[str, Any]]
     """Per worker: node, pid, device and members."""
     server: dict[str, Any] | None = None
 
     @abstractmethod
-    def execute_each(self, calls: Sequence[Call[R]]) -> list[R]:
-        """Runs calls[r] on worker r, all at once. There may be fewer calls than workers."""
+    def execute_each(self, calls: Mapping[int, Call[R]]) -> list[R]:
+        """Runs each call on the worker of that rank, all at once."""
+
+    def can_grow(self) -> bool:
+        """Whether a restart would bring back workers that were lost."""
+        return False
 
     def execute(self, call: Call[R]) -> list[R]:
         """Runs the call on every worker."""
-        return self.execute_each([call] * len(self.places))
+        return self.execute_each(dict.fromkeys(range(len(self.places)), call))
 
-    def each_member(self, make_call: Callable[[int], Call[R]]) -> Iterator[R]:
-        """One result per member, in order, with at most one member per worker in memory.
+    def each_member(
+        self, make_call: Callable[[int], Call[R]], on_all_shards: bool = False
+    ) -> Iterator[R]:
+        """Results in the members' order, with at most one member per worker in memory.
 
-        `make_call` is given each member's position on its worker.
+        `make_call` is given each member's position on its workers.
         """
-        workers = len(self.places)
-        for k, first in enumerate(range(0, self.size, workers)):
+        stride, copies = len(self.places) // self.shards, self.shards if on_all_shards else 1
+        for k, first in enumerate(range(0, self.size, stride)):
+            calls = enumerate(make_call(k) for _ in range(min(stride, self.size - first)))
             yield from self.execute_each(
-                [make_call(k) for _ in range(min(workers, self.size - first))]
+                {r * self.shards + shard: call for r, call in calls for shard in range(copies)}
             )
 
+    def join_shards(self, parts: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        """One [m, n, ...] for each run of workers, from each worker's [m, its rows, ...]."""
+        if self.shards == 1:
+            return parts
+        starts = range(0, len(parts), self.shards)
+        return [np.concatenate(parts[start : start + self.shards], axis=1) for start in starts]
+
     def in_member_order(self, parts: Sequence[np.ndarray]) -> np.ndarray:
-        """[M, ...] from each worker's [m, ...]."""
-        if len(parts) == 1:
+        """[M, n, ...] from each worker's [m, its rows, ...]."""
+        if len(parts := self.join_shards(parts)) == 1:
             return parts[0]
         whole = np.empty((self.size, *parts[0].shape[1:]), parts[0].dtype)
         for rank, part in enumerate(parts):
@@ -70,44 +85,25 @@ class WorkerGroup(ABC):
 
 
 class LocalWorkerGroup(WorkerGroup):
-    def __init__(self, spec: TrainingSpec, device: torch.device) -> None:
-        exchange = LocalExchange(spec.objective.term) if spec.is_joint else None
-        self._worker = Worker(spec, 0, 1, device, exchange)
-        self.size = len(spec.members)
-        members = list(range(self.size))
+    def __init__(self, worker: Worker, size: int, device: torch.device) -> None:
+        self._worker, self.size = worker, size
+        members = list(range(size))
         self.places = [
             {"node": "local", "pid": os.getpid(), "device": str(device), "members": members}
         ]
 
-    def execute_each(self, calls: Sequence[Call[R]]) -> list[R]:
-        return [call(self._worker) for call in calls]
-
-
-def local_device(cluster: ClusterSettings) -> torch.device:
-    if cluster.device != "cpu" and torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
-    if cluster.device == "cuda":
-        raise ConfigError("cluster.device=cuda, but torch finds no GPU here.")
-    return torch.device("cpu")
+    def execute_each(self, calls: Mapping[int, Call[R]]) -> list[R]:
+        return [call(self._worker) for call in calls.values()]
 
 
 @contextmanager
 def local_workers(spec: TrainingSpec, cluster: ClusterSettings) -> Iterator[WorkerGroup]:
-    before = torch.get_num_threads()
-    wanted = cluster.cpus_per_worker or min(before, available_cpus())
-    with torch_settings(int(wanted)):
-        yield LocalWorkerGroup(spec, local_device(cluster))
-
-
-@contextmanager
-def torch_settings(threads: int) -> Iterator[None]:
-    """Sets what training needs, and puts the caller's settings back."""
-    before = torch.get_num_threads(), torch.backends.cudnn.deterministic
-    torch.set_num_threads(max(1, threads))
-    torch.backends.cudnn.deterministic = True
-    try:
-        with torch.inference_mode(False):
-            yield
-    finally:
-        torch.set_num_threads(before[0])
-        torch.backends.cudnn.deterministic = before[1]
+    threads = cluster.cpus_per_worker or min(torch.get_num_threads(), available_cpus())
+    device, fraction = local_device(cluster), cluster.gpus_per_worker or 1.0
+    exchange = LocalExchange(spec.objective.term) if spec.is_joint else None
+    with (
+        torch_settings(int(threads), spec.settings),
+        explaining_device_errors(),
+        closing(Worker(spec, 0, 1, device, exchange, device_fraction=fraction)) as worker,
+    ):
+        yield LocalWorkerGroup(worker, len(spec.members), device)

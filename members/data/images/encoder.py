@@ -140,15 +140,28 @@ class ImageSplit(EncodedSplit):
         self._mean = torch.tensor(encoder.mean * self.shape[2], dtype=torch.float32)
         self._gain = 1 / torch.tensor(encoder.scale * self.shape[2], dtype=torch.float32)
 
-    def to(self, device: torch.device) -> Self:
-        moved = super().to(device)
+    def to(self, device: torch.device, fraction: float = 1.0) -> Self:
+        moved = super().to(device, fraction)
         moved._mean, moved._gain = self._mean.to(device), self._gain.to(device)
         return moved
 
+    @property
+    def is_lazy(self) -> bool:
+        return self.undecoded is not None
+
     def inputs(self, indices: np.ndarray, seed: int | None = None) -> torch.Tensor:
-        moves = None
-        if seed is not None and (self.padding or self.flip):
-            moves = augmentation.draw_moves(len(indices), self.padding, self.flip, seed)
+        return self._batch(indices, self._moves(len(indices), seed))
+
+    def shard_inputs(self, indices: np.ndarray, seed: int, positions: np.ndarray) -> torch.Tensor:
+        moves = self._moves(len(indices), seed)
+        return self._batch(indices[positions], None if moves is None else moves[:, positions])
+
+    def _moves(self, count: int, seed: int | None) -> np.ndarray | None:
+        if seed is None or not (self.padding or self.flip):
+            return None
+        return augmentation.draw_moves(count, self.padding, self.flip, seed)
+
+    def _batch(self, indices: np.ndarray, moves: np.ndarray | None) -> torch.Tensor:
         if self._resident is not None:
             batch = self._resident.index_select(0, self._send(np.array(indices, dtype=np.int64)))
         elif moves is not None and self.device.type == "cpu":

@@ -108,7 +108,7 @@ PRIVATE = np.random.default_rng(0)
     [
         (Items(lambda i: (PRIVATE.random(3), i % 2)), "members would not see the same batch"),
         (Items(lambda i: (X[i], random.random())), "targets are random"),
-        (Items(lambda i: (torch.zeros(i + 1), i % 2)), "Pad or resize"),
+        (Items(lambda i: (torch.zeros(i + 1), i % 2)), "Resize them"),
         (Items(lambda i: X[i]), r"must be \(input, target\)"),
         (Items(lambda i: ("words", i % 2)), "must be numeric"),
         (Items(lambda i: {"x": X[i], "answer": 1}), "Set data.target"),

@@ -34,8 +34,10 @@ class Notes(Reporter):
 class Project:
     def __init__(self, folder):
         self.folder, self.faults = folder, folder / "faults"
+        self.prefix = []
         self.env = {"MLFLOW_TRACKING_URI": "none"}
         shutil.copytree(Path(__file__).with_name("user_code"), folder, dirs_exist_ok=True)
+        shutil.copy(Path(__file__).parents[2] / "gpu" / "pretend.py", folder)
         self.faults.mkdir()
         (folder / "config.yaml").write_text(CONFIG.format(faults=self.faults))
         (folder / "data").mkdir()
@@ -48,6 +50,10 @@ class Project:
         """A checkpoint follows each epoch and a start's first step; others depend on the clock."""
         (self.faults / str(step)).write_text(json.dumps({"kind": kind, **details}))
 
+    def written(self, step):
+        """For a fault's `after`, since checkpoints are written beside training."""
+        return str(self.folder / "run" / "checkpoints" / f"step-{step:09d}")
+
     def fired(self, step):
         """The fault with the process it came from, or None if it has not fired."""
         file = self.faults / f"{step}.fired"
@@ -55,7 +61,7 @@ class Project:
 
     def run(self, *words, module="ensemblage", **env):
         return subprocess.run(
-            [sys.executable, "-P", "-m", module, *map(str, words)],
+            [*self.prefix, sys.executable, "-P", "-m", module, *map(str, words)],
             cwd=self.folder,
             env=os.environ | self.env | env,
             capture_output=True,

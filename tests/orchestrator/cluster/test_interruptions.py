@@ -17,7 +17,7 @@ def test_signals_and_kills_lose_no_work_and_keep_one_mlflow_run(project, undistu
 
     project.env["MLFLOW_TRACKING_URI"] = f"sqlite:///{project.folder / 'mlflow.db'}"
     project.plan(10, "signal", name="SIGINT")
-    project.plan(16, "die_opening", file="member-1.safetensors")
+    project.plan(16, "die_opening", file="member-1.safetensors", after=project.written(15))
 
     interrupted = project.train("checkpoint.every=999")
 
@@ -49,7 +49,7 @@ def test_signals_and_kills_lose_no_work_and_keep_one_mlflow_run(project, undistu
 
 def test_full_disk_is_named_and_leaves_the_last_checkpoint_whole(project, undisturbed):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    project.plan(6, "limit_files", size=2000)
+    project.plan(6, "limit_files", size=2000, after=project.written(5))
     try:
         with pytest.raises(RunError) as caught:
             project.train_here(overrides={"checkpoint.keep": 1})

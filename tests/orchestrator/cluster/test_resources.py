@@ -2,7 +2,7 @@
 
 import pytest
 
-from orchestrator.cluster.resources import capacity, worker_needs
+from orchestrator.cluster.resources import capacity, usable, worker_needs
 from orchestrator.config.schema import ClusterSettings
 from orchestrator.errors import ConfigError, RunError
 from orchestrator.machine import available_cpus
@@ -29,6 +29,46 @@ def test_gpus_are_found_and_shared_out(settings, gpus):
 
     assert needs.get("GPU") == gpus
     assert capacity(needs, nodes) >= settings["workers"] or settings.get("wait")
+
+
+@pytest.mark.parametrize(
+    ("settings", "cores"),
+    [
+        ({"workers": 2}, 4),
+        ({"workers": 4}, 2),
+        ({"workers": 2, "cpus_per_worker": 3}, 3),
+        ({"workers": 2, "device": "cpu"}, 1),
+    ],
+)
+def test_a_gpu_worker_gets_its_part_of_the_cores(settings, cores):
+    assert worker_needs(ClusterSettings(**settings), [HEAD, GPU_NODE], alone=False)["CPU"] == cores
+
+
+def test_after_a_loss_members_keep_their_workers_while_any_can():
+    cluster = ClusterSettings(workers=12, workers_per_member=4)
+    assert [usable(cluster, left) for left in (20, 11, 8, 7, 3)] == [12, 8, 8, 4, 3]
+
+
+@pytest.mark.parametrize(
+    ("given", "ports"), [("20000-20010", [20000, 20010]), (20000, [20000] * 2), ([1, 2], [1, 2])]
+)
+def test_ports_are_a_range_or_one(given, ports):
+    assert ClusterSettings(ports=given).ports == ports
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"ports": "9-1"},
+        {"ports": 70000},
+        {"workers_per_member": 2},
+        {"workers": 3, "workers_per_member": 2},
+    ],
+    ids=str,
+)
+def test_settings_that_make_no_cluster_are_refused(wrong):
+    with pytest.raises(ValueError, match=list(wrong)[-1]):
+        ClusterSettings(**wrong)
 
 
 def test_fraction_does_not_span_devices_nor_a_worker_nodes():

@@ -6,12 +6,14 @@ import signal
 
 import numpy as np
 import pytest
+import torch
 from pyarrow import fs
 
 from tests.orchestrator.cluster.project import EPOCHS, Project
 from tests.orchestrator.cluster.servers import HEAD, SECOND, wait_until
 
 pytestmark = pytest.mark.xdist_group("cluster")
+PRETEND = "ensemble.model=model.py:OnPretendGpu"
 
 
 @pytest.fixture(scope="module")
@@ -157,7 +159,7 @@ def test_killed_worker_server_and_driver_change_no_bit(two_nodes, project, submi
     run = str(project.folder / "run")
     project.plan(6, "signal", name="SIGKILL")
     project.plan(7, "signal", name="SIGKILL", victim="server", run=run)
-    project.plan(21, "signal", name="SIGKILL", victim="driver", run=run)
+    project.plan(21, "signal", name="SIGKILL", victim="driver", run=run, after=project.written(20))
     on_ray = "cluster.workers=2", f"cluster.address={two_nodes.address}", "cluster.restarts=1"
 
     killed = project.train(*on_ray)
@@ -176,17 +178,30 @@ def test_killed_worker_server_and_driver_change_no_bit(two_nodes, project, submi
     np.testing.assert_array_equal(project.outputs(), submitted.outputs())
 
 
-def test_error_in_users_code_shows_once_and_workers_share_the_logical_gpus(two_nodes, project):
-    project.plan(3, "raise")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="torch can use this machine's GPU")
+def test_gpu_that_torch_cannot_use_fails_the_run(two_nodes, project):
+    on_ray = "cluster.workers=1", f"cluster.address={two_nodes.address}", "cluster.device=auto"
+
+    result = project.train(*on_ray)
+
+    assert result.returncode == 1
+    assert re.search(r"Error: Worker 0 .* a GPU that torch cannot use: \w.*=cpu", result.stderr)
+
+
+def test_device_fault_restarts_workers_that_share_gpus_and_a_bug_does_not(two_nodes, project):
+    project.plan(3, "device_fault")
+    project.plan(7, "raise")
     on_ray = "cluster.workers=3", f"cluster.address={two_nodes.address}", "cluster.device=auto"
 
-    result = project.train(*on_ray, "cluster.exchange=collective")
+    result = project.train(*on_ray, PRETEND, "cluster.exchange=collective")
 
     assert result.returncode == 1
     assert result.stderr.count("Traceback") == result.stderr.count("ZeroDivisionError: a bug") == 1
     assert "model.py" in result.stderr
     record = project.record()
-    assert (record["status"], record["restarts"]) == ("failed", 0)
+    assert (record["status"], record["restarts"]) == ("failed", 1)
+    assert re.search(r"Worker . .*: The GPU failed: .*ECC.* Restarting", result.stderr)
+    assert [worker["device"] for worker in record["workers"]] == ["cuda:0"] * 3
     assert [worker["resources"] for worker in record["workers"]] == [{"CPU": 1, "GPU": 0.5}] * 3
     assert {(w["node"], *w["gpus"]) for w in record["workers"]} == {(HEAD, "0"), (SECOND, "0")}
 
@@ -197,7 +212,9 @@ def test_hung_worker_is_named_and_a_lost_node_leaves_fewer_workers(two_nodes, pr
     on_ray = "cluster.workers=2", f"cluster.address={two_nodes.address}", "cluster.device=auto"
 
     try:
-        result = project.train(*on_ray, "cluster.timeout=4")
+        result = project.train(
+            *on_ray, PRETEND, "cluster.timeout=4", "cluster.exchange=parameter_server"
+        )
     finally:
         two_nodes.end_second()
 
@@ -207,8 +224,8 @@ def test_hung_worker_is_named_and_a_lost_node_leaves_fewer_workers(two_nodes, pr
         rf"Worker . \(process {project.fired(8)['pid']} on [\d.]+\) hung", result.stderr
     )
     assert re.search(rf"Worker . \(process \d+ on {SECOND}\) died", result.stderr)
-    assert "Starting 2 Ray workers with 1 CPU and 1 GPU each" in result.stderr
+    assert "Starting 2 Ray workers with 2 CPU and 1 GPU each" in result.stderr
     [worker] = project.record()["workers"]
     assert (worker["node"], worker["gpus"], worker["members"]) == (HEAD, ["0"], [0, 1, 2])
-    if worker["device"] == "cpu":
-        np.testing.assert_allclose(project.outputs(), undisturbed, atol=1e-5, rtol=0)
+    assert worker["device"] == "cuda:0"
+    np.testing.assert_allclose(project.outputs(), undisturbed, atol=1e-5, rtol=0)

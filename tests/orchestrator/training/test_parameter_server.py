@@ -1,3 +1,4 @@
+import socket
 import threading
 from contextlib import ExitStack
 from multiprocessing import AuthenticationError
@@ -11,7 +12,9 @@ from members.data.base import DataInfo
 from members.diversity import DiversityTerm, diversity_gradient
 from members.task import make_task
 from orchestrator.cluster.parameter_server import ParameterServer, ServerAddress
-from orchestrator.training.exchange import ServerExchange
+from orchestrator.cluster.process_group import Rendezvous, hosting_store
+from orchestrator.errors import RunError
+from orchestrator.training.exchange import PeerLostError, ServerExchange
 
 BATCH = 7
 
@@ -63,3 +66,26 @@ def test_a_wrong_key_is_refused_and_the_server_goes_on_without_pickle(monkeypatc
     with address.connect(0, 30) as connection:
         connection.send_bytes(np.zeros(3, np.float32).tobytes())
         assert connection.recv_bytes() == np.zeros(3, np.float32).tobytes()
+
+
+def test_a_silent_connection_holds_up_nobody(monkeypatch):
+    address = start(size=1, workers=1)
+    with socket.create_connection((address.host, address.port)) as silent:
+        silent.recv(1)  # The server now waits for its answer, for longer than the worker will.
+        monkeypatch.setattr("orchestrator.cluster.parameter_server.CONNECT_SECONDS", 5)
+        with address.connect(0, 5) as connection:
+            connection.send_bytes(bytes(4))
+            assert connection.recv_bytes() == bytes(4)
+
+
+def test_ports_come_from_the_range_and_failures_name_the_address():
+    server = ParameterServer(DiversityTerm("tight"), 1, 1)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert port < server.listen("127.0.0.1", [port, port + 50])[0].port <= port + 50
+        with hosting_store("127.0.0.1", [port, port + 50]) as own:
+            assert port < own <= port + 50
+        with pytest.raises(RunError, match=rf"127\.0\.0\.1 .*cluster\.ports={port}-{port}"):
+            server.listen("127.0.0.1", [port, port])
+    with pytest.raises(PeerLostError, match=rf"cannot reach the driver at 127\.0\.0\.1:{own} "):
+        Rendezvous("127.0.0.1", own, "gloo", 1, 1).join("unknown", 0, 2, 1)

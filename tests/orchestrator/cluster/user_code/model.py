@@ -24,3 +24,17 @@ class Net(torch.nn.Module):
             self.step += 1
             suffer(self.faults / str(int(self.step)))
         return self.layers(x)
+
+
+class _PretendsWhereUnpickled:
+    def __reduce__(self):
+        return exec, (
+            Path(__file__).with_name("pretend.py").read_text() + "\npretend_for_good()",
+            {},
+        )
+
+
+class OnPretendGpu(Net):
+    """Gives the Ray workers that receive it a pretend GPU."""
+
+    gpu = _PretendsWhereUnpickled()

@@ -4,6 +4,7 @@ import json
 import os
 import resource
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -23,6 +24,8 @@ def suffer(plan):
     ray = sys.modules.get("ray")
     node = ray.util.get_node_ip_address() if ray and ray.is_initialized() else None
     fired.write_text(json.dumps(fault | {"pid": os.getpid(), "node": node}))
+    if "after" in fault:
+        _meet(fault.pop("after"))
     _FAULTS[fault.pop("kind")](**fault)
 
 
@@ -70,6 +73,14 @@ def _raise():
     raise ZeroDivisionError("a bug of the user's")
 
 
+def _device_fault():
+    raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+
+
+def _command(words):
+    subprocess.run(words, check=True)
+
+
 _FAULTS = {
     "signal": _signal,
     "kill_tree": _kill_tree,
@@ -78,4 +89,6 @@ _FAULTS = {
     "die_opening": _die_opening,
     "limit_files": _limit_files,
     "raise": _raise,
+    "device_fault": _device_fault,
+    "command": _command,
 }
