@@ -94,9 +94,10 @@ def read_arrow(files: Sequence[Path], source: str, folder: Path | None = None) -
 
 
 def _read_json(text: str, source: str) -> Table:
-    lines = (json.loads(line) for line in io.StringIO(text, newline=None) if line.strip())
+    if not text.lstrip().startswith("["):  # Lines stay lines, so that an error names the right one.
+        text = "[" + re.sub(r"(?<=\})(?=\s*[\r\n]\s*\{)", ",", text) + "]"
     try:
-        table = from_records(source, json.loads(text) if text.lstrip()[:1] == "[" else list(lines))
+        table = from_records(source, json.loads(text))
     except (ValueError, AttributeError, TypeError, RecursionError) as error:
         raise InputError(f"{source} is not JSON with one object per row: {error}.") from None
     if len(table) == 0:

@@ -91,3 +91,8 @@ def test_an_archive_that_unpacks_to_too_much_is_never_held(load, tmp_path, monke
         assert tracemalloc.get_traced_memory()[1] < 30e6
     finally:
         tracemalloc.stop()
+
+
+def test_a_fault_in_json_lines_names_its_line(load):
+    with pytest.raises(InputError, match="line 4 column"):
+        load('{"a": 1, "y": 2}\r\n\r\n{"a": 2, "y": 3}\r\n{"a": x}\r\n', target="y")
