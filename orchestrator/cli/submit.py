@@ -36,7 +36,10 @@ def submit(
     ] = None,
     env: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME[=VALUE]", help="Give the job an environment variable."),
+        typer.Option(
+            metavar="NAME[=VALUE]",
+            help="Give the job an environment variable, which the cluster's users can read.",
+        ),
     ] = None,
     runtime_env: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A Ray runtime environment, as for pip.")
@@ -57,7 +60,8 @@ def submit(
     from orchestrator.cluster.jobs import submission
     from orchestrator.progress import ConsoleReporter
 
-    command = submission.Command(name, given["config"], given["overrides"] or [], options)
+    arguments = [] if given["config"] is None else [given["config"], *(given["overrides"] or ())]
+    command = submission.Command(name, arguments, options)
     server, job = submission.submit(
         address, command, include or [], env or [], runtime_env, ConsoleReporter()
     )

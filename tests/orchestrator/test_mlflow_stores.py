@@ -10,6 +10,7 @@ from mlflow import MlflowClient
 import ensemblage
 from analysis.api import analyze_run
 from members.data.settings import DataSettings
+from orchestrator.config.files import dump_config, load_config
 from orchestrator.config.schema import TrackingSettings
 from orchestrator.errors import RunError
 from orchestrator.tracking.dataset import dataset_input
@@ -108,3 +109,10 @@ def test_mlflow_can_read_the_logged_dataset_back(source, name, kind):
 
     assert (dataset.name, dataset.source_type) == (name, kind)
     assert "secret" not in dataset.source and name in get_source(dataset).to_json()
+
+
+def test_the_experiment_of_the_environment_is_stored_and_gives_way_to_the_config(monkeypatch):
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "team")
+    assert "experiment: team" in dump_config(load_config("quickstart"))
+    config = load_config("quickstart", {"tracking.experiment": "mine"})
+    assert find_target(config.tracking).experiment == "mine"

@@ -38,7 +38,7 @@ exit 2
 def write_bundle(
     archive: Path, files: Mapping[Path, Path], words: Sequence[str], config: str | None
 ) -> None:
-    """The job runs `ensemblage WORDS`, followed by the path of the config if there is one.
+    """The job runs `ensemblage WORDS`, with the path of any config after the first word.
 
     The words are in the archive, since Ray shows its entrypoint, passwords included, to all.
     """
@@ -46,7 +46,7 @@ def write_bundle(
     folder = Path("user-files", Path.cwd().relative_to(root))
     shipped = [] if config is None else ["../" * len(folder.parts) + _CONFIG_FILE]
     start = _START.format(
-        words=shlex.join([*words, *shipped]),
+        words=shlex.join([words[0], *shipped, *words[1:]]),
         folder=shlex.quote(folder.as_posix()),
         own_python=shlex.quote(sys.executable),
         check=shlex.quote(_FINDS_DEPENDENCIES),

@@ -1,7 +1,9 @@
 """Ray's Jobs client, with deadlines and with errors of one line."""
 
+import json
 import logging
 import os
+import re
 import shlex
 import time
 from collections.abc import Callable, Iterator
@@ -67,14 +69,14 @@ def _timeouts(method: str) -> tuple[float, float]:
 
 class JobServer:
     def __init__(self, address: str | None) -> None:
-        self._url = _find_url(address)
+        self._url, headers = _find_url(address), _headers()
         self.shown = redact(self._url)
         logging.getLogger("ray").setLevel(logging.ERROR)
         logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.ERROR)
         try:
             # Ray would prefer its variables to the address that it is given.
             with environment({"RAY_API_SERVER_ADDRESS": self._url}), self._explained():
-                self._client = job_client(self._url, _timeouts)
+                self._client = job_client(self._url, _timeouts, headers)
         except RunError as error:
             raise ConfigError(f"{error} Is that the dashboard's port, by default 8265?") from None
 
@@ -174,6 +176,20 @@ def _find_url(address: str | None) -> str:
             f"{redact(address)} is not a dashboard's address, such as http://HEAD:8265."
         )
     return url.rstrip("/")
+
+
+def _headers() -> dict[str, str]:
+    """Ray's own command reads RAY_JOB_HEADERS, but its Python client does not."""
+    try:
+        headers = json.loads(os.environ.get("RAY_JOB_HEADERS") or "{}")
+        is_valid = all(
+            re.fullmatch(r"[\w-]+: [!-~][ -~]*", k + ": " + v) for k, v in headers.items()
+        )
+    except (ValueError, AttributeError, TypeError):
+        is_valid = False
+    if not is_valid:  # Checked here, since the error of requests would show a credential.
+        raise ConfigError('RAY_JOB_HEADERS must be JSON like {"NAME": "VALUE"}.')
+    return dict(headers)
 
 
 def _state(details: Any) -> JobState:

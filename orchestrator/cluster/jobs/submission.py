@@ -1,5 +1,6 @@
 """Turns a `train` or `sweep` command line into a Ray job."""
 
+import json
 import os
 import secrets
 import shlex
@@ -11,13 +12,16 @@ from typing import Any
 
 from ray.runtime_env import RuntimeEnv
 
+from analysis.io.mlflow_store import is_server
 from analysis.io.redaction import redact
 from analysis.io.uris import is_uri
 from orchestrator.cluster.jobs.bundle import ENTRYPOINT, write_bundle
 from orchestrator.cluster.jobs.client import STOP_SECONDS, JobServer
 from orchestrator.cluster.jobs.user_files import UserFiles
+from orchestrator.cluster.session import environment
 from orchestrator.config.files import (
     dump_config,
+    find_config,
     load_config,
     parse_overrides,
     read_yaml,
@@ -28,12 +32,14 @@ from orchestrator.errors import ConfigError
 from orchestrator.progress import Reporter
 from orchestrator.tracking.target import find_target
 
+_EXPERIMENT, _STORE = "MLFLOW_EXPERIMENT_NAME", "MLFLOW_TRACKING_URI"
+
 
 @dataclass(frozen=True)
 class Command:
     name: str
-    config: str
-    overrides: Sequence[str]
+    arguments: list[str]
+    """The config, if there is one, and the overrides."""
     options: dict[str, Any]
     """By flag, such as --out."""
 
@@ -58,22 +64,30 @@ def submit(
     runtime_env, files = _runtime_env(runtime_env_file, variables), UserFiles()
     for path in include:
         files.add(path, "--include")
-    arguments = [command.config, *command.overrides]
-    shown = shlex.join(map(redact, command.words(arguments)))
-    config = None if _is_on_the_cluster(command.config) else _read_config(command)
-    own_uri, env_vars = config and config.tracking.uri, runtime_env["env_vars"]
-    if config and own_uri and _means_the_same_there(own_uri):
-        # As a variable, since a stored config holds no password.
-        env_vars["MLFLOW_TRACKING_URI"], config.tracking.uri = own_uri, None
-    elif _means_the_same_there(inherited := os.environ.get("MLFLOW_TRACKING_URI", "")):
-        env_vars.setdefault("MLFLOW_TRACKING_URI", inherited)
-    text = dump_config(_for_the_cluster(config, files)) if config else None
+    env_vars, config, text = runtime_env["env_vars"], None, None
+    if experiment := env_vars.get(_EXPERIMENT) or os.environ.get(_EXPERIMENT):
+        env_vars[_EXPERIMENT] = experiment
+    if _means_the_same_there(store := os.environ.get(_STORE, "")):
+        env_vars.setdefault(_STORE, store)
+    if earlier := command.options.get("--from"):
+        files.take_from(earlier, "ensemble.start_from")
+    if command.arguments and _is_on_the_cluster(command.arguments[0]):
+        arguments = command.arguments
+    elif earlier:
+        text, arguments = _partial_config(command, files)
+    else:
+        with environment({_EXPERIMENT: experiment or ""}):  # The config is completed here.
+            config = _read_config(command)
+        if config.tracking.uri and _means_the_same_there(config.tracking.uri):
+            # As a variable, since a stored config holds no password.
+            env_vars[_STORE], config.tracking.uri = config.tracking.uri, None
+        text, arguments = dump_config(_for_the_cluster(config, files)), []
     with tempfile.TemporaryDirectory() as scratch:
         archive = Path(scratch, "job.zip")
-        write_bundle(archive, files.files, command.words([] if config else arguments), text)
+        write_bundle(archive, files.files, command.words(arguments), text)
         server, job = JobServer(address), f"{command.name}-{secrets.token_hex(4)}"
-        if config is not None:
-            _warn_of_the_head(command, config, reporter)
+        _warn_of_the_head(command, config, reporter)
+        shown = shlex.join(map(redact, command.words(command.arguments)))
         server.submit(job, ENTRYPOINT, runtime_env | {"working_dir": str(archive)}, shown)
         size = archive.stat().st_size / 2**20
     own = f" with {len(files.files):,} of your files" if files.files else ""
@@ -87,15 +101,16 @@ def _is_on_the_cluster(config: str) -> bool:
 
 
 def _read_config(command: Command) -> Config:
-    source, words = split_arguments(command.config, list(command.overrides))
+    if not command.arguments:
+        raise ConfigError("Give a config, key=value pairs, or --from RUN.")
+    source, words = split_arguments(command.arguments[0], command.arguments[1:])
     if isinstance(source, str) and os.path.isdir(source) and command.options.get("--resume"):
         raise ConfigError(
             f"Name the run to resume by its absolute path on the cluster, not {source}."
         )
     if isinstance(source, str) and os.path.isfile(source):
-        source = os.path.relpath(
-            source
-        )  # What lies beside it is then relative, and so is uploaded.
+        # What lies beside it is then relative, and so is uploaded.
+        source = os.path.relpath(source)
     if command.options.get("--resume") and not command.options.get("--out"):
         raise ConfigError("--resume needs --out, or the run's folder in place of the config.")
     config = load_config(source, parse_overrides(words))
@@ -103,9 +118,21 @@ def _read_config(command: Command) -> Config:
     return config
 
 
+def _partial_config(command: Command, files: UserFiles) -> tuple[str, list[str]]:
+    """The config's text and the overrides, unchecked: the run to start from has the other keys."""
+    given = command.arguments
+    source, words = split_arguments(given[0], given[1:]) if given else ({}, [])
+    tree = files.take_from(read_yaml(find_config(source)) if isinstance(source, str) else {})
+    overrides = files.take_from(parse_overrides(words))
+    return _yaml(tree), [f"{key}={_yaml(value)}" for key, value in overrides.items()]
+
+
+def _yaml(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
 def _means_the_same_there(uri: str) -> bool:
-    """True of a tracking server, but not of a file on this machine."""
-    return uri.lower() == "none" or (is_uri(uri) and not uri.startswith(("sqlite:", "file:")))
+    return uri.lower() == "none" or is_server(uri)
 
 
 def _for_the_cluster(config: Config, files: UserFiles) -> Config:
@@ -115,14 +142,15 @@ def _for_the_cluster(config: Config, files: UserFiles) -> Config:
     return load_config(tree)
 
 
-def _warn_of_the_head(command: Command, config: Config, reporter: Reporter) -> None:
+def _warn_of_the_head(command: Command, config: Config | None, reporter: Reporter) -> None:
     out = command.options.get("--out") or "runs"
-    if not is_uri(out) and not Path(out).expanduser().is_absolute():
+    resumes_in_place = command.options.get("--resume") and not command.options.get("--out")
+    if not resumes_in_place and not is_uri(out) and not Path(out).expanduser().is_absolute():
         reporter.warn(
             f"The results go to ~/ensemblage/{out} on the head node, and last only as long as its "
             "disk. To keep them, give --out a shared path or an object-store URI."
         )
-    if command.name == "train" and not config.cluster.workers:
+    if command.name == "train" and config and not config.cluster.workers:
         reporter.warn(
             "cluster.workers=0 trains on the head node alone. Raise it to use the others."
         )

@@ -10,12 +10,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from analysis.io.mlflow_store import in_mlflow
 from members import references
 from members.data.settings import local_path
 from members.specs import is_library_backbone
 from orchestrator.errors import ConfigError
 
-_DATA_KEYS = ("source", "validation", "test", "unlabelled")
+_PATH_KEYS = ("source", "validation", "test", "unlabelled", "weights", "backbone", "start_from")
+_CODE_KEYS = ("model", "loss", "measure")
 
 
 class UserFiles:
@@ -37,7 +39,7 @@ class UserFiles:
         name = key.rpartition(".")[2]
         if (name, node) == ("unlabelled", "shuffled"):
             return node
-        if not isinstance(node, str) or name not in (*_DATA_KEYS, "model", "weights", "backbone"):
+        if not isinstance(node, str) or name not in _CODE_KEYS + _PATH_KEYS or in_mlflow(node):
             return node
         if name == "backbone" and is_library_backbone(node):
             folder = Path(node.removeprefix("hf:").removeprefix("timm:local-dir:"))
@@ -48,7 +50,7 @@ class UserFiles:
             if reference.file is None:
                 self._take_module(reference.place, [Path.cwd()])
             return references.relocated(node, lambda file: self._take_script(file, key))
-        path = None if name == "model" or "://" in node else local_path(node)
+        path = None if name in _CODE_KEYS or "://" in node else local_path(node)
         if path is not None and not path.is_absolute():
             self.add(path, key)
         return node

@@ -1,8 +1,12 @@
 """What `submit` uploads, and what it refuses before it needs a cluster."""
 
+import io
+import json
 import os
 import subprocess
+import threading
 import zipfile
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from typer.testing import CliRunner
@@ -83,6 +87,14 @@ def test_relative_paths_travel_and_absolute_ones_stay(here):
     assert uploaded(config) == ({"../a.csv", "w.pt", "m.py", "pics/cat/1.png"}, config)
 
 
+def test_own_loss_and_diversity_terms_travel(here):
+    here(dict.fromkeys(["loss.py", "term.py", "tight"], ""))
+    space = {"objective.measure": ["tight", "gap", "term.py:spread"]}
+    config = {"objective": {"loss": "loss.py:huber"}, "sweep": {"space": space}}
+
+    assert uploaded(config) == ({"loss.py", "term.py"}, config)
+
+
 def test_bundle_runs_the_shipped_packages_among_the_users_files(here, tmp_path):
     here({"../data/t.csv": "", "analysis.py": "raise SystemExit('hides our package')"})
     files = UserFiles()
@@ -106,6 +118,68 @@ def test_bundle_runs_the_shipped_packages_among_the_users_files(here, tmp_path):
     inside = job / "user-files" / "my project"
     assert (inside / load_config(job / "job.yaml").data.source).exists()
     assert archives[0].read_bytes() == archives[1].read_bytes()
+
+
+@pytest.fixture
+def sent(here, monkeypatch):
+    """Submits to a local server that records the requests, as a cluster's proxy sees them."""
+    seen = {"headers": []}
+
+    class Handler(BaseHTTPRequestHandler):
+        def answer(self):
+            seen["headers"].append(self.headers)
+            seen[self.command] = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            self.send_response(404 if self.command == "GET" and "packages" in self.path else 200)
+            self.end_headers()
+            job = {"job_id": "job", "submission_id": "job"}
+            reply = job if self.command == "POST" else {"ray_version": "2.61.0"}
+            self.wfile.write(json.dumps(reply).encode())
+
+        do_GET = do_POST = do_PUT = answer
+
+    def sent(*words):
+        address = f"127.0.0.1:{server.server_port}"
+        result = CliRunner().invoke(app, ["submit", "--detach", "--address", address, *words])
+        assert result.exit_code == 0, result.output
+        variables = json.loads(seen["POST"])["runtime_env"]["env_vars"]
+        return seen["headers"], variables, zipfile.ZipFile(io.BytesIO(seen["PUT"]))
+
+    monkeypatch.setenv("RAY_AUTH_MODE", "disabled")
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield sent
+        server.shutdown()
+
+
+def test_every_request_carries_the_headers_and_bad_ones_are_not_shown(sent, monkeypatch):
+    monkeypatch.setenv("RAY_JOB_HEADERS", '{"X-Team": "blue"}')
+    headers, _, _ = sent("--", "train", "quickstart")
+    assert {each["X-Team"] for each in headers} == {"blue"}
+
+    for wrong in ("X: s3cret", '["s3cret"]', '{"X": 1}', '{"X": "s3cret\\n"}'):
+        monkeypatch.setenv("RAY_JOB_HEADERS", wrong)
+        line = refusal("--", "train", "quickstart")
+        assert "RAY_JOB_HEADERS must be JSON" in line and "s3cret" not in line
+
+
+@pytest.mark.parametrize(
+    "uri",
+    ["databricks", "databricks://team", "arn:aws:sagemaker:eu-west-1:1:mlflow-tracking-server/a"],
+)
+def test_managed_tracking_servers_reach_the_job(sent, monkeypatch, uri):
+    assert sent("--", "train", "quickstart", f"tracking.uri={uri}")[1]["MLFLOW_TRACKING_URI"] == uri
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
+    assert sent("--", "train", "quickstart")[1]["MLFLOW_TRACKING_URI"] == uri
+
+
+def test_the_experiment_reaches_the_job_and_a_local_store_does_not(sent, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "sqlite:///here.db")
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "here")
+    _, variables, bundle = sent("--", "train", "quickstart")
+    assert "MLFLOW_TRACKING_URI" not in variables and b"experiment: here" in bundle.read("job.yaml")
+
+    _, _, bundle = sent("--env", "MLFLOW_EXPERIMENT_NAME=there", "--", "train", "quickstart")
+    assert b"experiment: there" in bundle.read("job.yaml")
 
 
 def refusal(*words):
