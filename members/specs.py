@@ -60,6 +60,20 @@ class MemberConfig:
     """With a backbone, which `model` is then the head of: the name of what the members take."""
     finetune: Finetune = "head"
     lora: LoraConfig | None = None
+    scaling: str = ""
+    """Tells trained `tabular` members apart by how they scale inputs, which a stack does once."""
+
+
+@dataclass(frozen=True)
+class TrainedMember:
+    """A member of an earlier run, by its place in that run's config, as model.json has it."""
+
+    fold: int
+    kind: int
+    model_args: dict[str, Any]
+    seed: int
+    dtype: str
+    weights: bytes
 
 
 @dataclass(frozen=True)
@@ -68,6 +82,8 @@ class MemberSpec:
     config: MemberConfig
     init_seed: int
     stream_seed: int
+    trained: bytes | None = field(default=None, repr=False)
+    """The weights that it starts from, if an earlier run trained it."""
 
     @property
     def name(self) -> str:

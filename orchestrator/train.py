@@ -14,12 +14,13 @@ from analysis.io.run_folder import CONFIG_FILE, RUN_FILE
 from members import references
 from members.data.settings import MEMORY
 from orchestrator.cluster.jobs.missing_data import naming_the_cluster
-from orchestrator.config.files import ConfigSource, load_config
+from orchestrator.config.files import ConfigSource, load_config, load_tracking_uri
 from orchestrator.config.resuming import with_stored_choices
 from orchestrator.config.schema import Config
 from orchestrator.errors import ConfigError
 from orchestrator.interrupts import Interrupts
 from orchestrator.progress import ConsoleReporter, Reporter
+from orchestrator.storage.earlier_run import inherited_settings
 from orchestrator.storage.run_folder import RunFolder, check_destination, open_folder
 from orchestrator.tracking.target import find_target
 from orchestrator.tracking.tracker import tracking
@@ -54,6 +55,7 @@ def train(
     resume: bool = False,
     quiet: bool = False,
     verbose: bool = False,
+    start_from: str | os.PathLike[str] | None = None,
 ) -> Result:
     """Trains an ensemble, as `ensemblage train` does.
 
@@ -67,12 +69,14 @@ def train(
         resume: Continue the run in `out`, if there is one.
         quiet: Print no progress and no warnings.
         verbose: Also show what Ray and MLflow print.
+        start_from: A run, as for `load`, whose members and preprocessing to start from. Its
+            config then stands wherever `config` and `overrides` are silent.
 
     Raises:
         ValueError: The config, data or model is wrong; the message names the cause.
         RuntimeError: The run failed.
     """
-    settings, place = prepare(config, overrides, data, out, resume)
+    settings, place = prepare(config, overrides, data, out, resume, start_from)
     target = find_target(settings.tracking)
     reporter = Reporter() if quiet else ConsoleReporter()
     interrupts = Interrupts()
@@ -113,6 +117,7 @@ def prepare(
     data: Any,
     out: str | os.PathLike[str] | None,
     resume: bool,
+    start_from: str | os.PathLike[str] | None = None,
 ) -> tuple[Config, str | None]:
     """The config and the output's place, after every check that needs no slow import."""
     in_memory = {} if data is None else {"data.source": MEMORY}
@@ -122,7 +127,12 @@ def prepare(
         if not (isinstance(config, str | Path) and Path(config).with_name(RUN_FILE).is_file()):
             raise ConfigError("--resume needs --out, or the run's folder in place of the config.")
         out = Path(config).resolve().parent
-    settings = load_config(config or {}, {**(overrides or {}), **in_memory})
+    given, inherited = {**(overrides or {}), **in_memory}, None
+    if start_from is not None:
+        given["ensemble.start_from"] = os.fspath(start_from)
+        store = load_tracking_uri(config or {}, given)
+        inherited = inherited_settings(os.fspath(start_from), store)
+    settings = load_config(config or {}, given, inherited)
     with naming_the_cluster():
         settings.data.check()
     place = None if out is None else os.fspath(out)

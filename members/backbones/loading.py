@@ -2,10 +2,11 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -50,10 +51,12 @@ def with_backbones(
     settings: DataSettings,
     device: torch.device = CPU,
     tell: Callable[[str], None] = lambda _: None,
+    fitted: Mapping[str, Any] | None = None,
 ) -> Data:
     """The same examples as inputs for each kind of member; None stands for one without a backbone.
 
-    Features are computed on `device`, and `tell` announces each wait for them.
+    Features are computed on `device`, and `tell` announces each wait for them. `fitted` is
+    an earlier model's `inputs`, whose scaling of the features then stands.
     """
     backbones = {use.backbone.key: use.backbone for use in uses if use}
     preprocessor = BackbonePreprocessor(data.preprocessor.encoder, backbones=backbones)
@@ -72,6 +75,13 @@ def with_backbones(
             continue
         backbone = backbones[use.backbone.key]
         wanted = preprocessor.inputs[name] = _describe(backbone, data, settings)
+        if fitted is not None:
+            if name not in fitted:
+                raise InputError(
+                    f"The earlier run (--from) did not use this {backbone.architecture.name} in "
+                    "this way. Leave backbone, backbone_args and finetune as they were."
+                )
+            wanted.mean, wanted.scale = fitted[name]["mean"], fitted[name]["scale"]
         if size := wanted.image_size:
             notes.append(f"{backbone.architecture.name} sees the images at {size[0]} by {size[1]}.")
         parts[name] = {n: preprocessor.backbone_inputs(wanted, s) for n, s in sources.items()}
@@ -135,7 +145,7 @@ class _FeatureCache:
     def feature_splits(
         self, inputs: dict[str, Split], sources: dict[str, Split]
     ) -> dict[str, Split]:
-        """Each split's standardised features. Sets the scaling in `wanted`, from train alone."""
+        """Each split's standardised features. Fits the scaling that `wanted` lacks on train."""
         features = {name: self._features(name, inputs[name], sources[name]) for name in inputs}
         if self.device != CPU:  # The device may be a worker's next.
             on_device(self.backbone.network(), CPU)
@@ -143,7 +153,8 @@ class _FeatureCache:
         mean, spread = features["train"].mean(0, np.float64), features["train"].std(0, np.float64)
         # A unit that hardly ever fires must not be blown up.
         scale = np.maximum(spread, 0.1 * spread.mean()) if spread.any() else np.ones_like(spread)
-        mean, scale = mean.astype(np.float32), scale.astype(np.float32)
+        mean = np.array(self.wanted.mean or mean, np.float32)
+        scale = np.array(self.wanted.scale or scale, np.float32)
         self.wanted.mean, self.wanted.scale = mean.tolist(), scale.tolist()
         splits = {}
         for name, source in sources.items():

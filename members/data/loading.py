@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import itertools
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -27,9 +28,10 @@ from members.data.settings import DataSettings
 from members.data.sources import UNLABELLED, read_splits
 from members.data.splitting import split_rows, subsample
 from members.data.tabular.encoder import TableEncoder
-from members.data.targets import Targets, explain_missing, read_targets
+from members.data.targets import Targets, explain_missing, match_targets, read_targets
 from members.data.text import TextEncoder
 from members.seeds import derive_seed
+from members.specs import TrainedMember
 
 Choice = dict[str, tuple[str, np.ndarray]]
 """For each split, the raw split that it comes from and its rows there."""
@@ -61,6 +63,14 @@ class Data:
     warnings: list[str] = field(default_factory=list)
     folds: np.ndarray | None = None
     """[N] each training example's fold. The validation split is then the training split."""
+    digests: dict[str, np.ndarray] = field(default_factory=dict)
+    """[N] hashes of each split's encoded inputs; empty where reading them all would be too slow."""
+    seen_inputs: np.ndarray | None = None
+    """The sorted hashes of all that training sees, and saw in the runs that it starts from."""
+    trained: Sequence[TrainedMember] = ()
+    """The members of the run whose preprocessing this is, if it starts from one."""
+    not_held_out: str | None = None
+    """Why that run may have trained on the test split."""
 
     @property
     def is_table(self) -> bool:
@@ -79,6 +89,7 @@ def load_data(
     resumes: str | None = None,
     legacy: bool = False,
     backbone_size: tuple[int, int] | None = None,
+    fitted: tuple[AnyEncoder, DataInfo] | None = None,
 ) -> Data:
     """Reads, splits and encodes the data, fitting everything on the training split alone.
 
@@ -91,13 +102,14 @@ def load_data(
         resumes: the fingerprint of a run to continue. If it began with `legacy`, it goes on so.
         legacy: types columns and reads images as preprocessing format 1 did.
         backbone_size: the height and width at which backbones will take the images.
+        fitted: an earlier run's encoder, classes and scaling of targets, in place of new ones.
     """
     options = FitOptions(embed, batch_size, legacy, backbone_size)
     try:
-        data = _load(settings, source, options)
+        data = _load(settings, source, options, fitted)
     except TableError as error:
         raise InputError(f"{error} {error.hint}".strip()) from None
-    if resumes not in (None, data.fingerprint):
+    if resumes not in (None, data.fingerprint) and fitted is None:
         with contextlib.suppress(InputError):
             before = _load(settings, source, options._replace(legacy=True))
             if before.fingerprint == resumes:
@@ -106,7 +118,12 @@ def load_data(
     return data
 
 
-def _load(settings: DataSettings, source: Any, options: FitOptions) -> Data:
+def _load(
+    settings: DataSettings,
+    source: Any,
+    options: FitOptions,
+    fitted: tuple[AnyEncoder, DataInfo] | None = None,
+) -> Data:
     settings.check()
     settings = builtin.with_defaults(settings)
     diagnostics = Diagnostics()
@@ -114,9 +131,16 @@ def _load(settings: DataSettings, source: Any, options: FitOptions) -> Data:
     _open_listed_images(raw, settings, options.backbone_size is not None, diagnostics)
     for split in raw.values() if options.legacy else ():
         split.targets.categorical = set()
-    targets = read_targets(raw, settings.task, diagnostics)
+    targets = (
+        _known_targets(raw, fitted[1]) if fitted else read_targets(raw, settings.task, diagnostics)
+    )
     chosen = _choose_rows(raw, targets, settings, diagnostics)
-    encoder = _fit(raw["train"], chosen["train"][1], settings, diagnostics, options)
+    if fitted:
+        encoder, info = fitted
+    else:
+        rows = chosen["train"][1]
+        encoder = _fit(raw["train"], rows, settings, diagnostics, options)
+        info = _describe(targets, targets.values["train"][rows], encoder)
     splits: dict[str, EncodedSplit] = {}
     for name, (origin, rows) in chosen.items():
         # A rare category that the split left out of train is not the user's fault.
@@ -146,9 +170,11 @@ def _load(settings: DataSettings, source: Any, options: FitOptions) -> Data:
     _warn_of_repeats(input_ids, diagnostics)
     if input_ids and (seen := digests.get(UNLABELLED)) is not None:
         input_ids["test"][np.isin(np.asarray(digests["test"]), seen)] = -1
+    known = {name: own for name, own in digests.items() if own is not None}
+    used = [own for name, own in known.items() if name != "test"]
     return Data(
         splits={name: splits[name] for name in SPLITS},
-        info=_describe(targets, splits["train"].targets, encoder),
+        info=info,
         preprocessor=preprocessor,
         fingerprint=_fingerprint(splits, digests, targets),
         grouped=settings.group is not None,
@@ -158,7 +184,25 @@ def _load(settings: DataSettings, source: Any, options: FitOptions) -> Data:
         test_input_ids=input_ids.get("test"),
         notes=diagnostics.notes,
         warnings=diagnostics.warnings,
+        digests=known if input_ids else {},
+        seen_inputs=np.unique(np.concatenate(used)) if input_ids else None,
     )
+
+
+def _known_targets(raw: dict[str, RawSplit], info: DataInfo) -> Targets:
+    """With the classes, in their order, of the model that is to go on training."""
+    values = {}
+    for name, split in raw.items():
+        rows, known, others = match_targets(split, info, Diagnostics())
+        if others:
+            raise InputError(
+                f"{split.targets.source} has {counted(others, 'row')} of a class that the earlier "
+                f"run lacks; it has {listed(info.names, 10)}. Train without --from."
+            )
+        missing = -1 if info.task == "classification" else np.nan
+        values[name] = np.full((len(split.targets), *known.shape[1:]), missing, known.dtype)
+        values[name][rows] = known
+    return Targets(info.task, info.names, values)
 
 
 def _open_listed_images(

@@ -20,7 +20,7 @@ R = TypeVar("R")
 
 # Starting the processes, and passing a batch between them, cost about a fifth of these.
 _WORTH_STARTING_SECONDS, _WORTH_PASSING_SECONDS = 0.5, 0.002
-_FEWEST, _MOST = 2, 16
+_FEWEST, _MOST = 4, 16
 _HUNG_SECONDS = 60.0
 
 

@@ -137,7 +137,7 @@ class DataSettings(Section):
         ge=0,
         le=256,
         description="Processes of each worker that read a Dataset, or decode images, ahead of "
-        "training; by default one per core, from 2 to 16, once reading proves slow.",
+        "training; by default one per core, from 4 to 16, once reading proves slow.",
     )
     cache: str | None = Field(
         default=None,

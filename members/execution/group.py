@@ -40,7 +40,7 @@ class MemberGroup:
             alike = list(run)
             if config.fuse_on_gpu and device.type == "cuda":
                 config = replace(config, fuse=True, channels_last=False)
-            modules = (move(builder.build(config, s.init_seed, example), device) for s in alike)
+            modules = (move(builder.build_member(s, example), device) for s in alike)
             usual = StackedMembers if config.fuse else LoopedMembers
             execution = TabularMembers if config.model == "tabular" else usual
             seeds = [spec.stream_seed for spec in alike]

@@ -20,9 +20,9 @@ from members.data.batches import map_inputs
 from members.models.builtin import BUILT_IN, is_one_tensor
 from members.models.calling import run_module
 from members.models.tabular import Sample, TabularMember
-from members.models.weights import start_from
+from members.models.weights import start_from, unpack
 from members.randomness import CPU, preserved_globals, seed_globals
-from members.specs import MemberConfig
+from members.specs import MemberConfig, MemberSpec
 from members.task import Task
 
 Factory = Callable[..., nn.Module]
@@ -119,6 +119,19 @@ class ModelBuilder:
         module.train()
         for part in frozen:
             part.training = False
+        return module
+
+    def build_member(self, spec: MemberSpec, example: Inputs) -> nn.Module:
+        """As `build`, with the weights that an earlier run left it."""
+        module = self.build(spec.config, spec.init_seed, example)
+        try:
+            if spec.trained is not None:
+                module.load_state_dict(unpack(spec.trained))
+        except RuntimeError as error:
+            raise InputError(
+                f"The weights of the earlier run (--from) do not fit {spec.name}. Leave its model, "
+                f"model_args and finetune as they were: {' '.join(str(error).split())[:200]}"
+            ) from None
         return module
 
     def _own_module(self, config: MemberConfig) -> nn.Module:

@@ -35,24 +35,44 @@ _NAMES_A_FILE = re.compile(
 ConfigSource = str | Path | Mapping[str, Any]
 
 
-def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> Config:
+def load_config(
+    source: ConfigSource,
+    overrides: Mapping[str, Any] | None = None,
+    defaults: Mapping[str, Any] | None = None,
+) -> Config:
     """A checked config from a file, a shipped name or a mapping, with dotted overrides."""
+    try:
+        return Config.model_validate(_merged(source, overrides, defaults))
+    except ValidationError as error:
+        raise ConfigError(explain(error)) from None
+
+
+def load_tracking_uri(source: ConfigSource, overrides: Mapping[str, Any]) -> str | None:
+    """Of a config that need not be complete."""
+    # The overrides of other keys may reach into lists that only the defaults will bring.
+    own = {key: value for key, value in overrides.items() if key.startswith("tracking")}
+    uri = _merged(source, own).get("tracking", {}).get("uri")
+    return uri if isinstance(uri, str) else None
+
+
+def _merged(
+    source: ConfigSource,
+    overrides: Mapping[str, Any] | None,
+    defaults: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
     if isinstance(source, Mapping):
         given = _plain(source, "The config")
     else:
         file = find_config(source)
         given = _read(file)
-    tree: dict[str, Any] = {"data": {}}
+    tree: dict[str, Any] = {"data": {}} | copy.deepcopy(dict(defaults or {}))
     for key, value in given.items():
         _assign(tree, str(key), value)
     if not isinstance(source, Mapping):
         _look_beside(tree, file.parent)
     for key, value in _plain(overrides or {}, "An override").items():
         _assign(tree, key, value)
-    try:
-        return Config.model_validate(tree)
-    except ValidationError as error:
-        raise ConfigError(explain(error)) from None
+    return tree
 
 
 def split_arguments(first: str, rest: list[str]) -> tuple[ConfigSource, list[str]]:
@@ -83,6 +103,7 @@ def public_settings(config: Config) -> dict[str, Any]:
     """
     tree = config.model_dump(exclude={"sweep"} if config.sweep == SweepSettings() else None)
     tree["tracking"]["uri"] = config.tracking.uri and redact(config.tracking.uri)
+    tree["ensemble"]["start_from"] = (earlier := config.ensemble.start_from) and redact(earlier)
     for key, place in config.data.places().items():
         tree["data"][key] = redact(place)
     return tree

@@ -62,11 +62,11 @@ def check_continues(config: Config, stored: Config, same_data: bool) -> None:
 
 
 def _same(key: str, value: Any, old: Any) -> bool:
-    # Files may move, as uploaded ones do with each Ray job, so only their names are compared.
+    # Files and runs may move, as uploaded ones do with each Ray job.
     if (
         key.endswith((".model", ".weights", ".backbone", ".loss", ".measure"))
         and isinstance(value, str)
         and isinstance(old, str)
     ):
         return value.rpartition("/")[2] == old.rpartition("/")[2]
-    return bool(value == old)
+    return bool(value == old or (key == "ensemble.start_from" and value and old))

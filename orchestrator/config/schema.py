@@ -121,6 +121,12 @@ class EnsembleSettings(Section):
     members: list[MemberSettings] = _key(
         [], "A mixed ensemble, in place of the keys above.", max_length=MAX_MEMBERS
     )
+    start_from: str | None = _key(
+        None,
+        "The run whose members and preprocessing to [start from](training.md#starting-from-a-run). "
+        "`train --from` sets it.",
+        min_length=1,
+    )
     init: Literal["different", "identical"] = _key(
         "different", "Whether members of one kind start from the same weights."
     )
@@ -375,6 +381,8 @@ class Config(Section):
         """A copy whose paths do not depend on the working folder."""
         config = self.model_copy(deep=True)
         config.data = config.data.absolute()
+        if (earlier := config.ensemble.start_from) and ":/" not in earlier:
+            config.ensemble.start_from = str(Path(earlier).expanduser().resolve())
         for key, function in config.objective.own_functions().items():
             setattr(config.objective, key, references.absolute(function))
         for kind in config.model_sections():

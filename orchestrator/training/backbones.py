@@ -62,11 +62,15 @@ def largest_image(config: Config, uses: list[BackboneUse | None]) -> tuple[int, 
 
 
 def through_backbones(
-    data: Data, uses: list[BackboneUse | None], config: Config, tell: Callable[[str], None]
+    data: Data,
+    uses: list[BackboneUse | None],
+    config: Config,
+    tell: Callable[[str], None],
+    fitted: dict[str, Any] | None = None,
 ) -> Data:
     on_gpu = config.cluster.device != "cpu" and torch.cuda.is_available()
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else CPU
-    return with_backbones(data, uses, config.data, device, tell)
+    return with_backbones(data, uses, config.data, device, tell, fitted)
 
 
 def on_backbone(member: MemberConfig, kind: MemberSettings, inputs: str) -> MemberConfig:

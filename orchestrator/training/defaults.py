@@ -17,6 +17,7 @@ from orchestrator.training.backbones import (
     load_backbones,
     through_backbones,
 )
+from orchestrator.training.start_from import EarlierRun, refitting_warnings
 
 _UNLABELLED_DIVERSITY = 0.2
 
@@ -32,6 +33,8 @@ def load_for(
 
     The other arguments are `load_data`'s.
     """
+    start_from = config.ensemble.start_from
+    earlier = None if start_from is None else EarlierRun.read(start_from, config)
     uses = load_backbones(config.absolute())
     data = load_data(
         config.data,
@@ -41,9 +44,13 @@ def load_for(
         None if any(uses) else resumes,
         legacy,
         largest_image(config, uses),
+        earlier.fitted() if earlier else None,
     )
     if any(uses):
-        data = through_backbones(data, uses, config, tell)
+        fitted = earlier.description.get("inputs", {}) if earlier else None
+        data = through_backbones(data, uses, config, tell, fitted)
+    data.warnings += refitting_warnings(config, data)
+    data = data if earlier is None else earlier.added_to(data)
     folds = config.ensemble.folds
     return data if folds is None else with_folds(data, folds, config.data.split_seed)
 

@@ -8,7 +8,13 @@ import torch
 from pyarrow import parquet
 
 from analysis.io.atomic import atomic_write, replacing
-from analysis.io.run_folder import FOLDS_FILE, MODEL_DIR, TRIALS_DIR, predictions_file
+from analysis.io.run_folder import (
+    FOLDS_FILE,
+    MODEL_DIR,
+    SEEN_INPUTS_FILE,
+    TRIALS_DIR,
+    predictions_file,
+)
 from analysis.storage import PredictionWriter, read_predictions
 from members.data.base import SPLITS
 from members.data.batches import map_inputs
@@ -54,6 +60,9 @@ def export(spec: TrainingSpec, config: Config, data: Data, trainer: Trainer, fol
             parquet.write_table(
                 pa.table({"row": data.splits["train"].rows, "fold": data.folds}), partial
             )
+    if data.seen_inputs is not None:
+        with replacing(folder / SEEN_INPUTS_FILE) as partial, partial.open("wb") as stream:
+            np.save(stream, data.seen_inputs)
     if input_range := InputRange.fit(data.preprocessor, spec.splits["train"]):
         input_range.save(folder / MODEL_DIR)
     for name in SPLITS:
@@ -69,6 +78,7 @@ def export(spec: TrainingSpec, config: Config, data: Data, trainer: Trainer, fol
             l2=config.objective.l2,
             grouped=data.grouped,
             ordered=data.ordered,
+            not_held_out=data.not_held_out,
             input_ids=data.test_input_ids if name == "test" else None,
             input_distances=input_range.distances(split) if input_range else None,
             target=", ".join(getattr(data.preprocessor.encoder, "targets", [])) or None,

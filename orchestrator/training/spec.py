@@ -27,7 +27,7 @@ from members.objective import Objective
 from members.own_terms import OwnLoss, OwnMeasure
 from members.randomness import CPU, preserved_globals
 from members.seeds import derive_seed
-from members.specs import Measure, MemberConfig, MemberSpec, OptimizerSpec
+from members.specs import Measure, MemberConfig, MemberSpec, OptimizerSpec, TrainedMember
 from members.task import Task, make_task
 from orchestrator.config.schema import (
     ClusterSettings,
@@ -39,6 +39,7 @@ from orchestrator.config.schema import (
 from orchestrator.errors import ConfigError
 from orchestrator.training.backbones import on_backbone
 from orchestrator.training.defaults import resolve
+from orchestrator.training.start_from import continued
 
 _PROBE_EXAMPLES = 8
 T = TypeVar("T")
@@ -135,20 +136,18 @@ def make_spec(
                 member, builder, module, batch, kind.count, asked, on_gpu is not False
             )
         section.fuse = (on_gpu or "auto") if member.fuse_on_gpu else member.fuse
-        configs += [member] * kind.count
-    members: list[MemberSpec] = []
-    for fold, member in itertools.product(range(folds), configs):
-        index, identical = len(members), config.ensemble.init == "identical"
-        init_seed = derive_seed(config.seed, "init", 0 if identical else index)
-        seeds = init_seed, derive_seed(config.seed, "run", index)
-        members.append(MemberSpec(index, replace(member, fold=fold), *seeds))
+        configs.append(member)
+    members = _members(config, configs, data.trained)
+    for spec in {repr(m.config): m for m in members if m.trained}.values():
+        if not spec.config.needs_gpu:
+            builder.build_member(spec, batch.inputs)
     unlabelled = _unlabelled(config, data)
     count = 0 if unlabelled is None else min(len(unlabelled), config.train.batch_size)
     objective = _objective(wanted, task, folds, count)
     _check_own_terms(objective, batch, config.ensemble.size)
     sampler = BatchSampler(len(train), config.train.batch_size, config.train.epochs, config.seed)
     weights = _class_weights(config, data)
-    spec = TrainingSpec(
+    training = TrainingSpec(
         members,
         builder,
         objective,
@@ -160,7 +159,30 @@ def make_spec(
         unlabelled,
         config.data.loader_workers,
     )
-    return spec, config
+    return training, config
+
+
+def _members(
+    config: Config, configs: list[MemberConfig], trained: Sequence[TrainedMember]
+) -> list[MemberSpec]:
+    """Fold by fold and kind by kind, with an earlier run's members before those that are added."""
+    members: list[MemberSpec] = []
+    kinds, is_identical = config.ensemble.kinds(), config.ensemble.init == "identical"
+    for fold, place in itertools.product(range(config.ensemble.folds or 1), range(len(kinds))):
+        member, kind = replace(configs[place], fold=fold), kinds[place]
+        earlier = [each for each in trained if (each.fold, each.kind) == (fold, place)]
+        for _, old in itertools.zip_longest(range(kind.count), earlier):
+            index = len(members)
+            stream_seed = derive_seed(config.seed, "run", index)
+            if old is None:
+                # An earlier member may have begun at this index.
+                purpose = f"init after {len(trained)}" if trained else "init"
+                seed = derive_seed(config.seed, purpose, 0 if is_identical else index)
+                members.append(MemberSpec(index, member, seed, stream_seed))
+            else:
+                own = continued(member, old, kind.model_args)
+                members.append(MemberSpec(index, own, old.seed, stream_seed, old.weights))
+    return members
 
 
 def _trains_on_gpu(cluster: ClusterSettings, is_here: bool) -> bool | None:

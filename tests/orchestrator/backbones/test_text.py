@@ -176,3 +176,15 @@ def test_a_model_of_format_2_predicts_as_it_did():
     expected = pd.read_csv(sample / "predictions.csv")
     found = ensemblage.predict(sample, expected[["text"]], trust_code=False)
     np.testing.assert_allclose(found.probability_tool, expected.probability_tool, atol=1e-5)
+
+
+@pytest.mark.parametrize("finetune", ["head", "lora"])
+def test_a_run_on_other_texts_starts_from_the_members_and_their_scaling(
+    on_text, texts, tmp_path, finetune
+):
+    rows, given = pd.read_csv(texts), {"train.epochs": 1, "tracking.uri": "none"}
+    first = ensemblage.train(on_text, given | {"ensemble.finetune": finetune}, out=tmp_path / "a")
+    given["train.lr"] = 1e-9
+    second = ensemblage.train(given, data=rows[:40], out=tmp_path / "b", start_from=first)
+    before, after = (ensemblage.load(run).outputs(rows) for run in (first, second))
+    np.testing.assert_allclose(after, before, atol=1e-4)

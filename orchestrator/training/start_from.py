@@ -1,0 +1,169 @@
+"""Starts a run from an earlier one's members and preprocessing (docs/training.md)."""
+
+import hashlib
+import json
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Self
+
+import numpy as np
+
+from analysis.bounds.repeats import SEEN
+from analysis.io.errors import InputError
+from analysis.io.run_folder import (
+    CONFIG_FILE,
+    MODEL_DIR,
+    SEEN_INPUTS_FILE,
+    predictions_file,
+    read_record,
+)
+from analysis.io.text import counted
+from analysis.sources.arrays import read_npy
+from analysis.storage import read_predictions
+from members.data.base import DataInfo
+from members.data.loading import Data
+from members.data.preprocessing import AnyEncoder, Preprocessor
+from members.ensemble import read_description, weights_file
+from members.models.weights import unpack
+from members.specs import MemberConfig, TrainedMember
+from orchestrator.config.files import load_config
+from orchestrator.config.schema import Config
+from orchestrator.errors import ConfigError
+from orchestrator.storage.earlier_run import records_of
+from orchestrator.storage.fetching import download_run, is_remote
+
+# A full learning rate would undo what the members have learnt.
+_LR_FACTOR = 0.1
+
+
+@dataclass(frozen=True)
+class EarlierRun:
+    description: dict[str, Any]
+    """Its model.json."""
+    members: list[TrainedMember]
+    fingerprint: str | None
+    seen_inputs: np.ndarray | None
+    test_rows: np.ndarray | None
+    test_input_ids: np.ndarray | None
+    not_held_out: str | None
+
+    @classmethod
+    def read(cls, source: str, config: Config) -> Self:
+        """Refuses a config that would leave out any of its members."""
+        uri = config.tracking.uri
+        with records_of(source, uri) as records, TemporaryDirectory() as scratch:
+            folder = download_run(source, Path(scratch), uri) if is_remote(source) else records
+            description = read_description(folder / MODEL_DIR)
+            places = _places(load_config(records / CONFIG_FILE), config)
+            members = [
+                TrainedMember(
+                    *place,
+                    entry["model_args"],
+                    entry.get("seed", 0),
+                    entry.get("dtype", "float32"),
+                    weights_file(folder / MODEL_DIR, index).read_bytes(),
+                )
+                for index, (place, entry) in enumerate(
+                    zip(places, description["members"], strict=True)
+                )
+            ]
+            seen, file = records / SEEN_INPUTS_FILE, predictions_file(records, "test")
+            test = read_predictions(file) if file.is_file() else None
+            return cls(
+                description,
+                members,
+                read_record(records).get("fingerprint"),
+                np.array(read_npy(seen)) if seen.is_file() else None,
+                *(getattr(test, name, None) for name in ("rows", "input_ids", "not_held_out")),
+            )
+
+    def fitted(self) -> tuple[AnyEncoder, DataInfo]:
+        encoder = Preprocessor.from_json(self.description["preprocessor"]).encoder
+        return encoder, DataInfo(**self.description["data"])
+
+    def added_to(self, data: Data) -> Data:
+        """The data with these members, and with what they have seen of its held-out splits."""
+        note = (
+            f"Starting from {counted(len(self.members), 'trained member')} and their preprocessing."
+        )
+        data = replace(data, trained=self.members, notes=[*data.notes, note])
+        if self.seen_inputs is None or data.seen_inputs is None or data.test_input_ids is None:
+            if data.fingerprint == self.fingerprint and self.not_held_out is None:
+                return data
+            unknown = "the run that this one started from may have trained on the test examples."
+            return replace(data, seen_inputs=None, not_held_out=unknown)
+        seen = np.isin(data.digests["test"], self.seen_inputs)
+        data = replace(
+            data,
+            seen_inputs=np.union1d(data.seen_inputs, self.seen_inputs),
+            test_input_ids=np.where(seen, SEEN, data.test_input_ids),
+        )
+        # In that run's own test split, such inputs are chance repeats, which the analysis weighs.
+        is_its_split = (
+            self.not_held_out is None
+            and np.array_equal(data.splits["test"].rows, np.asarray(self.test_rows))
+            and np.array_equal(seen, np.asarray(self.test_input_ids) == SEEN)
+        )
+        if is_its_split or not seen.any():
+            return data
+        reason = (
+            f"the run that this one started from trained or validated on {seen.sum():,} of the "
+            f"{len(seen):,} test examples. Give data.test a file of rows that it has not seen."
+        )
+        return replace(data, not_held_out=reason)
+
+
+def continued(config: MemberConfig, member: TrainedMember, given: dict[str, Any]) -> MemberConfig:
+    """The config of a trained member. `given` are the model_args that the user has set."""
+    scaling = ""
+    if config.model == "tabular":
+        tensors = unpack(member.weights)
+        fitted = b"".join(tensors[name].numpy().tobytes() for name in ("center", "spread"))
+        scaling = hashlib.sha256(fitted).hexdigest()
+    return replace(
+        config,
+        model_args=member.model_args | given,
+        optimizer=replace(config.optimizer, lr=config.optimizer.lr * _LR_FACTOR),
+        weights=None,
+        dtype=member.dtype,
+        scaling=scaling,
+    )
+
+
+def refitting_warnings(config: Config, data: Data) -> list[str]:
+    """For starting weights out of a run's folder, which suit only that run's preprocessing."""
+    now = json.loads(json.dumps([data.preprocessor.to_json(), asdict(data.info)]))
+    for weights in filter(None, (kind.weights for kind in config.ensemble.kinds())):
+        with suppress(InputError, KeyError, TypeError):
+            stored = read_description(Path(weights).expanduser().parent)
+            before = Preprocessor.from_json(stored["preprocessor"]), DataInfo(**stored["data"])
+            if json.loads(json.dumps([before[0].to_json(), asdict(before[1])])) != now:
+                return [
+                    f"{weights} was trained with its own run's scaling and classes, but this run "
+                    "fits new ones, which those weights do not suit. To keep them, use "
+                    f"--from {Path(weights).parent.parent} in place of ensemble.weights."
+                ]
+    return []
+
+
+def _places(earlier: Config, config: Config) -> list[tuple[int, int]]:
+    """The fold and the kind of each of the earlier members."""
+    before, now = earlier.ensemble.kinds(), config.ensemble.kinds()
+    if earlier.ensemble.folds != config.ensemble.folds:
+        raise ConfigError(f"--from needs that run's ensemble.folds={earlier.ensemble.folds}.")
+    for place, kind in enumerate(before):
+        name, own = kind.model.rpartition(":")[2], now[place] if place < len(now) else None
+        if own is None or own.model.rpartition(":")[2] != name or own.count < kind.count:
+            raise ConfigError(
+                f"--from keeps all members, so the ensemble needs at least {kind.count} of {name}"
+                + f" as entry {place} of ensemble.members" * (len(before) + len(now) > 2)
+                + ". Members can be added, but not removed or replaced."
+            )
+    return [
+        (fold, place)
+        for fold in range(earlier.ensemble.folds or 1)
+        for place, kind in enumerate(before)
+        for _ in range(kind.count)
+    ]
