@@ -1,0 +1,45 @@
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from orchestrator.machine import available_cpus
+from tests.orchestrator.cluster.servers import free_port
+
+TUTORIAL = Path(__file__).resolve().parents[1] / "docs/tutorial.md"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(available_cpus() < 2 or not shutil.which("curl"), reason="needs 2 cores, curl")
+def test_the_tutorials_commands_run_as_written(tmp_path):
+    blocks = re.findall(r"```sh\n(.*?)```", TUTORIAL.read_text(), re.DOTALL)
+    script = "".join(blocks).replace("5001", str(free_port()))
+    (tmp_path / ".venv/bin").mkdir(parents=True)
+    (tmp_path / ".venv/bin/activate").write_text(
+        f'PATH="{Path(sys.executable).parent}:$PATH"; export no_proxy=127.0.0.1'
+    )
+    with (tmp_path / "out").open("w") as out, (tmp_path / "err").open("w") as err:
+        shell = subprocess.Popen(
+            ["bash", "-ec", script], cwd=tmp_path, stdout=out, stderr=err, start_new_session=True
+        )
+        try:
+            assert shell.wait() == 0, (tmp_path / "err").read_text()[-4000:]
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(shell.pid, signal.SIGKILL)
+
+    folder = tmp_path / "runs/tutorial"
+    found, truth = (pd.read_csv(folder / name) for name in ("predictions.csv", "new.csv"))
+    assert (found.prediction == truth.diagnosis).mean() > 0.9
+    answer = re.search(r'\{"predictions": \[.*\]\}', (tmp_path / "out").read_text())[0]
+    served = pd.DataFrame(json.loads(answer)["predictions"])
+    assert list(served.probability_benign) == pytest.approx(found.probability_benign[:2], abs=1e-5)
+    assert all(label in own for label, own in zip(served.prediction, served.set, strict=True))
