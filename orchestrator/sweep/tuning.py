@@ -27,7 +27,7 @@ from members.data.loading import Data
 from orchestrator.cluster.resources import live_nodes
 from orchestrator.cluster.session import environment
 from orchestrator.cluster.shipping import CodeSnapshot, SharedRef, ship
-from orchestrator.errors import RunError, WorkerLostError
+from orchestrator.errors import DeviceFaultError, RunError
 from orchestrator.interrupts import Interrupts
 from orchestrator.storage.run_folder import RunFolder
 from orchestrator.sweep.asha import Rungs
@@ -232,7 +232,7 @@ class SweepRunner(_NotStored, tune.Callback):
         ours = self._active[trial.trial_id]
         record = read_record(ours.path)
         # A device fault spoils the process, and the trial may well go on in another.
-        if str(record.get("error")).startswith(WorkerLostError.__name__):
+        if str(record.get("error")).startswith(DeviceFaultError.__name__):
             RunFolder(ours.path).update(status="interrupted", error=None)
             record["status"] = "interrupted"
         if record["status"] not in ENDED:

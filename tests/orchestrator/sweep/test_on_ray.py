@@ -28,7 +28,7 @@ GRID = SMALL | {
 }
 # An epoch is 4 steps of 2 members, so the process dies as the third epoch begins.
 DYING_MODEL = """
-import os, pathlib
+import os, pathlib, time
 from torch import nn
 
 class Net(nn.Linear):
@@ -41,8 +41,10 @@ class Net(nn.Linear):
     def forward(self, x):
         Net.calls += self.training and len(x) == 32 and os.getpid() != self.driver
         if Net.calls > 16 and not self.marker.exists():
+            while not list(self.marker.parent.glob("s/trials/*/checkpoints/step-000000008")):
+                time.sleep(0.01)  # Another thread writes it.
             self.marker.write_text(str(os.getpid()))
-            os._exit(1)
+            DEATH
         return super().forward(x)
 """
 
@@ -158,9 +160,10 @@ def test_a_two_worker_trial_stopped_by_asha_frees_all_it_held(ray_cluster, tmp_p
     wait_until_all_is_free()
 
 
-def test_a_dead_trial_restarts_from_its_checkpoint(ray_cluster, tmp_path):
+@pytest.mark.parametrize("death", ["os._exit(1)", "raise RuntimeError('CUDA error: unknown')"])
+def test_a_dead_trial_restarts_from_its_checkpoint(ray_cluster, tmp_path, death):
     marker = tmp_path / "died"
-    (tmp_path / "dying.py").write_text(DYING_MODEL)
+    (tmp_path / "dying.py").write_text(DYING_MODEL.replace("DEATH", death))
     model = {"model": f"{tmp_path}/dying.py:Net", "fuse": False, "size": 2}
     config = SMALL | {
         "ensemble": model | {"model_args": {"marker": str(marker), "driver": os.getpid()}}
@@ -272,3 +275,19 @@ def test_the_ensemble_of_trials_is_a_run_that_predicts_what_was_analysed(ray_clu
     assert compared[tmp_path.name]["loss"]["mean"] == pytest.approx(
         found["against_winner"]["loss"]["mean"]
     )
+
+
+def test_the_users_own_terms_are_swept_against_ours(ray_cluster, tmp_path):
+    (terms := tmp_path / "terms.py").write_text(
+        "def spread(scores): return scores.var(0, correction=0)\n"
+        "def absolute(outputs, targets): return (outputs - targets).abs()\n"
+    )
+    space = {"objective.measure": ["tight", f"{terms}:spread"]}
+    space["objective.loss"] = ["auto", f"{terms}:absolute"]
+    config = SMALL | {"sweep.space": space}
+    result = ensemblage.sweep(config, data=examples(), out=tmp_path / "s", quiet=True).analysis
+    ours, ours_absolute, own, own_absolute = result.trials_table().test_loss[:4]
+    assert (own, own_absolute) == pytest.approx((ours, ours_absolute), rel=1e-4)
+    assert ours != pytest.approx(ours_absolute, rel=1e-4)
+    assert "terms.py:spread" in result._repr_html_()
+    assert tmp_path.name not in result._repr_html_()

@@ -91,9 +91,9 @@ def test_resources_follow_each_trial(space_of):
     placement = Placement(space, [{"CPU": 8, "GPU": 2}] * 2, alone=False)
     kinds = [placement.resources(point) for point in space.points]
     assert kinds == [
-        TrialResources(1, 1, 0.5),
-        TrialResources(1, 1, 0.5),
-        TrialResources(3, 1, 0.5),
+        TrialResources(1, 2, 0.5),  # Half a GPU comes with half of its four cores.
+        TrialResources(1, 2, 0.5),
+        TrialResources(3, 2, 0.5),
     ]
     assert [placement.slots(resources) for resources in kinds] == [8, 8, 2]
 
