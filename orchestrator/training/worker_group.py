@@ -85,9 +85,11 @@ class WorkerGroup(ABC):
 
 
 class LocalWorkerGroup(WorkerGroup):
-    def __init__(self, worker: Worker, size: int, device: torch.device) -> None:
-        self._worker, self.size = worker, size
-        members = list(range(size))
+    def __init__(self, spec: TrainingSpec, device: torch.device, fraction: float = 1.0) -> None:
+        exchange = LocalExchange(spec.objective.term) if spec.is_joint else None
+        self._worker = Worker(spec, 0, 1, device, exchange, device_fraction=fraction)
+        self.size = len(spec.members)
+        members = list(range(self.size))
         self.places = [
             {"node": "local", "pid": os.getpid(), "device": str(device), "members": members}
         ]
@@ -95,15 +97,17 @@ class LocalWorkerGroup(WorkerGroup):
     def execute_each(self, calls: Mapping[int, Call[R]]) -> list[R]:
         return [call(self._worker) for call in calls.values()]
 
+    def close(self) -> None:
+        self._worker.close()
+
 
 @contextmanager
 def local_workers(spec: TrainingSpec, cluster: ClusterSettings) -> Iterator[WorkerGroup]:
     threads = cluster.cpus_per_worker or min(torch.get_num_threads(), available_cpus())
     device, fraction = local_device(cluster), cluster.gpus_per_worker or 1.0
-    exchange = LocalExchange(spec.objective.term) if spec.is_joint else None
     with (
         torch_settings(int(threads), spec.settings),
         explaining_device_errors(),
-        closing(Worker(spec, 0, 1, device, exchange, device_fraction=fraction)) as worker,
+        closing(LocalWorkerGroup(spec, device, fraction)) as workers,
     ):
-        yield LocalWorkerGroup(worker, len(spec.members), device)
+        yield workers

@@ -125,6 +125,20 @@ def test_dropout_follows_the_member_and_not_its_neighbours(fit, outputs):
     assert np.abs(two[0] - two[1]).max() > 1e-3
 
 
+def backbone():
+    return nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3))
+
+
+@pytest.mark.parametrize("finetune", ["head", "full", pytest.param("lora", marks=pytest.mark.slow)])
+def test_members_on_a_backbone_agree_with_the_cpu(fit, outputs, finetune):
+    if finetune == "lora":
+        pytest.importorskip("peft")
+    ensemble = {"backbone": backbone, "finetune": finetune, "model_args": {"dropout": 0}}
+    given = SHORT | {"ensemble": ensemble, "data.augment": ["flip"]}
+    on_gpu, on_cpu = fit(given | ON_GPU, IMAGES), fit(given, IMAGES)
+    np.testing.assert_allclose(outputs(on_gpu), outputs(on_cpu), atol=1e-2)
+
+
 def test_models_that_a_cpu_runs_one_by_one_are_fused(fit):
     given = SHORT | {"ensemble.model": wide}
     runs = fit(given, IMAGES), fit(given | ON_GPU, IMAGES)
