@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import shlex
 import subprocess
 import threading
 import zipfile
@@ -14,7 +15,7 @@ from typer.testing import CliRunner
 from orchestrator.cli.app import app
 from orchestrator.cluster.jobs.bundle import ENTRYPOINT, write_bundle
 from orchestrator.cluster.jobs.user_files import UserFiles
-from orchestrator.config.files import dump_config, load_config
+from orchestrator.config.files import dump_config, load_config, parse_overrides
 from tests.orchestrator.cluster.servers import free_port
 
 
@@ -180,6 +181,23 @@ def test_the_experiment_reaches_the_job_and_a_local_store_does_not(sent, monkeyp
 
     _, _, bundle = sent("--env", "MLFLOW_EXPERIMENT_NAME=there", "--", "train", "quickstart")
     assert b"experiment: there" in bundle.read("job.yaml")
+
+
+def test_a_job_that_starts_from_a_run_gets_only_the_keys_that_were_given(sent, here):
+    here({"more.yaml": "data: {source: new.csv}", "new.csv": "", "f.py": "", "old/run.json": ""})
+    words = "more.yaml", f"objective.loss={os.path.abspath('f.py')}:f", "train.lr=1e-5"
+
+    _, _, bundle = sent("--", "train", *words, "--from", "old")
+
+    assert json.loads(bundle.read("job.yaml")) == {"data": {"source": "new.csv"}}
+    assert {f"user-files/{name}" for name in ("new.csv", "f.py", "old/run.json")} < {
+        *bundle.namelist()
+    }
+    command = bundle.read("start.sh").decode().partition("-m ensemblage ")[2].splitlines()[0]
+    name, config, *overrides, start = shlex.split(command)
+    assert (name, config, start) == ("train", "../job.yaml", "--from=old")
+    assert parse_overrides(overrides) == {"objective.loss": "f.py:f", "train.lr": 1e-5}
+    assert b"--from=runs:/1a" in sent("--", "train", "--from", "runs:/1a")[2].read("start.sh")
 
 
 def refusal(*words):
