@@ -122,7 +122,7 @@ def test_bundle_runs_the_shipped_packages_among_the_users_files(here, tmp_path):
 
 
 @pytest.fixture
-def sent(here, monkeypatch):
+def sent(here, ensemblage_command):
     """Submits to a local server that records the requests, as a cluster's proxy sees them."""
     seen = {"headers": []}
 
@@ -140,12 +140,14 @@ def sent(here, monkeypatch):
 
     def sent(*words):
         address = f"127.0.0.1:{server.server_port}"
-        result = CliRunner().invoke(app, ["submit", "--detach", "--address", address, *words])
-        assert result.exit_code == 0, result.output
+        # In a process of its own, since Ray reads this variable only once.
+        env = os.environ | {"RAY_AUTH_MODE": "disabled"}
+        words = "submit", "--detach", "--address", address, *words
+        result = ensemblage_command(*words, cwd=".", env=env)
+        assert result.returncode == 0, result.stderr
         variables = json.loads(seen["POST"])["runtime_env"]["env_vars"]
         return seen["headers"], variables, zipfile.ZipFile(io.BytesIO(seen["PUT"]))
 
-    monkeypatch.setenv("RAY_AUTH_MODE", "disabled")
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield sent
@@ -190,9 +192,8 @@ def test_a_job_that_starts_from_a_run_gets_only_the_keys_that_were_given(sent, h
     _, _, bundle = sent("--", "train", *words, "--from", "old")
 
     assert json.loads(bundle.read("job.yaml")) == {"data": {"source": "new.csv"}}
-    assert {f"user-files/{name}" for name in ("new.csv", "f.py", "old/run.json")} < {
-        *bundle.namelist()
-    }
+    for name in ("new.csv", "f.py", "old/run.json"):
+        assert f"user-files/{name}" in bundle.namelist()
     command = bundle.read("start.sh").decode().partition("-m ensemblage ")[2].splitlines()[0]
     name, config, *overrides, start = shlex.split(command)
     assert (name, config, start) == ("train", "../job.yaml", "--from=old")

@@ -79,7 +79,8 @@ def readers(prefetcher, seconds, fails_elsewhere=False):
 def test_by_default_processes_start_once_reading_is_slow(monkeypatch):
     assert readers(Prefetcher(None, cores=3), 0) == 0
     monkeypatch.setattr("members.data.prefetch._WORTH_STARTING_SECONDS", 0)
-    assert readers(Prefetcher(None, cores=3), 0.01) == 3
+    assert readers(Prefetcher(None, cores=1), 0.01) == 4
+    assert readers(Prefetcher(None, cores=5), 0.01) == 5
     assert readers(Prefetcher(0, cores=3), 0.01) == 0
     assert readers(Prefetcher(None, cores=3), 0.01, fails_elsewhere=True) == 0
     with pytest.raises(ValueError, match=r"not this process's connection.*loader_workers=0"):
