@@ -13,6 +13,7 @@ from datetime import timedelta
 from typing import cast
 
 import psutil
+import torch
 import torch.distributed as dist
 
 from orchestrator.cluster.ports import CONNECT_SECONDS, listen, unreachable
@@ -65,7 +66,12 @@ def hosting_store(host: str, ports: Sequence[int] | None) -> Iterator[int]:
     listener = listen(host, ports)
     port = listener.getsockname()[1]
     store = dist.TCPStore(
-        host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        host,
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+        use_libuv=torch.__version__ >= "2.8",  # Before that, its server takes no open socket.
     )
     try:
         yield port
