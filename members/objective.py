@@ -69,14 +69,7 @@ class Objective:
         Args:
             gradient: From the exchange, shaped like what was sent. None for independent members.
         """
-        if self.own_loss is None:
-            loss = self.task.loss(forward.outputs, forward.scores)
-        else:
-            loss = self.own_loss(forward.outputs, batch.targets)
-        roots, factor = [loss], _mean_weights(batch.weights, loss)
-        gradients = [
-            factor.expand_as(loss) if isinstance(factor, Tensor) else torch.full_like(loss, factor)
-        ]
+        roots, gradients = [], []
         if gradient is not None and (unlabelled := forward.unlabelled) is not None:
             gradient, extra = gradient.tensor_split([forward.coupled[0].numel()], dim=1)
             gradient = gradient.reshape(forward.coupled.shape)
@@ -85,10 +78,24 @@ class Objective:
             factor = _mean_weights(batch.unlabelled_weights, unlabelled)
             roots.append(unlabelled)
             gradients.append(extra.reshape(unlabelled.shape) * (factor * scale))
-        if gradient is not None:
+        root, slope = self._loss_root(forward, batch)
+        if gradient is not None and root is forward.coupled:
+            slope.sub_(gradient, alpha=self.diversity)
+        elif gradient is not None:
             roots.append(forward.coupled)
             gradients.append(gradient * (_mean_weights(batch.weights, gradient) * -self.diversity))
-        torch.autograd.backward(roots, gradients)
+        slope.mul_(_mean_weights(batch.weights, slope))
+        torch.autograd.backward([root, *roots], [slope, *gradients])
+
+    def _loss_root(self, forward: Forward, batch: Batch) -> tuple[Tensor, Tensor]:
+        """A tensor to backpropagate from, and the loss's derivative in it."""
+        if self.own_loss is not None:
+            loss = self.own_loss(forward.outputs, batch.targets)
+        elif (slope := self.task.loss_gradient(forward.scores.detach())) is not None:
+            return forward.scores, slope
+        else:
+            loss = self.task.loss(forward.outputs, forward.scores)
+        return loss, torch.ones_like(loss)
 
 
 def _mean_weights(weights: Tensor | None, values: Tensor) -> Tensor | float:

@@ -62,6 +62,10 @@ class Task(ABC):
     def loss(self, outputs: Tensor, scores: Tensor) -> Tensor:
         """Each member's loss on each example, shaped like the scores."""
 
+    def loss_gradient(self, scores: Tensor) -> Tensor | None:
+        """The loss's derivative in the scores. Optional: it saves small models autograd's time."""
+        return None
+
     def outputs_in_own_units(self, outputs: np.ndarray) -> np.ndarray:
         return outputs
 
@@ -95,6 +99,9 @@ class CrossEntropy(Task):
             return -scores
         return -(1 - self.label_smoothing) * scores - self.label_smoothing * outputs.mean(-1)
 
+    def loss_gradient(self, scores: Tensor) -> Tensor | None:
+        return None if self.label_smoothing else torch.full_like(scores, -1)
+
     def comparable(self, outputs: np.ndarray) -> np.ndarray:
         return np.exp(outputs)
 
@@ -120,6 +127,9 @@ class SquaredError(Task):
 
     def loss(self, outputs: Tensor, scores: Tensor) -> Tensor:
         return scores * scores
+
+    def loss_gradient(self, scores: Tensor) -> Tensor:
+        return scores + scores
 
     def outputs_in_own_units(self, outputs: np.ndarray) -> np.ndarray:
         return outputs * np.asarray(self.info.target_scale) + np.asarray(self.info.target_mean)

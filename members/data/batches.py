@@ -83,8 +83,9 @@ class BatchLoader:
         device_fraction: float = 1.0,
     ) -> None:
         self._targets, self._weights, self._shard = targets, weights, shard
-        self._send: Callable[[Any], Tensor] = (
-            torch.as_tensor if device.type == "cpu" else partial(to_device, device=device)
+        self._move = partial(to_device, device=device)
+        self._send: Callable[[np.ndarray], Tensor] = (
+            torch.from_numpy if device.type == "cpu" else self._move
         )
         self._prefetcher = (prefetcher or Prefetcher()) if split.is_lazy else None
         if not split.is_lazy:  # Otherwise its batches are made on the host.
@@ -129,7 +130,7 @@ class BatchLoader:
     ) -> Generator[Inputs, None, None]:
         if self._prefetcher is None:
             return (read(task) for task in tasks)
-        return (map_inputs(self._send, inputs) for inputs in self._prefetcher.map(read, tasks))
+        return (map_inputs(self._move, inputs) for inputs in self._prefetcher.map(read, tasks))
 
     def _training_inputs(self, sampler: BatchSampler, step: int) -> Inputs:
         seed = derive_seed(sampler.seed, "augment", step)
