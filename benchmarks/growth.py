@@ -37,7 +37,7 @@ def tenfold(rounds: int) -> None:
             table = np.column_stack([x, (x[:, :5] + rng.normal(size=(rows, 5))).argmax(1)])
             header = ",".join([*(f"x{n}" for n in range(20)), "y"])
             np.savetxt(Path(scratch, f"{rows}.csv"), table, "%.5g", ",", header=header, comments="")
-        fixed = "data.target=y", "data.task=classification", "train.epochs=5"
+        fixed = "data.target=y", "data.task=classification", "ensemble.model=mlp", "train.epochs=5"
         contenders = {
             f"{size} members, {rows:,} rows": functools.partial(
                 command,
