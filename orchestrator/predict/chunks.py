@@ -1,0 +1,103 @@
+"""One chunk of inputs in, its output columns out. Every way of predicting runs this."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from analysis.io.errors import InputError
+from analysis.predictor import Combined, Predictor
+from members.data.preprocessing import Prepared
+from orchestrator.predict.model import LoadedModel
+from orchestrator.predict.run_analysis import RunAnalysis
+from orchestrator.storage.prediction_table import for_each_target, prediction_columns
+
+Columns = dict[str, Any]
+"""By name, in the output's order. Each is an array or a list with one value for each row."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """What `Ensemble.predict` was asked for. It travels to the workers."""
+
+    predictor: str | Predictor = "uniform"
+    keep: Sequence[str] = ()
+    coverage: float | None = None
+    uncertainty: bool = False
+    abstain: float | None = None
+
+    def __post_init__(self) -> None:
+        names = [self.keep] if isinstance(self.keep, str) else self.keep
+        object.__setattr__(self, "keep", tuple(names))
+
+    @property
+    def needs_calibration(self) -> bool:
+        return self.coverage is not None or self.uncertainty or self.abstain is not None
+
+
+class ChunkPredictor:
+    """Refuses a bad request when it is made. A row's columns then depend on that row alone."""
+
+    def __init__(self, model: LoadedModel, analysis: RunAnalysis, request: Request) -> None:
+        self.model, self.request = model, request
+        chosen = analysis.predictor(request.predictor)
+        self.calibration = analysis.calibration if request.needs_calibration else None
+        if self.calibration is None:
+            # Members without weight are not run at all, which is what a subset is for.
+            self._used = [index for index, weight in enumerate(chosen.weights) if weight > 0]
+        else:
+            self.calibration.check(request.coverage, request.abstain)
+            self._used = list(range(len(chosen.weights)))
+        self._predictor = replace(
+            chosen,
+            weights=tuple(chosen.weights[index] for index in self._used),
+            gaussian=model.trained.task.kind == "gaussian",
+        )
+
+    def __call__(self, chunk: Prepared, first_row: int = 0) -> Columns:
+        """`first_row` is the chunk's place in the whole input, for errors."""
+        request, calibration = self.request, self.calibration
+        kept = chunk.kept(request.keep)
+        distances = None
+        if calibration is not None and calibration.uses_inputs:
+            distances = self.model.input_distances(chunk.split)
+        combined, assessed = [], []
+        for rows, outputs in self.model.batches(chunk.split, used=self._used, first_row=first_row):
+            combined.append(self._predictor.combine(outputs))
+            if calibration is not None:
+                own = None if distances is None else distances[rows]
+                assessed.append(
+                    calibration.assess(
+                        outputs, own, request.coverage, request.uncertainty, request.abstain
+                    )
+                )
+        columns = self._prediction_columns(combined) | self._uncertainty_columns(assessed)
+        for name in kept:
+            if name in columns:
+                raise InputError(f"Cannot keep {name!r}: the output has a column of that name.")
+        return kept | columns
+
+    def _prediction_columns(self, parts: list[Combined]) -> Columns:
+        def joined(field: str) -> np.ndarray:
+            return np.concatenate([getattr(part, field) for part in parts])
+
+        if self.model.task == "regression":
+            values = [*joined("prediction").T, *joined("disagreement").T]
+        else:
+            labels = self.model.labels.take(joined("prediction"))
+            values = [labels, *joined("probabilities").T, joined("disagreement")]
+        names = prediction_columns(self.model.task, self.model.names)
+        return dict(zip(names, values, strict=True))
+
+    def _uncertainty_columns(self, parts: list[dict[str, np.ndarray]]) -> Columns:
+        names, columns = self.model.names, Columns()
+        for name in parts[0] if parts else ():
+            values = np.concatenate([part[name] for part in parts])
+            if name == "set":
+                columns[name] = [[names[i] for i in np.flatnonzero(row)] for row in values]
+            elif values.ndim == 1:
+                columns[name] = values
+            else:
+                columns |= zip(for_each_target(name, names), values.T, strict=True)
+        return columns

@@ -1,0 +1,139 @@
+"""A trained ensemble as users hold it, and loading one."""
+
+import os
+import shutil
+import tempfile
+import warnings
+import weakref
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from analysis.predictor import Predictor
+from members.data.preprocessing import Prepared
+from orchestrator.predict.chunks import ChunkPredictor, Request
+from orchestrator.predict.model import LoadedModel, Models
+from orchestrator.predict.run_analysis import RunAnalysis
+from orchestrator.storage.fetching import download_run, find_run, is_remote
+
+if TYPE_CHECKING:
+    from analysis.uncertainty.calibration import Calibration
+
+Source = str | os.PathLike[str]
+
+
+class Ensemble(LoadedModel):
+    """A trained ensemble with its preprocessing, as `load` returns it.
+
+    Attributes:
+        task: "classification" or "regression".
+        names: The class labels, or the names of the targets.
+        members: The members' torch modules by name, in evaluation mode.
+    """
+
+    def __init__(
+        self, folder: Path, models: Models = (), device: str = "cpu", trust_code: bool = True
+    ) -> None:
+        super().__init__(folder, models, device, trust_code)
+        self.run_analysis = RunAnalysis(self.folder, self.task, len(self.members))
+
+    def predict(
+        self,
+        inputs: Any,
+        predictor: str | Predictor = "uniform",
+        *,
+        keep: Sequence[str] = (),
+        coverage: float | None = None,
+        uncertainty: bool = False,
+        abstain: float | None = None,
+    ) -> pd.DataFrame:
+        """One row per example: `prediction`, `probability_<label>` and `disagreement`.
+
+        The last three options describe the equally weighted ensemble, whatever the predictor.
+
+        Args:
+            inputs: What the ensemble was trained on, with or without targets: a file or folder,
+                a DataFrame, a dict for one row, an array, images or a Dataset.
+            predictor: How to combine the members: a name from the run's analysis, such as
+                "weighted", "subset", "vote" or "threshold", or `analysis.predictor(name)`.
+            keep: Columns of the input to copy in front, such as an ID.
+            coverage: Adds `lower` and `upper`, or `set`, which hold the truth this often.
+            uncertainty: Adds `entropy` or `std`, `epistemic` and `novelty_p`.
+            abstain: Adds `abstained`, which is true for about this fraction of ordinary inputs.
+        """
+        request = Request(
+            predictor=predictor,
+            keep=keep,
+            coverage=coverage,
+            uncertainty=uncertainty,
+            abstain=abstain,
+        )
+        predict_chunk = ChunkPredictor(self, self.run_analysis, request)
+        table = pd.DataFrame(predict_chunk(self._prepare(inputs)))
+        if isinstance(inputs, pd.DataFrame):
+            table.index = inputs.index
+        return table
+
+    def outputs(self, inputs: Any) -> np.ndarray:
+        """[members, examples, classes or targets]: log-probabilities, or values in own units."""
+        batches = self.batches(self._prepare(inputs).split)
+        return np.concatenate([outputs for _, outputs in batches], axis=1)
+
+    @property
+    def calibration(self) -> "Calibration":
+        """What intervals, sets, novelty and abstention rest on, with the certificates."""
+        return self.run_analysis.calibration
+
+    def stored_predictions(self) -> AbstractContextManager[tuple[Path, str]]:
+        """A folder with the predictions of the run that trained it, and their last split."""
+        return self.run_analysis.stored_predictions()
+
+    def __repr__(self) -> str:
+        what = f"{len(self.names)} classes" if self.task == "classification" else self.names
+        return f"Ensemble({len(self.members)} members, {self.task} of {what})"
+
+    def _prepare(self, inputs: Any) -> Prepared:
+        prepared = self.trained.preprocessor.prepare(inputs)
+        for warning in prepared.warnings:
+            warnings.warn(warning, stacklevel=3)
+        return prepared
+
+
+def load(
+    source: Source,
+    *,
+    models: Models = (),
+    device: str = "cpu",
+    tracking_uri: str | None = None,
+    trust_code: bool = True,
+) -> Ensemble:
+    """Loads a trained ensemble. If it has models of your own, this runs their stored code.
+
+    Args:
+        source: A run's folder or object-store URI, "runs:/ID", "models:/NAME/VERSION", or what
+            `train` returned. A sweep gives its winner.
+        models: The classes or factories that were defined in a notebook or script.
+        device: Where the members run, such as "cuda".
+        tracking_uri: The MLflow store of those two forms.
+        trust_code: False refuses a run with any model but Ensemblage's and torchvision's.
+
+    Raises:
+        ValueError: There is no usable model; the message names the cause.
+    """
+    place = os.fspath(source)
+    if not is_remote(place):
+        return Ensemble(find_run(place), models, device, trust_code)
+    scratch = Path(tempfile.mkdtemp(prefix="ensemblage-"))
+    try:
+        ensemble = Ensemble(download_run(place, scratch, tracking_uri), models, device, trust_code)
+    except BaseException:
+        shutil.rmtree(scratch, ignore_errors=True)
+        raise
+    ensemble.run_analysis.remote = place, tracking_uri
+    # The analysis and the user's code are read on demand.
+    weakref.finalize(ensemble, shutil.rmtree, scratch, ignore_errors=True)
+    return ensemble

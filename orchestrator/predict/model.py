@@ -1,0 +1,89 @@
+"""A run's members on a device, and their outputs batch by batch."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from analysis.io.errors import InputError
+from analysis.io.run_folder import MODEL_DIR
+from members.data.base import Split
+from members.data.input_range import InputRange
+from members.ensemble import TrainedEnsemble
+from members.models.building import move
+
+Models = Iterable[Callable[..., Any]]
+
+_VALUES_PER_BATCH = 1 << 20
+
+
+class LoadedModel:
+    """All that a run's `model` folder holds, ready to run."""
+
+    def __init__(
+        self, folder: Path, models: Models = (), device: str = "cpu", trust_code: bool = True
+    ) -> None:
+        self.folder, self.device = folder.resolve(), _usable_device(device)
+        self.trained = TrainedEnsemble.load(folder / MODEL_DIR, models, trust_code)
+        self.task, self.names = self.trained.task.info.task, self.trained.task.info.names
+        self.labels = pd.Index(self.names)
+        modules = [move(module, self.device) for module in self.trained.modules]
+        self.members = dict(zip(self.trained.names, modules, strict=True))
+
+    def batches(
+        self,
+        split: Split,
+        examples: np.ndarray | None = None,
+        used: Iterable[int] | None = None,
+        first_row: int = 0,
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yields some `examples` at a time, and the `used` members' outputs; by default all.
+
+        `first_row` is the split's place in a longer input, for errors.
+        """
+        trained = self.trained
+        if used is not None:
+            trained = replace(trained, modules=[trained.modules[index] for index in used])
+        width = max(_size(trained.task.info.input_shape), len(trained.modules) * len(self.names))
+        size = min(max(_VALUES_PER_BATCH // width, 16), 4096)
+        split = split.to(self.device)
+        examples = np.arange(len(split)) if examples is None else examples
+        for start in range(0, len(examples), size):
+            rows = examples[start : start + size]
+            outputs = trained.outputs(split.inputs(rows))
+            # Minus infinity is a probability of zero.
+            broken = np.isnan(outputs) if self.task == "classification" else ~np.isfinite(outputs)
+            if broken.any():
+                row = first_row + rows[broken.any(axis=(0, 2))][0]
+                raise InputError(
+                    f"The model's output for example {row + 1} is not a number. Look for inputs "
+                    "that are missing or far out of range."
+                )
+            yield rows, outputs
+
+    def input_distances(self, split: Split) -> np.ndarray:
+        return self._input_range.distances(split)
+
+    @cached_property
+    def _input_range(self) -> InputRange:
+        return InputRange.load(self.folder / MODEL_DIR)
+
+
+def _usable_device(name: str) -> torch.device:
+    try:
+        return torch.zeros(1, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).partition("\n")[0].partition(". ")[0][:120]
+        raise InputError(f"Cannot use the device {name!r}: {cause}.") from None
+
+
+def _size(shape: Any) -> int:
+    """The numbers in one example, whose shape may be a list or dict of shapes."""
+    parts = list(shape.values()) if isinstance(shape, dict) else shape
+    return math.prod(parts) if all(type(n) is int for n in parts) else sum(map(_size, parts))
