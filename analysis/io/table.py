@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import json
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -58,6 +59,8 @@ class Table:
     """Where its file lies, which relative paths in its cells start from."""
     whole: Table | None = field(default=None, repr=False)
     """The table that these columns were selected from."""
+    classes: dict[str, list[str]] = field(default_factory=dict)
+    """For a column of class numbers in the Hugging Face layout, their names."""
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), ()))
@@ -218,7 +221,18 @@ def from_frame(frame: Any, source: str = "the DataFrame") -> Table:
     if hasattr(frame, "iloc"):
         return from_columns(source, frame.columns, (column for _, column in frame.items()))
     frame = frame if isinstance(frame, pa.Table) else pa.table(frame)
-    return from_columns(source, frame.column_names, frame.columns)
+    table = from_columns(source, frame.column_names, frame.columns)
+    table.classes = _class_names(frame.schema)
+    return table
+
+
+def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
+    try:
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        names = {key: about["names"] for key, about in features.items() if "names" in about}
+        return {tidy_name(key): own for key, own in names.items() if len(set(own)) == len(own)}
+    except (TypeError, KeyError, ValueError, AttributeError):
+        return {}
 
 
 def from_records(source: str, rows: Sequence[Mapping[str, Any]]) -> Table:

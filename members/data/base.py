@@ -30,6 +30,8 @@ class DataInfo:
     """Regression members predict (target - target_mean) / target_scale, fitted on train."""
     embedded: list[list[int]] = field(default_factory=list)
     """For each feature that is a category's integer code: its position, and the number of codes."""
+    numbered: bool = False
+    """Whether the training labels were places in `names`, as new ones may then be."""
 
     @property
     def outputs(self) -> int:

@@ -1,6 +1,6 @@
 """The user's own map-style torch Dataset."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -11,6 +11,7 @@ from analysis.io.errors import InputError
 from analysis.io.table import from_columns
 from analysis.io.text import listed
 from members.data.base import Inputs
+from members.data.dataset_labels import listed_labels, own_classes
 from members.data.encoder import EncodedSplit, Encoder
 from members.data.raw_split import RawSplit
 from members.data.settings import DataSettings
@@ -203,11 +204,12 @@ def read_dataset(dataset: Any, settings: DataSettings) -> RawSplit:
         raise InputError("The Dataset's targets are random; only its inputs may be.")
     # torchvision's data sets list their targets, which saves decoding every image.
     known = getattr(dataset, "targets", None)
-    rows = (
-        [_flat(value) for value in known] if hasattr(known, "__len__") and known is not None else []
-    )
+    rows = [_flat(value) for value in known] if isinstance(known, Sized) else []
     if len(rows) != len(dataset) or [rows[row] for row in probes] != probed:
         rows = read_items(dataset, range(len(dataset)), 0, target_of)
+    classes, labels = own_classes(dataset), listed_labels(dataset)
+    if classes is None and labels is not None and rows == labels.given[:, None].tolist():
+        rows, classes = labels.numbers[:, None].tolist(), labels.classes
     if len(widths := {len(row) for row in rows}) > 1:
         raise InputError(f"The Dataset's targets differ in length: {sorted(widths)[:5]}.")
     names = keys if keys != [-1] and widths == {len(keys)} else target_names(len(rows[0]))
@@ -217,11 +219,8 @@ def read_dataset(dataset: Any, settings: DataSettings) -> RawSplit:
     if group is not None:
         values = read_items(dataset, range(len(dataset)), 0, lambda item: _flat(item[group]))
         raw.groups = np.array([str(value) for value in values])
-    classes = getattr(dataset, "classes", None)
-    unchanged = getattr(dataset, "target_transform", None) is None
-    if isinstance(classes, list | tuple) and unchanged and type(rows[0][0]) is int:
-        names = [str(name) for name in classes]
-        raw.classes = names if len(set(names)) == len(names) else None
+    if type(rows[0][0]) is int:
+        raw.classes = classes
     return raw
 
 

@@ -28,6 +28,7 @@ class FitOptions(NamedTuple):
     batch_size: int
     legacy: bool
     backbone_size: tuple[int, int] | None = None
+    released: bool = False
 
 
 class EncodedSplit(Split):

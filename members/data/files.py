@@ -1,6 +1,5 @@
 """Opens a file or folder as a table, arrays or images, by what it holds."""
 
-import json
 import os
 import re
 import tempfile
@@ -23,13 +22,10 @@ from analysis.io.memory import require_memory
 from analysis.io.remote_folder import RemoteFolder
 from analysis.io.table import Table, from_columns, from_frame
 from analysis.io.text import counted, listed
+from members.data.images.folders import split_folders
 from members.data.images.sources import SUFFIXES, ImageBytes, ImageFiles, Images
+from members.data.split_names import split_name
 
-_SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
 _TABLE_SUFFIXES = tuple(
     f".{kind}{packing}" for kind in ("csv", "tsv", "jsonl", "xlsx") for packing in ("", *OPENERS)
 )
@@ -50,16 +46,10 @@ class LabelledImages:
     images: Images
     columns: Table
     """What else is known of each image."""
-    classes: dict[str, list[str]]
-    """For a column of class numbers, their names."""
 
 
 class NamedArrays(dict[str, np.ndarray]):
     """The content of an .npz file."""
-
-
-def split_name(word: str) -> str | None:
-    return _SPLIT_NAMES.get(word.lower())
 
 
 def open_path(path: Path, options: ReadOptions, diagnostics: Diagnostics) -> Any:
@@ -129,12 +119,9 @@ def _open_folder(folder: Path, options: ReadOptions, diagnostics: Diagnostics) -
             diagnostics.note(
                 f"Skipped {counted(len(others), 'file')}, no images: {listed(others, 3)}."
             )
-        tops = sorted({file.relative_to(folder).parts[0] for file in pictures})
-        splits = {split_name(top): folder / top for top in tops if split_name(top)}
-        if "train" not in splits:
+        splits = split_folders(pictures, folder, diagnostics)
+        if not splits:
             return _labelled(pictures, folder)
-        if ignored := [top for top in tops if folder / top not in splits.values()]:
-            diagnostics.warn(f"Skipped {listed(ignored, 3)} beside the split folders.")
         return {
             split: _labelled([file for file in pictures if file.is_relative_to(root)], root)
             for split, root in splits.items()
@@ -183,7 +170,7 @@ def _labelled(files: list[Path], root: Path) -> LabelledImages:
     labels = [name.parts[0] if len(name.parts) > 1 else None for name in names]
     columns = from_columns(str(root), ["file", "label"], [[n.as_posix() for n in names], labels])
     columns.missing = []  # A folder called NA is a class like any other.
-    return LabelledImages(ImageFiles(files), columns, {})
+    return LabelledImages(ImageFiles(files), columns)
 
 
 def _read_shards(files: list[Path], source: str, folder: Path) -> Table | LabelledImages:
@@ -197,7 +184,7 @@ def _table_or_images(table: pa.Table, source: str) -> Table | LabelledImages:
     if image is None:
         return from_frame(table, source)
     columns = from_frame(table.drop_columns([image]), source)
-    return LabelledImages(ImageBytes(table[image], source), columns, _class_names(table.schema))
+    return LabelledImages(ImageBytes(table[image], source), columns)
 
 
 def _holds_any_images(file: Path) -> bool:
@@ -214,15 +201,6 @@ def _holds_images(column: pa.Field) -> bool:
         return bool(column.type.get_field_index("bytes") >= 0)
     binary = pa.types.is_binary(column.type) or pa.types.is_large_binary(column.type)
     return binary and column.name.lower() in ("image", "img")
-
-
-def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
-    try:
-        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
-        names = {key: about["names"] for key, about in features.items() if "names" in about}
-        return {key: found for key, found in names.items() if len(set(found)) == len(found)}
-    except (TypeError, KeyError, ValueError, AttributeError):
-        return {}
 
 
 def _read_numpy(path: Path) -> np.ndarray | NamedArrays:

@@ -58,7 +58,7 @@ def read_labelled(
         found = RawSplit(raw, _as_table(labels, info))
     elif prepared.columns is not None:
         names = _target_columns(raw, prepared.columns, preprocessor, info, settings)
-        classes = raw.classes.get(names[0]) if isinstance(raw, LabelledImages) else None
+        classes = prepared.columns.classes.get(names[0]) if len(names) == 1 else None
         found = RawSplit(raw, prepared.columns.select(names), classes=classes)
     elif isinstance(preprocessor.encoder, datasets.DatasetEncoder) and (
         isinstance(raw, list) or (datasets.is_dataset(raw) and not is_frame(raw))

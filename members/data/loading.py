@@ -90,6 +90,7 @@ def load_data(
     legacy: bool = False,
     backbone_size: tuple[int, int] | None = None,
     fitted: tuple[AnyEncoder, DataInfo] | None = None,
+    released: bool = False,
 ) -> Data:
     """Reads, splits and encodes the data, fitting everything on the training split alone.
 
@@ -99,19 +100,25 @@ def load_data(
             Dataset, or a dict of those keyed by split.
         embed: gives a large category one feature, its code, for a model that embeds it.
         batch_size: to refuse images so large that a batch would not fit in memory.
-        resumes: the fingerprint of a run to continue. If it began with `legacy`, it goes on so.
+        resumes: the fingerprint of a run to continue. It goes on by the rules it began with.
         legacy: types columns and reads images as preprocessing format 1 did.
         backbone_size: the height and width at which backbones will take the images.
         fitted: an earlier run's encoder, classes and scaling of targets, in place of new ones.
+        released: reads and splits by the rules of preprocessing format 2. `legacy` implies it.
     """
-    options = FitOptions(embed, batch_size, legacy, backbone_size)
+    options = FitOptions(embed, batch_size, legacy, backbone_size, released or legacy)
     try:
         data = _load(settings, source, options, fitted)
     except TableError as error:
         raise InputError(f"{error} {error.hint}".strip()) from None
-    if resumes not in (None, data.fingerprint) and fitted is None:
+    if resumes in (None, data.fingerprint):
+        return data
+    earlier_rules = [options._replace(released=True)]
+    if fitted is None:
+        earlier_rules.append(options._replace(released=True, legacy=True))
+    for rules in earlier_rules:
         with contextlib.suppress(InputError):
-            before = _load(settings, source, options._replace(legacy=True))
+            before = _load(settings, source, rules, fitted)
             if before.fingerprint == resumes:
                 before.notes.append("The data is read as by the version that began this run.")
                 return before
@@ -131,6 +138,11 @@ def _load(
     _open_listed_images(raw, settings, options.backbone_size is not None, diagnostics)
     for split in raw.values() if options.legacy else ():
         split.targets.categorical = set()
+    for split in raw.values() if options.released else ():
+        # Only images, and Datasets with `classes` of their own, had names for their classes.
+        had_names = isinstance(split.inputs, Images) or hasattr(split.inputs, "classes")
+        if isinstance(split.inputs, Table) or not had_names:
+            split.classes = None
     targets = (
         _known_targets(raw, fitted[1]) if fitted else read_targets(raw, settings.task, diagnostics)
     )
@@ -152,7 +164,7 @@ def _load(
         splits[name].groups = None if groups is None else groups[rows]
         if weights is not None and len(rows) and not weights[rows].any():
             raise InputError(f"data.weight: every {name} example has the weight 0.")
-    preprocessor = Preprocessor(encoder, options.legacy)
+    preprocessor = Preprocessor(encoder, options.legacy, options.released)
     if settings.unlabelled is not None:
         unlabelled = settings.places().get(UNLABELLED)
     if unlabelled is not None:
@@ -321,7 +333,7 @@ def _describe(targets: Targets, train: np.ndarray, encoder: AnyEncoder) -> DataI
     embedded = encoder.embedded() if isinstance(encoder, TableEncoder) else []
     info = DataInfo(targets.task, encoder.input_shape(), targets.names, embedded=embedded)
     if targets.task == "classification":
-        return info
+        return replace(info, numbered=targets.numbered)
     with np.errstate(over="ignore"):
         mean, spread = train.mean(axis=0), train.std(axis=0)
     if not np.isfinite(spread).all():

@@ -21,6 +21,7 @@ from members.data.encoder import EncodedSplit
 from members.data.files import LabelledImages, NamedArrays
 from members.data.images.encoder import ImageEncoder
 from members.data.images.paths import listed_images, only_path_column
+from members.data.images.pixels import as_levels
 from members.data.images.sources import ImageFiles, ImagePixels
 from members.data.settings import BUILT_IN, MEMORY, DataSettings
 from members.data.sources import as_inputs, input_array, open_place
@@ -62,6 +63,8 @@ class Preprocessor:
     encoder: AnyEncoder
     legacy: bool = False
     """Whether it was fitted by the rules of format 1. Not stored."""
+    released: bool = False
+    """Whether by those of format 2 or 1. Not stored."""
 
     def to_json(self) -> dict[str, Any]:
         return {"format": FORMAT, **self.encoder.model_dump(mode="json")}
@@ -210,8 +213,8 @@ def _as_images(raw: Any, encoder: ImageEncoder) -> Any:
     colour = array.ndim == 3 and channels == 3 and bool({array.shape[0], array.shape[2]} & {3, 4})
     if array.ndim == 2 or colour or array.shape == (height, width, 1):
         array = array[None]
-    deep = encoder.dtype not in (None, "uint8")
-    return ImagePixels(array) if ImagePixels.accepts(array, any_depth=deep) else array
+    array = as_levels(array, encoder.dtype or "uint8")
+    return ImagePixels(array) if ImagePixels.accepts(array, any_depth=True) else array
 
 
 def _as_examples(raw: Any, shape: list[int]) -> np.ndarray:

@@ -17,10 +17,11 @@ from analysis.io.uris import is_uri
 from members import references
 from members.data import builtin, datasets
 from members.data.arrays import as_array
-from members.data.files import LabelledImages, NamedArrays, open_path, open_uri, split_name
+from members.data.files import LabelledImages, NamedArrays, open_path, open_uri
 from members.data.images.sources import ImagePixels
 from members.data.raw_split import RawSplit
 from members.data.settings import BUILT_IN, MEMORY, DataSettings
+from members.data.split_names import split_name
 from members.data.tabular.columns import category_codes
 from members.data.tabular.inference import as_numbers
 from members.randomness import CPU, preserved_globals, seed_globals
@@ -141,7 +142,7 @@ def _as_raw_split(source: Any, settings: DataSettings, held_out: bool) -> RawSpl
         return _from_table(table, table, settings, held_out)
     if isinstance(source, LabelledImages):
         raw = _from_table(source.images, source.columns, settings, held_out)
-        raw.classes, raw.reserved = source.classes.get(raw.reserved[0]), []
+        raw.reserved = []
         if raw.targets.columns[next(iter(raw.targets.columns))].null_count == len(source.images):
             raise InputError(f"{source.columns.source} has no labels: use one folder per class.")
         return raw
@@ -189,6 +190,7 @@ def _from_table(inputs: Any, table: Table, settings: DataSettings, held_out: boo
         declared = {table.find(key, "data.categorical") for key in settings.categorical}
         table.categorical |= declared.intersection(names)
     raw = RawSplit(inputs, table.select(names), reserved=names)
+    raw.classes = table.classes.get(names[0]) if len(names) == 1 else None
     _read_roles(raw, table, settings, held_out)
     return raw
 

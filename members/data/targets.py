@@ -4,7 +4,7 @@ import contextlib
 import re
 import unicodedata
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,8 @@ class Targets:
     names: list[Any]
     values: dict[str, np.ndarray]
     """Per raw split: [N] class indices with -1 for a missing value, or [N, D] numbers with NaN."""
+    numbered: bool = False
+    """As in DataInfo."""
 
     def known(self, raw: str) -> np.ndarray:
         values = self.values[raw]
@@ -46,6 +48,7 @@ class Targets:
 def read_targets(
     raw_splits: dict[str, RawSplit], task: TaskName | None, diagnostics: Diagnostics
 ) -> Targets:
+    raw_splits = _with_shared_classes(raw_splits)
     first = raw_splits["train"]
     names = list(first.targets.columns)
     task = task or _infer_task(first)
@@ -54,7 +57,7 @@ def read_targets(
     if task == "regression":
         diagnostics.note(f"Regression of {listed(names)} (data.task).")
         units = [unit_of(first.targets, name) for name in names]
-        values = {key: _amounts(raw.targets, units, diagnostics) for key, raw in raw_splits.items()}
+        values = {key: _amounts(raw, units, diagnostics) for key, raw in raw_splits.items()}
         train = values["train"]
         if len(names) > 1 and np.isin(train, (0, 1)).all() and np.all(train.sum(axis=1) == 1):
             diagnostics.warn("The targets look one-hot. To classify, give one column of labels.")
@@ -83,13 +86,13 @@ def match_targets(
             f"{table.source} has {counted(len(table.columns), 'target')}, and the model {wanted}."
         )
     if info.task == "regression":
-        values = _amounts(table, [unit_of(table, name) for name in table.columns], diagnostics)
+        values = _amounts(raw, [unit_of(table, name) for name in table.columns], diagnostics)
         missing = np.isnan(values).any(axis=1)
         unknown = np.zeros_like(missing)
     else:
         if set(info.names) & set(MISSING_LABELS):
             table.categorical.update(table.columns)
-        labels, codes = _labels(raw)
+        labels, codes = _labels(replace(raw, classes=_names_of_numbers(raw, info)))
         places = _class_places(labels, info.names)
         values, missing = np.array([*places, -1], np.int64)[codes], codes < 0
         if (unknown := (values < 0) & ~missing).any():
@@ -113,6 +116,24 @@ def match_targets(
     return rows, values[rows], int(unknown.sum())
 
 
+def _with_shared_classes(raw_splits: dict[str, RawSplit]) -> dict[str, RawSplit]:
+    """Where only some splits name their class numbers, the others' numbers mean the same."""
+    named = [raw.classes for raw in raw_splits.values() if raw.classes]
+    if not named:
+        return raw_splits
+    return {key: replace(raw, classes=raw.classes or named[0]) for key, raw in raw_splits.items()}
+
+
+def _names_of_numbers(raw: RawSplit, info: DataInfo) -> list[Any] | None:
+    """What new labels that are class numbers stand for, to a trained model."""
+    if raw.classes is None:
+        return info.names if info.numbered else None
+    # A model that was trained without the names knows the classes by their numbers.
+    knows_numbers = set(info.names) <= set(range(-1, len(raw.classes)))
+    knows_names = min(_class_places(raw.classes, info.names)) >= 0
+    return None if knows_numbers and not knows_names else raw.classes
+
+
 def _class_places(labels: list[Any], names: list[Any]) -> list[int]:
     """Each label's class or -1. Another file may give a class as a number, a boolean or text."""
 
@@ -130,15 +151,16 @@ def _class_places(labels: list[Any], names: list[Any]) -> list[int]:
     return [places.get(str(label), places.get(number(label), -1)) for label in labels]
 
 
-def _amounts(table: Table, units: list[str], diagnostics: Diagnostics) -> np.ndarray:
+def _amounts(raw: RawSplit, units: list[str], diagnostics: Diagnostics) -> np.ndarray:
     """[N, D] float64 regression targets, given the unit of each in training."""
-    columns = []
+    table, columns = raw.targets, []
     for name, unit in zip(table.columns, units, strict=True):
         invalid = len(units) == 1 and len(table.invalid_rows(name))
         few = invalid and len(table.text(name).unique()) <= min(len(table) / 2, MAX_CLASSES)
         columns.append(finite_numbers(table, name, "set data.task to classification" * bool(few)))
         check_units(table, name, unit, diagnostics)
-    return np.stack(columns, axis=1)
+    values = np.stack(columns, axis=1)
+    return values if raw.classes is None else np.where(values < 0, np.nan, values)
 
 
 def explain_missing(raw: RawSplit, rows: np.ndarray) -> str:
@@ -212,7 +234,9 @@ def _classes(raw_splits: dict[str, RawSplit], diagnostics: Diagnostics) -> Targe
         key: np.array([*(index[label] for label in labels), -1], dtype=np.int64)[codes]
         for key, (labels, codes) in coded.items()
     }
-    return Targets("classification", names, values)
+    # Beside a class called 1, the label 1 would be ambiguous.
+    numbered = names == declared and not any(str(name).isdecimal() for name in names)
+    return Targets("classification", names, values, numbered)
 
 
 def _spelled_as_in_train(coded: dict[str, _Coded], diagnostics: Diagnostics) -> dict[str, _Coded]:

@@ -42,7 +42,8 @@ class DatasetCache:
     def data(self, config: Config) -> Data:
         key = _key(config)
         if key not in self._loaded:
-            data = load_for(config, self._source, legacy=self._first.preprocessor.legacy)
+            rules = self._first.preprocessor
+            data = load_for(config, self._source, legacy=rules.legacy, released=rules.released)
             for name, split in data.splits.items():
                 first = self._first.splits[name]
                 same_rows = np.array_equal(split.rows, first.rows)

@@ -28,6 +28,7 @@ def load_for(
     resumes: str | None = None,
     legacy: bool = False,
     tell: Callable[[str], None] = lambda _: None,
+    released: bool = False,
 ) -> Data:
     """The data as the config's members need it. `tell` announces long waits.
 
@@ -45,6 +46,7 @@ def load_for(
         legacy,
         largest_image(config, uses),
         earlier.fitted() if earlier else None,
+        released,
     )
     if any(uses):
         fitted = earlier.description.get("inputs", {}) if earlier else None

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from analysis.io.errors import InputError
+
 _GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F")
 _ORIENTATION, _BITS_PER_SAMPLE, _SAMPLE_FORMAT = 0x0112, 258, 339
 _NO_DATA = 1e30
@@ -63,6 +65,38 @@ def describe(image: Any) -> tuple[tuple[int, int, int], np.dtype]:
     if isinstance(image, np.ndarray):
         return (min(image.shape[2], 3), image.shape[0], image.shape[1]), image.dtype
     return (1 if image.mode in _GREY_MODES else 3, image.height, image.width), np.dtype("uint8")
+
+
+def as_levels(images: np.ndarray, dtype: str) -> np.ndarray:
+    """[N, ...] images of any numeric type, for a model that was trained on pixels of `dtype`.
+
+    Where those span black to white, an image holds either their levels or fractions from 0 to 1.
+    Each image is judged alone, so that its prediction does not depend on the others.
+    """
+    spans_to_white = ("uint8", "uint16")
+    if dtype not in spans_to_white or images.dtype.name in spans_to_white:
+        return images
+    if images.dtype.kind not in "iuf" or images.ndim < 3:
+        return images
+    white, each = np.iinfo(dtype).max, tuple(range(1, images.ndim))
+    lowest, highest = images.min(each), images.max(each)
+    whole = (images == np.round(images)).all(each)
+    fractions = ~whole & (lowest >= 0) & (highest <= 1)
+    levels = whole & (lowest >= 0) & (highest <= white)
+    if images.dtype.kind == "f":
+        levels &= highest != 1  # White on black, or all but black?
+    if dtype == "uint16":  # Held as floats, so levels may be interpolated or missing.
+        levels |= ~whole & ~fractions
+    if not (fractions | levels).all():
+        row = int(np.argmin(fractions | levels))
+        raise InputError(
+            f"Image {row} has {images.dtype} pixels from {lowest[row]:g} to {highest[row]:g}, "
+            f"whose scale is unclear. The model was trained on whole numbers from 0 to {white:,}: "
+            "give those, or fractions from 0 to 1."
+        )
+    gain = np.expand_dims(np.where(fractions, white, 1), each)
+    scaled = np.round(images * gain) if dtype == "uint8" else images * gain
+    return scaled.astype(np.uint8 if dtype == "uint8" else np.float32)
 
 
 def as_uint8(image: Any, shape: tuple[int, int, int]) -> np.ndarray:

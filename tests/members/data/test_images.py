@@ -150,3 +150,52 @@ def test_real_image_parquet(load, shared_data, name, classes):
     data = load(shared_data / name, limit=200)
     assert (data.info.input_shape, data.info.outputs) == ([3, 32, 32], classes)
     assert [len(split) for split in data.splits.values()] == [200] * 3
+
+
+def write_folders(root, *folders):
+    for folder in folders:
+        (root / folder).mkdir(parents=True)
+        for index in range(2):
+            Image.new("L", (4, 4), len(folder) + index).save(root / folder / f"{index}.png")
+    return root
+
+
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [
+        ("training_set", "test_set"),
+        ("TrainData", "testset"),
+        ("seg_train/seg_train", "seg_test/seg_test"),
+    ],
+)
+def test_split_folders_by_longer_names(load, tmp_path, train, test):
+    data = load(write_folders(tmp_path, f"{train}/a", f"{train}/b", f"{test}/b"), validation=0)
+    assert data.info.names == ["a", "b"]
+    assert data.splits["test"].targets.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    "classes", [["car", "train"], ["bullet_train", "freight_train"], ["exam", "test", "train"]]
+)
+def test_a_class_may_be_called_as_a_split_is(load, tmp_path, classes):
+    data = load(write_folders(tmp_path, *classes), **WHOLE)
+    assert (data.info.names, len(data.splits["train"])) == (classes, 2 * len(classes))
+
+
+def test_unclear_split_folders_are_named(load, tmp_path):
+    unknown = write_folders(tmp_path / "unknown", "fit/a", "fit/b", "held/a", "held/b")
+    assert "each hold the folders 'a'" in " ".join(load(unknown, **WHOLE).warnings)
+    with pytest.raises(InputError, match="all name the train split"):
+        load(write_folders(tmp_path / "two", "train_1/a", "train_2/a", "test_1/a"))
+
+
+@pytest.mark.parametrize(("dtype", "white"), [(np.uint8, 255), (np.uint16, 65_535)])
+def test_new_images_may_be_levels_or_fractions(load, pixels, batch, dtype, white):
+    pixels = pixels.astype(dtype) * dtype(white // 255)
+    prepare = load((pixels, np.arange(20) % 2), image_size=[8, 6]).preprocessor.prepare
+    mixed = np.concatenate([pixels[:9] / white, pixels[9:]])
+    for given in (np.float32(pixels / white), pixels.tolist(), mixed):
+        torch.testing.assert_close(batch(prepare(given).split), batch(prepare(pixels).split))
+    for unclear in (np.float32(pixels > white // 2), pixels - 1.0 * white):
+        with pytest.raises(InputError, match="scale is unclear"):
+            prepare(unclear)

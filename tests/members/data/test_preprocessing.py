@@ -107,7 +107,7 @@ def test_images_as_files_or_pixels(load, batch, tmp_path):
     for raw in (pixels[0], files[0], Image.open(files[0])):
         assert batch(preprocessor.prepare(raw).split).equal(expected[:1])
     with pytest.raises(InputError, match="uint8 pixels"):
-        preprocessor.prepare(pixels / 255)
+        preprocessor.prepare(pixels.ravel())
 
 
 def test_array_of_the_wrong_shape(load):
