@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from analysis.bounds.repeats import SEEN, Repeats
 from analysis.intervals import Difference, unpaired
 from analysis.outcomes import uniform_outcome
 from analysis.predictions import Predictions
+from analysis.provenance import SEEN
 from analysis.scores import pick, scan
 from analysis.uncertainty.calibration import Calibration
 from analysis.uncertainty.ranks import examples_needed
@@ -40,11 +40,11 @@ def measure_drift(
     new: Predictions, stored: Predictions | None, calibration: Calibration | None, level: float
 ) -> Drift:
     """`calibration` is the one that `predict` uses."""
-    unknown_labels = new.unknown_labels
+    unknown_labels = new.provenance.unknown_labels
     if stored is None:
         return Drift(new.examples, 0, False, unknown_labels, level, {})
-    ids = new.input_ids
-    unseen_only = ids is not None and Repeats.of(ids, "outputs").many_seen
+    repeats = new.provenance.repeats
+    unseen_only = repeats is not None and repeats.many_seen
     now, then = (_by_example(each, calibration, level, unseen_only) for each in (new, stored))
     if "error" in now:
         now["error"] = np.append(now["error"], np.ones(unknown_labels, bool))
@@ -65,9 +65,10 @@ def _by_example(
         values["squared"] = outcome["squared"]
     if calibration is not None:
         values |= _assessed(predictions, calibration, level)
-    if not unseen_only or predictions.input_ids is None:
+    ids = predictions.provenance.input_ids
+    if not unseen_only or ids is None:
         return values
-    return {name: each[predictions.input_ids != SEEN] for name, each in values.items()}
+    return {name: each[ids != SEEN] for name, each in values.items()}
 
 
 def _assessed(

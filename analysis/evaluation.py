@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from analysis.bounds.repeats import SEEN, Repeats
 from analysis.drift import measure_drift
 from analysis.io.text import counted, printable
 from analysis.options import Options
 from analysis.pipeline import analyze_source
 from analysis.predictions import Predictions
+from analysis.provenance import SEEN, Repeats
 from analysis.result import Analysis
 from analysis.sources.equal_outputs import match_outputs
 from analysis.sources.source import Source
@@ -20,13 +20,15 @@ def analyze_new_examples(
     """Takes all but the predictions, name and notes from `run`, opened on its last split."""
     stored = run.predictions
     splits = {"train": run.train, "validation": run.validation, stored.split: stored}
-    predictions, repeats = new.predictions, new.repeats
-    if repeats is None:
+    predictions = new.predictions
+    if predictions.provenance.input_ids is None:
+        seen = [splits["train"]]
         # Out-of-fold predictions are of fewer members, and their rows are in train as well.
-        seen = [splits["train"]] + [splits["validation"]] * (run.folds == 1)
+        if run.folds == 1:
+            seen.append(splits["validation"])
         ids = match_outputs(predictions, list(filter(None, seen)))
-        predictions = replace(predictions, input_ids=ids)
-        repeats = None if ids is None else Repeats.of(ids, "outputs")
+        matched = replace(predictions.provenance, input_ids=ids, found_by="outputs")
+        predictions = replace(predictions, provenance=matched)
     source = replace(
         run,
         name=new.name,
@@ -34,14 +36,14 @@ def analyze_new_examples(
         validation=splits["validation"],
         baselines=None,
         run=run.run | {"warnings": None},  # They are about the run's own test rows.
-        notes=new.notes + _notes(predictions, splits.get("test"), repeats),
-        inferred_repeats=repeats,
+        notes=new.notes + _notes(predictions, splits.get("test")),
     )
     drift = measure_drift(predictions, splits.get("test"), calibration, options.coverage)
     return analyze_source(source, options, drift)
 
 
-def _notes(new: Predictions, test: Predictions | None, repeats: Repeats | None) -> list[str]:
+def _notes(new: Predictions, test: Predictions | None) -> list[str]:
+    repeats = new.provenance.repeats
     notes, examples = [], counted(new.examples, "example")
     if repeats is None:
         notes.append(
@@ -59,8 +61,9 @@ def _notes(new: Predictions, test: Predictions | None, repeats: Repeats | None) 
             f"{(ids == SEEN).sum():,} of the {examples} have inputs of the run's own test split, "
             "which hides drift."
         )
-    if test is not None and test.not_held_out:
-        notes.append(f"The stored test result may be too good. {printable(test.not_held_out)}")
-    if new.grouped:
+    if test is not None and test.provenance.not_held_out:
+        reason = printable(test.provenance.not_held_out)
+        notes.append(f"The stored test result may be too good. {reason}")
+    if new.provenance.grouped:
         notes.append("The examples come in groups, so the intervals are too narrow.")
     return notes

@@ -44,7 +44,7 @@ def analyze_source(
     if cut is not None:
         predictors["threshold"] = replace(predictors["uniform"], threshold=cut)
     withheld = certificates.reason_to_withhold(predictions, options)
-    repeats = source.repeats if predictions.split == "test" else None
+    repeats = predictions.provenance.repeats if predictions.split == "test" else None
     claims = []
     if withheld is None:
         held_out = None if fit is None else fit.held_out
@@ -52,14 +52,14 @@ def analyze_source(
             scores.of_means, len(predictions.names), predictors, held_out, options
         )
         if repeats is not None and repeats.are_many:
-            unseen = certificates.for_unseen_inputs(claims[0], predictions.input_ids)
+            unseen = certificates.for_unseen_inputs(claims[0], predictions.provenance.input_ids)
             claims = claims if unseen is None else [unseen, *claims]
         predictors |= {claim.predictor_name: claim.predictor for claim in claims}
     outcomes = evaluate(predictors, predictions, scores, ranked=["uniform"])
     issued = certificates.issue(claims, outcomes, scores, options.delta)
 
     rows = np.arange(scores.examples) if fit is None else fit.held_out
-    sample, threshold = HeldOut.of(predictions, rows, repeats), None
+    sample, threshold = HeldOut.of(predictions, rows), None
     if cut is not None:
         predicted = outcomes["threshold"]["prediction"]
         threshold = certify_threshold(cut, predicted, predictions, sample, options)

@@ -1,12 +1,13 @@
 """Every member's outputs on one set of examples, wherever they are kept."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 
 from analysis.predictor import Predictor
+from analysis.provenance import Provenance
 
 Kind = Literal["probs", "log_probs", "votes", "values", "gaussian"]
 Split = Literal["train", "validation", "test"]
@@ -40,14 +41,9 @@ class Predictions:
         split: The part of the data these examples are.
         weight_norms: Squared L2 norm of each member's weights, if known.
         l2: The L2 coefficient they were trained with, if known.
-        grouped: True if the examples are not independent draws.
-        ordered: True if the splits are in time order.
-        not_held_out: A sentence on why the test rows may have trained the members, if they may.
-        input_ids: [N] equal for equal inputs, and -1 for the inputs of a training or validation
-            example, if known.
+        provenance: How the examples were drawn and what has seen them.
         input_distances: [N] how far each input lies outside the training range, if known.
         target: The name of the column that holds the classes, if known.
-        unknown_labels: How many more examples were left out, as their class is not in `names`.
     """
 
     kind: Kind
@@ -59,13 +55,9 @@ class Predictions:
     split: Split = "test"
     weight_norms: list[float] | None = None
     l2: float | None = None
-    grouped: bool = False
-    ordered: bool = False
-    not_held_out: str | None = None
-    input_ids: np.ndarray | None = None
+    provenance: Provenance = field(default_factory=Provenance)
     input_distances: np.ndarray | None = None
     target: str | None = None
-    unknown_labels: int = 0
 
     @property
     def size(self) -> int:
@@ -93,6 +85,28 @@ class Predictions:
     @property
     def width(self) -> int:
         return output_width(self.kind, self.names)
+
+    @property
+    def no_guarantee(self) -> str | None:
+        """Why nothing measured on these examples is guaranteed for new data, if it is not."""
+        return self.provenance.why_not_a_sample(self.split)
+
+    # Callers of `read_predictions` find these four under the names that the file gives them.
+    @property
+    def grouped(self) -> bool:
+        return self.provenance.grouped
+
+    @property
+    def ordered(self) -> bool:
+        return self.provenance.ordered
+
+    @property
+    def not_held_out(self) -> str | None:
+        return self.provenance.not_held_out
+
+    @property
+    def input_ids(self) -> np.ndarray | None:
+        return self.provenance.input_ids
 
     def chunks(self, most: int = CHUNK_VALUES) -> Iterator[tuple[slice, np.ndarray]]:
         """Yields (which examples, their outputs) in order, at `most` so many at a time."""

@@ -24,6 +24,7 @@ from analysis.predictions import (
     Split,
     output_width,
 )
+from analysis.provenance import Provenance
 
 FORMAT = 1
 METADATA_KEY = b"ensemblage"
@@ -49,6 +50,7 @@ class PredictionWriter:
         input_distances: [N] likewise: 0 for an input like those of training, and more for one
             that lies farther outside.
         target: The name of the column that holds the classes.
+        provenance: In place of `grouped`, `ordered`, `not_held_out` and `input_ids`.
     """
 
     def __init__(
@@ -67,7 +69,10 @@ class PredictionWriter:
         input_ids: np.ndarray | None = None,
         input_distances: np.ndarray | None = None,
         target: str | None = None,
+        provenance: Provenance | None = None,
     ) -> None:
+        if provenance is None:
+            provenance = Provenance(grouped, ordered, not_held_out, input_ids=input_ids)
         self._path = Path(path)
         self._header: dict[str, Any] = {
             "format": FORMAT,
@@ -77,15 +82,16 @@ class PredictionWriter:
             "split": split,
             "weight_norms": None if weight_norms is None else [float(x) for x in weight_norms],
             "l2": None if l2 is None else float(l2),
-            "grouped": bool(grouped),
-            "ordered": bool(ordered),
-            "not_held_out": not_held_out,
+            **provenance.to_header(),
             "target": target,
         }
         _check_header(self._header, self._path)
         self._pending: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
         self._pending_bytes = 0
-        given = {"input_id": (input_ids, np.int64), "input_distance": (input_distances, float)}
+        given = {
+            "input_id": (provenance.input_ids, np.int64),
+            "input_distance": (input_distances, float),
+        }
         self._unwritten = {
             n: np.array(v, dtype) for n, (v, dtype) in given.items() if v is not None
         }
@@ -230,10 +236,7 @@ def read_predictions(path: str | os.PathLike[str]) -> Predictions:
         split=header["split"],
         weight_norms=header.get("weight_norms"),
         l2=header.get("l2"),
-        grouped=bool(header.get("grouped")),
-        ordered=bool(header.get("ordered")),
-        not_held_out=header.get("not_held_out"),
-        input_ids=optional.get("input_id"),
+        provenance=Provenance.from_header(header, optional.get("input_id")),
         input_distances=optional.get("input_distance"),
         target=header.get("target"),
     )
@@ -303,6 +306,10 @@ def _check_header(header: dict[str, Any], path: Path) -> None:
     for key in ("members", "names"):
         if not isinstance(header.get(key), list) or not header[key]:
             raise InputError(f"{path}: {key} must be a list with at least one entry.")
+    for key, entries in (("assumes", str), ("new_classes", int)):
+        listed = header.get(key) or []
+        if not isinstance(listed, list) or any(type(each) is not entries for each in listed):
+            raise InputError(f"{path}: {key} must be a list of {entries.__name__}.")
     norms = header.get("weight_norms")
     if norms is not None and (not isinstance(norms, list) or len(norms) != len(header["members"])):
         raise InputError(f"{path}: weight_norms must hold one number per member.")

@@ -7,13 +7,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from analysis.bounds.repeats import ids_from_digests
+import numpy as np
+
 from analysis.evaluation import analyze_new_examples
 from analysis.io.errors import InputError
 from analysis.io.redaction import redact
 from analysis.io.run_folder import CONFIG_FILE, SEEN_INPUTS_FILE
 from analysis.options import Options
 from analysis.predictions import Predictions
+from analysis.provenance import Provenance, input_ids_of
 from analysis.result import Analysis
 from analysis.sources.arrays import read_npy
 from analysis.sources.member_files import read_labels
@@ -70,23 +72,28 @@ def evaluate(
             labels = read_labels(Path(labels).expanduser(), None)
         trained = ensemble.trained
         examples = read_labelled(trained.preprocessor, trained.task.info, config.data, data, labels)
-        new = _predictions(ensemble, examples, run.predictions)
-        if (folder / SEEN_INPUTS_FILE).is_file():
-            digests, seen = examples.inputs.encoded.digests(), read_npy(folder / SEEN_INPUTS_FILE)
-            if digests is not None:
-                new = replace(new, input_ids=ids_from_digests(digests[new.rows], seen))
+        ids = _input_ids(examples, folder / SEEN_INPUTS_FILE)
+        provenance = run.predictions.provenance.for_new_rows(ids, examples.unknown_labels)
+        new = _predictions(ensemble, examples, run.predictions, provenance)
         options.check(new)  # Before the members run.
         write_predictions(file := Path(scratch, "new.parquet"), new)
-        new = replace(read_predictions(file), unknown_labels=examples.unknown_labels)
+        new = replace(read_predictions(file), provenance=provenance)
 
-        notes = examples.warnings + _caveats(config, run.run, device, new.input_ids is None)
+        notes = examples.warnings + _caveats(config, run.run, device, ids is None)
         place = os.fspath(data) if isinstance(data, str | os.PathLike) else "new data"
         name = f"{run.name} on {Path(redact(place).partition('?')[0]).name}"
         calibration = ensemble.calibration if split == "test" else None
         return analyze_new_examples(Source(name, new, notes=notes), run, calibration, options)
 
 
-def _predictions(ensemble: Ensemble, examples: Labelled, stored: Predictions) -> Predictions:
+def _input_ids(examples: Labelled, seen_file: Path) -> np.ndarray | None:
+    digests = examples.inputs.encoded.digests() if seen_file.is_file() else None
+    return None if digests is None else input_ids_of(digests[examples.rows], read_npy(seen_file))
+
+
+def _predictions(
+    ensemble: Ensemble, examples: Labelled, stored: Predictions, provenance: Provenance
+) -> Predictions:
     """The members run as these are read."""
     if (stored.kind, stored.names) != (ensemble.trained.task.kind, ensemble.names):
         raise InputError("The run's stored predictions are not those of its model.")
@@ -100,8 +107,7 @@ def _predictions(ensemble: Ensemble, examples: Labelled, stored: Predictions) ->
         blocks=lambda: (outputs for _, outputs in ensemble.batches(split, rows)),
         split="test",
         weight_norms=None,
-        not_held_out=None,
-        input_ids=None,
+        provenance=provenance,
         input_distances=ensemble.input_distances(split)[rows] if has_range else None,
     )
 

@@ -13,12 +13,11 @@ from analysis.bounds.direct import betting_bound, clopper_pearson
 from analysis.bounds.kl import MIN_EXAMPLES
 from analysis.bounds.majority_vote import VOTE_BOUNDS, JointErrors, optimal_weights, vote_bound
 from analysis.bounds.paper import PairLosses
-from analysis.bounds.repeats import Repeats, unseen_rows
-from analysis.io.text import printable
 from analysis.options import Options
 from analysis.outcomes import Outcome
 from analysis.predictions import Predictions
 from analysis.predictor import Predictor, floored
+from analysis.provenance import Repeats, unseen_rows
 from analysis.scores import ZERO_PROBABILITY, Scores
 
 UNSEEN = "test_set_unseen"
@@ -107,25 +106,9 @@ class Certificates:
         }
 
 
-def why_not_a_sample(predictions: Predictions) -> str | None:
-    """Why these examples are not independent draws of new data, if they are not."""
-    if predictions.split != "test":
-        role = "trained the ensemble" if predictions.split == "train" else "may have chosen it"
-        return f"the {predictions.split} examples {role}, and only a test split can certify."
-    if reason := printable(predictions.not_held_out or ""):
-        return f"{reason[0].lower()}{reason[1:].rstrip('.')}."
-    if predictions.grouped:
-        return "the test rows come in groups, and every bound needs independent examples."
-    if predictions.ordered:
-        return "the rows are split in time order, and later data need not be like the test rows."
-    if predictions.unknown_labels:
-        return "the examples of classes that the run lacks were left out, and it errs on them all."
-    return None
-
-
 def reason_to_withhold(predictions: Predictions, options: Options) -> str | None:
-    if reason := why_not_a_sample(predictions):
-        return reason
+    if predictions.no_guarantee:
+        return predictions.no_guarantee
     if predictions.task == "regression" and options.target_range is None:
         return (
             "the RMSE has no upper limit until the target's range is known. Run ensemblage analyze "

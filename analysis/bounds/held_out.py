@@ -5,11 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from analysis.bounds.certificates import why_not_a_sample
 from analysis.bounds.direct import clopper_pearson
 from analysis.bounds.kl import MIN_EXAMPLES, kl_upper
-from analysis.bounds.repeats import Repeats, unseen_rows
 from analysis.predictions import Predictions
+from analysis.provenance import unseen_rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,12 +26,13 @@ class HeldOut:
     no_guarantee: str | None = None
 
     @classmethod
-    def of(cls, predictions: Predictions, rows: np.ndarray, repeats: Repeats | None) -> "HeldOut":
-        reason = why_not_a_sample(predictions)
+    def of(cls, predictions: Predictions, rows: np.ndarray) -> "HeldOut":
+        reason, provenance = predictions.no_guarantee, predictions.provenance
+        repeats = provenance.repeats
         if reason or repeats is None or not repeats.are_many:
             return cls(rows, None, reason)
-        if predictions.input_ids is not None:
-            unseen, distinct = unseen_rows(predictions.input_ids[rows])
+        if provenance.input_ids is not None:
+            unseen, distinct = unseen_rows(provenance.input_ids[rows])
             if len(distinct) >= MIN_EXAMPLES:
                 return cls(rows[unseen], rows[distinct])
         return cls(rows, None, f"{repeats.in_words()}.")

@@ -5,12 +5,13 @@ That is so for new examples, for older runs, and for a Dataset, which would take
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from analysis.bounds.repeats import SEEN, Repeats
 from analysis.predictions import Predictions
+from analysis.provenance import SEEN, Provenance, Repeats
 
 # Relative to the outputs' scale. One input's float32 outputs differ a little between batches.
 _TOLERANCE = 1e-5
@@ -18,10 +19,8 @@ _DIMENSIONS = 6
 _OLDER_WARNING = re.compile(r"([\d,]+) of [\d,]+ test examples have the same inputs as a training")
 
 
-def find_repeats(
-    splits: Mapping[str, Predictions], warnings: Any
-) -> tuple[np.ndarray | None, Repeats | None]:
-    """The test split's [N] input ids and its repeats, each where it can be known.
+def find_repeats(splits: Mapping[str, Predictions], warnings: Any) -> Provenance:
+    """The test split's provenance with its input ids, or else with the number of its repeats.
 
     `warnings` are those of run.json, where older runs counted the repeats of training rows.
     """
@@ -29,9 +28,11 @@ def find_repeats(
     count = int(found[1].replace(",", "")) if found else 0
     seen = [each for name, each in splits.items() if name != "test"]
     ids = match_outputs(splits["test"], seen) if "train" in splits else None
+    test = splits["test"]
     if ids is not None and (ids == SEEN).sum() >= count:
-        return ids, Repeats.of(ids, "outputs")
-    return None, Repeats(splits["test"].examples, count, 0, "count") if count else None
+        return replace(test.provenance, input_ids=ids, found_by="outputs")
+    counted = Repeats(test.examples, count, 0, "count") if count else None
+    return replace(test.provenance, counted_repeats=counted)
 
 
 def match_outputs(test: Predictions, others: list[Predictions]) -> np.ndarray | None:

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from analysis.bounds.repeats import Repeats
 from analysis.io.errors import InputError
 from analysis.io.run_folder import (
     BASELINES_FILE,
@@ -39,7 +38,6 @@ class Source:
         history: The lines of a run's history.jsonl.
         run: A run's run.json, and under "config" the text of its config.yaml.
         notes: Warnings from reading.
-        inferred_repeats: The repeats of a run that stored no input ids.
         runs: For a union of runs, the positions of each one's members.
     """
 
@@ -52,14 +50,7 @@ class Source:
     history: list[dict[str, Any]] = field(default_factory=list)
     run: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    inferred_repeats: Repeats | None = None
     runs: dict[str, list[int]] = field(default_factory=dict)
-
-    @property
-    def repeats(self) -> Repeats | None:
-        """The repeats among the test rows, if known."""
-        ids = self.predictions.input_ids
-        return self.inferred_repeats or (None if ids is None else Repeats.of(ids, "inputs"))
 
 
 def is_run_folder(path: Path) -> bool:
@@ -161,11 +152,10 @@ def open_run(folder: Path, split: str) -> Source:
     run = read_record(folder, notes)
     config = folder / CONFIG_FILE
     run["config"] = config.read_text("utf-8-sig", "replace") if config.is_file() else ""
-    repeats = None
     # Only training writes a fingerprint. Other models, such as trees, often give equal outputs.
-    if split == "test" and splits[split].input_ids is None and "fingerprint" in run:
-        input_ids, repeats = find_repeats(splits, run.get("warnings"))
-        splits[split] = replace(splits[split], input_ids=input_ids)
+    if split == "test" and splits[split].provenance.input_ids is None and "fingerprint" in run:
+        matched = find_repeats(splits, run.get("warnings"))
+        splits[split] = replace(splits[split], provenance=matched)
     folds = run["folds"] if type(run.get("folds")) is int else 1
     if folds < 1 or splits[split].size % folds:
         raise InputError(f"{RUN_FILE} counts {folds} folds for {splits[split].size} members.")
@@ -181,7 +171,6 @@ def open_run(folder: Path, split: str) -> Source:
         history=read_history(folder, notes),
         run=run,
         notes=notes,
-        inferred_repeats=repeats,
     )
 
 

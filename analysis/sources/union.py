@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from analysis.bounds.repeats import SEEN
 from analysis.io.errors import InputError
 from analysis.io.text import counted, listed, quoted
 from analysis.predictions import Predictions
+from analysis.provenance import join_provenance
 from analysis.sources.source import Source
 
 
@@ -45,16 +45,12 @@ def join_members(runs: Mapping[str, Predictions], folds: int = 1) -> Predictions
             yield np.stack([held[run][member, :count] for run, member in order])
             held, left = [block[:, count:] for block in held], left - count
 
-    ids = [each.input_ids for each in parts if each.input_ids is not None]
     return replace(
         first,
         members=[f"{names[run]}/{parts[run].members[member]}" for run, member in order],
         blocks=blocks,
         weight_norms=None,
-        grouped=any(each.grouped for each in parts),
-        ordered=any(each.ordered for each in parts),
-        not_held_out=next(filter(None, (each.not_held_out for each in parts)), None),
-        input_ids=np.where((np.array(ids) == SEEN).any(axis=0), SEEN, ids[0]) if ids else None,
+        provenance=join_provenance([each.provenance for each in parts]),
     )
 
 
@@ -82,7 +78,6 @@ def join_runs(runs: Mapping[str, Source]) -> Source:
         )
     order = member_order([each.predictions.size for each in sources], interleaved)
     warnings = [text for each in sources for text in each.run.get("warnings") or ()]
-    counted_only = (each.repeats for each in sources if each.predictions.input_ids is None)
     return Source(
         name=" + ".join(runs),
         predictions=replace(predictions, input_distances=None),
@@ -92,7 +87,6 @@ def join_runs(runs: Mapping[str, Source]) -> Source:
         folds=folds if folds and (validation or split != "test") else 1,
         run={"warnings": list(dict.fromkeys(warnings))},
         notes=list(dict.fromkeys(notes)),
-        inferred_repeats=next(filter(None, counted_only), None),
         runs={n: [at for at, (r, _) in enumerate(order) if r == run] for run, n in enumerate(runs)},
     )
 

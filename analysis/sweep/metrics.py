@@ -55,7 +55,12 @@ def split_metrics(predictions: Predictions) -> SplitMetrics:
             "vote_diversity": parts["zero_one"].diversity,
         }
     return SplitMetrics(
-        figures, losses, predictions.grouped, scores.loss, scores.size, outcome.get("residuals")
+        figures,
+        losses,
+        predictions.provenance.grouped,
+        scores.loss,
+        scores.size,
+        outcome.get("residuals"),
     )
 
 

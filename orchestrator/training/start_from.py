@@ -10,7 +10,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from analysis.bounds.repeats import SEEN
 from analysis.io.errors import InputError
 from analysis.io.run_folder import (
     CONFIG_FILE,
@@ -20,6 +19,7 @@ from analysis.io.run_folder import (
     read_record,
 )
 from analysis.io.text import counted
+from analysis.provenance import SEEN
 from analysis.sources.arrays import read_npy
 from analysis.storage import read_predictions
 from members.data.base import DataInfo
