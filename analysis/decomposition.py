@@ -4,6 +4,7 @@ From Ortega, Cabañas and Masegosa (AISTATS 2022, arXiv:2110.13786). Diversity i
 examples of the rho-weighted variance over members of a feature f, which depends on the loss.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,6 +23,7 @@ class Decomposition:
     diversity: float
     total_variance: float
     mean_covariance: float
+    feature_mean: float
     alpha: int = 1
     diversity_tight: float | None = None
     least: float = 0.0
@@ -102,6 +104,30 @@ def zero_one(votes: np.ndarray, labels: np.ndarray, rho: np.ndarray) -> Decompos
     return _decompose(ensemble, errors.mean(axis=1), errors, rho, alpha=4)
 
 
+def joined(parts: Sequence[Decomposition], examples: Sequence[int]) -> Decomposition:
+    """The decomposition on all examples, from those on parts with so many `examples` each."""
+    shares = np.array(examples) / sum(examples)
+
+    def mean(field: str) -> Any:
+        return shares @ np.array([getattr(part, field) for part in parts])
+
+    # The law of total variance: the parts' own means differ too.
+    means = np.array([part.feature_mean for part in parts])
+    between = shares @ (means - shares @ means) ** 2
+    has_tight = parts[0].diversity_tight is not None
+    return replace(
+        parts[0],
+        ensemble=float(mean("ensemble")),
+        members=mean("members"),
+        member_mean=float(mean("member_mean")),
+        diversity=float(mean("diversity")),
+        total_variance=float(mean("total_variance") + between),
+        mean_covariance=float(mean("mean_covariance") + between),
+        feature_mean=float(shares @ means),
+        diversity_tight=float(mean("diversity_tight")) if has_tight else None,
+    )
+
+
 def vote_winners(voter: Predictor, votes: np.ndarray) -> np.ndarray:
     """[N] classes that `voter` picks, counted a slice at a time because C may be large."""
     classes = int(votes.max()) + 1
@@ -147,5 +173,6 @@ def _decompose(
         total_variance=float(np.mean(rho @ (features - mean.mean()) ** 2)),
         # sum_ij rho_i rho_j Cov(f_i, f_j) is the variance of the weighted mean.
         mean_covariance=float(mean.var()),
+        feature_mean=float(mean.mean()),
         alpha=alpha,
     )

@@ -1,6 +1,6 @@
 """Warnings in plain words."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -44,13 +44,14 @@ def _at_chance(results: Results, scores: Scores) -> Found:
         guess = "the commonest class"
         commonest = np.bincount(scores.labels).max() / scores.examples
         noise = 2 * np.sqrt(commonest * (1 - commonest) / scores.examples)
-        inaccurate = 1 - scores.errors.mean(axis=1) <= commonest + noise
+        inaccurate = 1 - results.losses["zero_one"].members <= commonest + noise
         # With rare classes, a member can rank well and still never beat the commonest class.
         useless = inaccurate & useless if scores.loss == "cross_entropy" else inaccurate
         # Class weights give up both accuracy and cross-entropy to find the rare classes.
-        useless &= ~_tells_classes_apart(~scores.errors, scores.labels)
-        if scores.loss == "cross_entropy":
-            useless &= ~_tells_classes_apart(np.exp(scores.true_logs), scores.labels)
+        if useless.any():
+            useless &= ~_tells_classes_apart(scores, lambda block: ~block.errors)
+        if useless.any() and scores.loss == "cross_entropy":
+            useless &= ~_tells_classes_apart(scores, lambda block: np.exp(block.true_logs))
     if constant > 0 and useless.any():
         names = listed([results.members[index] for index in np.flatnonzero(useless)])
         message = (
@@ -60,25 +61,33 @@ def _at_chance(results: Results, scores: Scores) -> Found:
         yield "at_chance", message
 
 
-def _tells_classes_apart(hits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+def _tells_classes_apart(scores: Scores, hits: Callable[[Scores], np.ndarray]) -> np.ndarray:
     """[M] whether each member's recalls clearly sum to over 1, which ignoring the input cannot.
 
-    `hits` is [M, N]: whether a member names the true class, or the probability it gives it.
+    `hits` gives [M, n]: whether a member names the true class, or the probability it gives it.
     """
-    total, variance = np.zeros((2, len(hits)))
-    for label in np.unique(labels):
-        own = hits[:, labels == label]
-        count = own.shape[1]
-        total += own.mean(axis=1)
-        # The second term stands for the spread that a class of few examples cannot show.
-        variance += (own.var(axis=1) + 0.25 / count) / count
-    return total - 1 > np.maximum(2 * np.sqrt(variance), 0.05)
+    counts = np.bincount(scores.labels)
+    sums, squares = np.zeros((2, scores.size, len(counts)))
+    for _, block in scores.blocks():
+        for member, own in enumerate(hits(block).astype(np.float64)):
+            sums[member] += np.bincount(block.labels, own, len(counts))
+            squares[member] += np.bincount(block.labels, own**2, len(counts))
+    present = counts > 0
+    counts = counts[present]
+    recalls = sums[:, present] / counts
+    variances = squares[:, present] / counts - recalls**2
+    # The second term stands for the spread that a class of few examples cannot show.
+    variance = ((variances + 0.25 / counts) / counts).sum(axis=1)
+    return recalls.sum(axis=1) - 1 > np.maximum(2 * np.sqrt(variance), 0.05)
 
 
 def _identical(results: Results, scores: Scores) -> Found:
-    outputs = scores.true_logs if scores.loss == "cross_entropy" else scores.features()
-    scale = (outputs**2).mean(axis=1)
-    same = (pairwise_diversity(outputs) <= 1e-12 * scale) & (scale > 0)
+    def outputs(block: Scores) -> np.ndarray:
+        return block.true_logs if scores.loss == "cross_entropy" else block.features()
+
+    scale = scores.average(lambda block: (outputs(block) ** 2).mean(axis=1))
+    apart = scores.average(lambda block: pairwise_diversity(outputs(block)))
+    same = (apart <= 1e-12 * scale) & (scale > 0)
     if scores.loss != "squared":
         same &= np.array(results.pairwise.disagreement) == 0
     groups = sorted({tuple(np.flatnonzero(row)) for row in same if row.sum() > 1})

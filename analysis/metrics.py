@@ -6,9 +6,17 @@ from typing import Any
 import numpy as np
 
 from analysis.outcomes import Outcome
-from analysis.scores import Scan
+from analysis.scores import Scan, Scores
 from analysis.uncertainty.curves import average_precision, counts_above, roc_auc
-from analysis.uncertainty.reliability import Curve, calibration_error, error_by_spread, reliability
+from analysis.uncertainty.reliability import (
+    BINS,
+    Curve,
+    bin_sums,
+    binned_curve,
+    calibration_error,
+    error_by_spread,
+    reliability,
+)
 
 _CONFUSED_CLASSES, _ROC_POINTS = 100, 100
 
@@ -99,6 +107,13 @@ def _roc(logs: np.ndarray, labels: np.ndarray, positive: int) -> Curve:
     return {"false_positive_rate": rates[0], "recall": rates[1]}
 
 
+def member_differences(scores: Scores) -> np.ndarray:
+    """[M, M] how often two members name different classes, or their values' RMS difference."""
+    if scores.is_regression:
+        return np.sqrt(2 * scores.of_means.pairwise_diversity())
+    return scores.average(lambda block: pairwise_disagreement(block.predictions))
+
+
 def pairwise_disagreement(votes: np.ndarray) -> np.ndarray:
     """[M, M] fraction of examples on which two members name different classes."""
     contested = votes[:, (votes != votes[0]).any(axis=0)]
@@ -109,11 +124,15 @@ def measure(
     scan: Scan, ensemble: Outcome, differences: np.ndarray, classes: int, positive: int
 ) -> Metrics:
     """All metrics; `differences` is the [M, M] disagreement between members."""
-    scores, errors = scan.scores, scan.scores.errors
-    members = []
+    scores, members, members_bins = scan.scores, [], np.zeros((3, BINS))
     for index in range(scores.size):
         outcome = {name: values[index] for name, values in scan.statistics.items()}
-        outcome["residuals" if scores.is_regression else "zero_one"] = errors[index]
+        if scores.is_regression:
+            outcome["residuals"] = scores.predictions[index] - scores.labels
+        else:
+            outcome["zero_one"] = scores.predictions[index] != scores.labels
+        if "confidence" in outcome:
+            members_bins += bin_sums(outcome["confidence"], ~outcome["zero_one"])
         if scores.has_likelihood:
             outcome[scores.loss] = -scores.true_logs[index]
         apart = float(differences[index].sum() / max(1, scores.size - 1))
@@ -121,7 +140,7 @@ def measure(
     whole = task_metrics(ensemble, scores.labels, positive)
     whole["disagreement"] = float(np.mean([member["disagreement"] for member in members]))
     if scores.is_regression:
-        variances = scores.predictions.var(axis=0).mean(axis=1)
+        variances = scores.collect(lambda block: block.predictions.var(axis=0).mean(axis=1))
         noise = scan.statistics.get("variance", ensemble["squared"])
         parts = _parts(float(noise.mean()), float(variances.mean()))
         return Metrics(whole, members, parts, None, error_by_spread(variances, ensemble["squared"]))
@@ -137,7 +156,7 @@ def measure(
     aleatoric = float(np.mean([member["entropy"] for member in members]))
     curves = {
         "ensemble": reliability(ensemble["confidence"], ~ensemble["zero_one"]),
-        "members": reliability(scan.statistics["confidence"].ravel(), ~errors.ravel()),
+        "members": binned_curve(members_bins),
     }
     parts = _parts(aleatoric, max(0.0, whole["entropy"] - aleatoric))
     return replace(metrics, uncertainty=parts, reliability=curves)

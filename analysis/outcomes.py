@@ -1,6 +1,5 @@
 """Runs predictors over the examples, through the same code as `ensemblage predict`."""
 
-from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -9,8 +8,9 @@ from scipy.special import logsumexp
 
 from analysis.decomposition import vote_winners
 from analysis.predictions import Predictions
-from analysis.predictor import Predictor, floored
+from analysis.predictor import Combined, Predictor, floored
 from analysis.scores import Scores, describe, finite_logs, pick, probabilities
+from analysis.scratch import ExampleArrays
 
 # Arrays over the examples: each loss that applies by its name, and what the metrics need.
 Outcome = dict[str, np.ndarray]
@@ -27,25 +27,18 @@ def evaluate(
 
     For the `ranked` predictors it includes the [N, C] `log_probabilities`, unless C is large.
     """
-    # A floor changes only the last step, so it shares the work of its unfloored predictor.
-    distinct = list(dict.fromkeys(replace(each, floor=0.0) for each in predictors.values()))
-    if scores.is_regression:
-        found = {each: _of_values(each, scores) for each in distinct}
-    else:
-        averages = [each for each in distinct if each.rule == "average"]
+    found = {each: ExampleArrays(scores.examples) for each in predictors.values()}
+    # These need only the scores. The others average whole rows of probabilities.
+    of_scores = [each for each in found if scores.is_regression or each.rule == "vote"]
+    for part, block in scores.blocks():
+        for each in of_scores:
+            outcome = _of_values(each, block) if scores.is_regression else _of_votes(each, block)
+            found[each].fill(part, outcome)
+    averages = {each: outcome for each, outcome in found.items() if each not in of_scores}
+    if averages:
         whole = [predictors[name] for name in ranked if len(predictions.names) <= _RANKED_CLASSES]
-        found = _of_probabilities(averages, predictions, whole) if averages else {}
-        for voter in (each for each in distinct if each.rule == "vote"):
-            winners = vote_winners(voter, scores.predictions)
-            found[voter] = {"prediction": winners, "zero_one": winners != scores.labels}
-    outcomes = {}
-    for name, predictor in predictors.items():
-        outcome = found[replace(predictor, floor=0.0)]
-        if predictor.floor:
-            logs = floored(outcome["true_logs"], predictor.floor, len(predictions.names))
-            outcome = {"zero_one": outcome["zero_one"], "cross_entropy": -logs}
-        outcomes[name] = outcome
-    return outcomes
+        _fill_averages(averages, predictions, whole)
+    return {name: dict(found[each]) for name, each in predictors.items()}
 
 
 def uniform_outcome(predictions: Predictions, scores: Scores) -> Outcome:
@@ -61,30 +54,39 @@ def _of_values(predictor: Predictor, scores: Scores) -> Outcome:
     return outcome
 
 
-def _of_probabilities(
-    predictors: list[Predictor], predictions: Predictions, whole: list[Predictor]
-) -> dict[Predictor, Outcome]:
-    pieces: dict[Predictor, dict[str, list]] = {each: defaultdict(list) for each in predictors}
+def _of_votes(voter: Predictor, scores: Scores) -> Outcome:
+    winners = vote_winners(voter, scores.predictions).astype(np.int32)
+    return {"prediction": winners, "zero_one": winners != scores.labels}
+
+
+def _fill_averages(
+    outcomes: dict[Predictor, ExampleArrays], predictions: Predictions, whole: list[Predictor]
+) -> None:
+    # A floor changes only the last step, so it shares the work of its unfloored predictor.
+    sharing: dict[Predictor, list[Predictor]] = {}
+    for each in outcomes:
+        sharing.setdefault(replace(each, floor=0.0), []).append(each)
     for part, chunk in predictions.chunks():
         logs, _, _ = probabilities(chunk, predictions, part.start)
         labels = predictions.labels[part]
-        for predictor in predictors:
-            combined = predictor.combine(logs)
-            pooled = combined.log_probabilities
-            assert pooled is not None
-            true_logs = pick(pooled, labels)
-            piece = {
-                "prediction": combined.prediction,
-                "zero_one": combined.prediction != labels,
-                "cross_entropy": -finite_logs(true_logs),
-                "true_logs": true_logs,
-                **describe(pooled, np.exp(pooled), combined.prediction, labels),
-            }
-            if predictor in whole:
-                piece["log_probabilities"] = pooled
-            for name, values in piece.items():
-                pieces[predictor][name].append(values)
-    return {
-        predictor: {name: np.concatenate(parts) for name, parts in outcome.items()}
-        for predictor, outcome in pieces.items()
+        for unfloored, alike in sharing.items():
+            combined = unfloored.combine(logs)
+            for each in alike:
+                outcomes[each].fill(part, _of_average(combined, labels, each.floor, each in whole))
+
+
+def _of_average(combined: Combined, labels: np.ndarray, floor: float, is_whole: bool) -> Outcome:
+    pooled = combined.log_probabilities
+    assert pooled is not None
+    true_logs, wrong = pick(pooled, labels), combined.prediction != labels
+    if floor:
+        return {"zero_one": wrong, "cross_entropy": -floored(true_logs, floor, pooled.shape[1])}
+    outcome = {
+        "prediction": combined.prediction.astype(np.int32),
+        "zero_one": wrong,
+        "cross_entropy": -finite_logs(true_logs),
+        **describe(pooled, np.exp(pooled), combined.prediction, labels),
     }
+    if is_whole:
+        outcome["log_probabilities"] = pooled
+    return outcome

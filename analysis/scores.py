@@ -1,5 +1,9 @@
-"""One checked pass over the predictions, keeping a few numbers per member and example."""
+"""One checked pass over the predictions, keeping a few numbers per member and example.
 
+Those lie on disk when they are many, so whatever is computed from them goes block by block.
+"""
+
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -8,14 +12,16 @@ from scipy.special import entr, logsumexp
 
 from analysis import decomposition
 from analysis.io.errors import InputError
-from analysis.predictions import Predictions
+from analysis.predictions import CHUNK_VALUES, Predictions
 from analysis.predictor import Predictor
+from analysis.scratch import ExampleArrays, slices, take
 
 # What a true-class probability of exactly 0 counts as, so that cross-entropy stays finite.
 ZERO_PROBABILITY = 1e-12
 # Rows further than this from summing to 1 are refused; nearer ones were rounded on saving.
 SUM_TOLERANCE = 0.03
 LARGEST_VALUE = 1e60
+_LOSSES = {"votes": "zero_one", "values": "squared", "gaussian": "nll"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,10 +77,28 @@ class Scores:
         )
 
     def take(self, examples: np.ndarray) -> Self:
-        true_logs = self.true_logs[:, examples] if self.true_logs.size else self.true_logs
-        return type(self)(
-            self.loss, self.labels[examples], self.predictions[:, examples], true_logs
-        )
+        true_logs = take(self.true_logs, examples, 1) if self.true_logs.size else self.true_logs
+        predictions = take(self.predictions, examples, 1)
+        return type(self)(self.loss, take(self.labels, examples), predictions, true_logs)
+
+    def blocks(self) -> Iterator[tuple[slice, Self]]:
+        """Yields (which examples, their scores), few enough for [M, n] temporaries."""
+        step = max(1, CHUNK_VALUES // self.predictions[:, :1].size)
+        for part in slices(self.examples, step):
+            parts = self.labels[part], self.predictions[:, part], self.true_logs[:, part]
+            yield part, type(self)(self.loss, *parts)
+
+    def average(self, mean_of: Callable[[Self], np.ndarray]) -> np.ndarray:
+        """A mean over all examples, from a function that gives that of a block."""
+        shares = (block.examples / self.examples * mean_of(block) for _, block in self.blocks())
+        return np.asarray(sum(shares))
+
+    def collect(self, values_of: Callable[[Self], np.ndarray], axis: int = 0) -> np.ndarray:
+        """Values for all examples, from a function that gives a block's along `axis`."""
+        found = ExampleArrays(self.examples, axis)
+        for part, block in self.blocks():
+            found.fill(part, {"values": values_of(block)})
+        return found["values"]
 
     def features(self) -> np.ndarray:
         """The f whose variance over members is the main loss's diversity, one row per member."""
@@ -84,6 +108,9 @@ class Scores:
 
     def example_losses(self, members: np.ndarray) -> np.ndarray:
         """[N] main losses of the equally weighted ensemble of the members at these positions."""
+        return self.collect(lambda block: block._example_losses(members))
+
+    def _example_losses(self, members: np.ndarray) -> np.ndarray:
         if self.has_likelihood:
             return np.log(len(members)) - logsumexp(self.true_logs[members], axis=0)
         if self.loss == "squared":
@@ -100,8 +127,31 @@ class Scores:
         fractions = np.bincount(self.labels) / self.examples
         return float(entr(fractions).sum() if loss == "cross_entropy" else 1 - fractions.max())
 
+    def pairwise_diversity(self) -> np.ndarray:
+        """[M, M] that of the main loss's features."""
+        return self.average(lambda block: decomposition.pairwise_diversity(block.features()))
+
+    def gram(self) -> np.ndarray:
+        """[M, M] mean products of the members' features."""
+
+        def of_block(block: Scores) -> np.ndarray:
+            features = block.features()
+            return features @ features.T / features.shape[1]
+
+        return self.average(of_block)
+
     def decompose(self, rho: np.ndarray) -> dict[str, decomposition.Decomposition]:
         """Every loss that applies, the main one first."""
+        parts, examples = [], []
+        for _, block in self.blocks():
+            parts.append(block._decompose(rho))
+            examples.append(block.examples)
+        return {
+            loss: decomposition.joined([part[loss] for part in parts], examples)
+            for loss in parts[0]
+        }
+
+    def _decompose(self, rho: np.ndarray) -> dict[str, decomposition.Decomposition]:
         losses = {}
         if self.has_likelihood:
             losses[self.loss] = decomposition.cross_entropy(self.true_logs, rho, self.is_regression)
@@ -135,48 +185,49 @@ def scan(predictions: Predictions, keep: np.ndarray | None = None) -> Scan:
     """Checks and summarises the predictions; `keep` is a sorted array of example positions."""
     _check_labels(predictions)
     size, labels = predictions.size, predictions.labels
-    if predictions.kind not in ("probs", "log_probs"):
-        outputs = predictions.outputs()
-        _refuse(~(np.abs(outputs) < LARGEST_VALUE), "is NaN, infinite or huge", predictions)
-        if predictions.kind == "gaussian":
-            return _scan_gaussian(outputs, predictions)
-        if predictions.kind == "values":
-            return Scan(Scores("squared", labels, outputs.astype(np.float64), np.empty((size, 0))))
-        classes = len(predictions.names)
-        outside = (outputs < 0) | (outputs >= classes) | (outputs % 1 != 0)
-        _refuse(outside, f"is not a class index from 0 to {classes - 1}", predictions)
-        return Scan(Scores("zero_one", labels, outputs.astype(np.int32), np.empty((size, 0))))
-
-    shape = (size, predictions.examples)
-    scores = Scores("cross_entropy", labels, np.empty(shape, np.int32), np.empty(shape))
-    result = Scan(scores)
-    if keep is not None:
-        result.kept = np.empty((size, len(keep), len(predictions.names)))
+    found, kept = ExampleArrays(predictions.examples, axis=1), None
+    zeros = rescaled = 0
+    has_probabilities = predictions.kind in ("probs", "log_probs")
+    if keep is not None and has_probabilities:
+        kept = np.empty((size, len(keep), len(predictions.names)))
     for part, chunk in predictions.chunks():
-        logs, probs, rescaled = probabilities(chunk, predictions, part.start)
-        result.rescaled += rescaled
-        scores.predictions[:, part] = votes = logs.argmax(axis=2)
-        scores.true_logs[:, part] = pick(logs, labels[part])
-        for name, values in describe(logs, probs, votes, labels[part]).items():
-            if name not in result.statistics:
-                result.statistics[name] = np.empty(shape, np.float32)
-            result.statistics[name][:, part] = values
-        if keep is not None and result.kept is not None:
+        if not has_probabilities:
+            found.fill(part, _of_outputs(chunk, predictions, part))
+            continue
+        logs, probs, count = probabilities(chunk, predictions, part.start)
+        votes, true_logs = logs.argmax(axis=2), pick(logs, labels[part])
+        rescaled += count
+        zeros += int(np.isneginf(true_logs).sum())
+        described = describe(logs, probs, votes, labels[part])
+        found.fill(part, {name: each.astype(np.float32) for name, each in described.items()})
+        found.fill(
+            part, {"predictions": votes.astype(np.int32), "true_logs": finite_logs(true_logs)}
+        )
+        if keep is not None and kept is not None:
             first, last = np.searchsorted(keep, [part.start, part.stop])
-            result.kept[:, first:last] = logs[:, keep[first:last] - part.start]
-    result.zeros = int(np.isneginf(scores.true_logs).sum())
-    scores.true_logs[:] = finite_logs(scores.true_logs)
-    return result
+            kept[:, first:last] = logs[:, keep[first:last] - part.start]
+    loss = _LOSSES.get(predictions.kind, "cross_entropy")
+    true_logs = found.pop("true_logs", np.empty((size, 0)))
+    scores = Scores(loss, labels, found.pop("predictions"), true_logs)
+    return Scan(scores, dict(found), kept, zeros, rescaled)
 
 
-def _scan_gaussian(outputs: np.ndarray, predictions: Predictions) -> Scan:
-    means, stds = np.split(outputs.astype(np.float64), 2, axis=2)
-    _refuse(stds < 1 / LARGEST_VALUE, "has a standard deviation of 0 or less", predictions)
-    squares = np.minimum(((predictions.labels - means) / stds) ** 2, LARGEST_VALUE)
+def _of_outputs(chunk: np.ndarray, predictions: Predictions, part: slice) -> dict[str, np.ndarray]:
+    """What the scan keeps of votes, values or Gaussians."""
+    _refuse(~(np.abs(chunk) < LARGEST_VALUE), "is NaN, infinite or huge", predictions, part.start)
+    if predictions.kind == "values":
+        return {"predictions": chunk.astype(np.float64)}
+    if predictions.kind == "votes":
+        classes = len(predictions.names)
+        outside = (chunk < 0) | (chunk >= classes) | (chunk % 1 != 0)
+        _refuse(outside, f"is not a class index from 0 to {classes - 1}", predictions, part.start)
+        return {"predictions": chunk.astype(np.int32)}
+    means, stds = np.split(chunk.astype(np.float64), 2, axis=2)
+    too_narrow = stds < 1 / LARGEST_VALUE
+    _refuse(too_narrow, "has a standard deviation of 0 or less", predictions, part.start)
+    squares = np.minimum(((predictions.labels[part] - means) / stds) ** 2, LARGEST_VALUE)
     true_logs = -(squares / 2 + np.log(stds) + np.log(2 * np.pi) / 2).sum(axis=2)
-    return Scan(
-        Scores("nll", predictions.labels, means, true_logs), {"variance": (stds**2).mean(2)}
-    )
+    return {"predictions": means, "true_logs": true_logs, "variance": (stds**2).mean(axis=2)}
 
 
 def probabilities(

@@ -15,6 +15,7 @@ from analysis.posthoc.subsets import leave_one_out, smallest_subset, subset_loss
 from analysis.predictions import MIN_FIT_EXAMPLES, Predictions
 from analysis.predictor import Predictor
 from analysis.scores import Scan, Scores, pick, scan
+from analysis.scratch import take
 from analysis.simplex import minimise_over_weights
 
 # The temperature needs whole probability rows, so it sees at most this many numbers.
@@ -82,11 +83,11 @@ def scan_and_set_aside(
         return whole, FitSet(
             validation, other.scores, other.kept, validation.labels[keep], everything
         )
-    fifth = _shuffled(predictions)[: predictions.examples // 5]
+    fifth = _shuffled(predictions)[: predictions.examples // 5].copy()  # Frees the rest.
     if predictions.split == "train" or len(fifth) < MIN_FIT_EXAMPLES:
         return scan(predictions), None
     keep = _sample(predictions, fifth)
-    whole, rest = scan(predictions, keep), np.setdiff1d(everything, fifth)
+    whole, rest = scan(predictions, keep), np.delete(everything, fifth)
     return whole, FitSet(
         fifth, whole.scores.take(fifth), whole.kept, predictions.labels[keep], rest
     )
@@ -129,11 +130,11 @@ def fit(
 
 def evaluate(outcomes: dict[str, Outcome], held_out: np.ndarray, loss: str) -> dict[str, Evaluated]:
     """Compares each fitted predictor with the uniform one, on examples that it has not seen."""
-    reference = outcomes["uniform"][loss][held_out]
+    reference = take(outcomes["uniform"][loss], held_out)
     found: dict[str, Evaluated] = {}
     for name in ("uniform", "calibrated", "weighted", "subset"):
         if name in outcomes:
-            outcome = {key: values[held_out] for key, values in outcomes[name].items()}
+            outcome = {key: take(values, held_out) for key, values in outcomes[name].items()}
             change = paired(outcome[loss], reference)
             found[name] = Evaluated(float(outcome[loss].mean()), summarise(outcome), change)
     return found
@@ -146,12 +147,13 @@ def fit_weights(scores: Scores, delta: float) -> np.ndarray:
     likelihood of unknown variance. Votes have no likelihood, so they minimise the tandem bound.
     """
     if scores.loss == "zero_one":
-        joint = JointErrors.of(scores.errors)
-        return minimise_moment_bound(second_order, joint.pairs, joint.examples, delta)
-    features = scores.features()
-    gram = features @ features.T
+        pairs = scores.average(lambda block: JointErrors.of(block.errors).pairs)
+        return minimise_moment_bound(second_order, pairs, scores.examples, delta)
+    gram = scores.gram()
     if not gram.any():
         return scores.uniform
+    if scores.has_likelihood:
+        features = scores.collect(Scores.features, axis=1)
 
     def objective(rho: np.ndarray, log_ratio: np.ndarray) -> tuple[float, np.ndarray]:
         if scores.loss == "squared":
@@ -159,7 +161,7 @@ def fit_weights(scores: Scores, delta: float) -> np.ndarray:
             value, gradient = np.log(total) / 2, gram @ rho / total
         else:
             mixed = np.maximum(rho @ features, 1e-100)
-            value, gradient = -np.log(mixed).mean(), -features @ (1 / mixed) / len(mixed)
+            value, gradient = -np.log(mixed).mean(), features @ (-1 / mixed) / len(mixed)
         penalty = 2 * log_ratio / scores.examples
         return float(value + rho @ penalty), gradient + penalty
 

@@ -8,6 +8,7 @@ from itertools import combinations
 import numpy as np
 
 from analysis.scores import Scores
+from analysis.scratch import slices
 
 # Takes [S, M] booleans, a row per subset, and returns their [S] main losses.
 SubsetLosses = Callable[[np.ndarray], np.ndarray]
@@ -131,8 +132,7 @@ def _balanced_masks(size: int, count: int, rng: np.random.Generator) -> np.ndarr
 
 
 def _squared(scores: Scores) -> SubsetLosses:
-    residuals = scores.features()
-    gram = residuals @ residuals.T / residuals.shape[1]
+    gram = scores.gram()
 
     def losses(masks: np.ndarray) -> np.ndarray:
         weights = masks / masks.sum(axis=1, keepdims=True)
@@ -143,8 +143,8 @@ def _squared(scores: Scores) -> SubsetLosses:
 
 def _cross_entropy(scores: Scores) -> SubsetLosses:
     logs = scores.true_logs
-    peak = logs.max(axis=0)
-    scaled = np.exp(logs - peak)
+    peak = scores.collect(lambda block: block.true_logs.max(axis=0))
+    scaled = scores.collect(lambda block: np.exp(block.true_logs - block.true_logs.max(0)), axis=1)
 
     def losses(masks: np.ndarray) -> np.ndarray:
         totals = np.zeros(len(masks))
@@ -165,28 +165,37 @@ def _cross_entropy(scores: Scores) -> SubsetLosses:
 
 
 def _zero_one(scores: Scores) -> SubsetLosses:
-    errors = scores.errors
-    all_wrong = errors.all(axis=0)
-    contested = errors.any(axis=0) & ~all_wrong
-    votes, labels = scores.predictions[:, contested], scores.labels[contested]
-    # Renumber each example's classes 0, 1, ... in order: ties fall the same way, and counting
-    # votes becomes a small matrix product however many classes there are.
-    order = votes.argsort(axis=0)
-    ordered = np.take_along_axis(votes, order, axis=0)
-    ranks = np.empty_like(votes)
-    np.put_along_axis(
-        ranks, order, (np.diff(ordered, axis=0, prepend=ordered[:1]) > 0).cumsum(0), 0
-    )
-    truth = np.where(votes == labels, ranks, -1).max(axis=0)
-    width = int(ranks.max(initial=0)) + 1
+    wrong_members = scores.collect(lambda block: block.errors.sum(axis=0))
+    all_wrong = int((wrong_members == scores.size).sum())
+    contested = np.flatnonzero((wrong_members > 0) & (wrong_members < scores.size))
+    if not len(contested):
+        return lambda masks: np.full(len(masks), all_wrong / scores.examples)
+    table = scores.take(contested).collect(_renumbered, axis=1)
+    ranks, truth = table[:-1], table[-1]
+    width = int(ranks.max()) + 1
 
     def losses(masks: np.ndarray) -> np.ndarray:
-        wrong = np.full(len(masks), all_wrong.sum())
+        wrong = np.full(len(masks), all_wrong)
         step = max(1, _BLOCK_VALUES // (max(masks.shape) * width))
-        for start in range(0, len(truth), step):
-            one_hot = ranks[:, start : start + step, None] == np.arange(width)
+        for part in slices(len(truth), step):
+            one_hot = ranks[:, part, None] == np.arange(width)
             counts = np.tensordot(masks.astype(np.float32), one_hot.astype(np.float32), axes=1)
-            wrong += (counts.argmax(axis=2) != truth[start : start + step]).sum(axis=1)
+            wrong += (counts.argmax(axis=2) != truth[part]).sum(axis=1)
         return wrong / scores.examples
 
     return losses
+
+
+def _renumbered(scores: Scores) -> np.ndarray:
+    """[M + 1, n] the votes and then the label, with each example's classes as 0, 1, ... in order.
+
+    Ties fall the same way, and counting votes becomes a small matrix product however many
+    classes there are.
+    """
+    votes = scores.predictions
+    order = votes.argsort(axis=0)
+    ordered = np.take_along_axis(votes, order, axis=0)
+    is_new = np.diff(ordered, axis=0, prepend=ordered[:1]) > 0
+    ranks = np.empty_like(votes)
+    np.put_along_axis(ranks, order, is_new.cumsum(axis=0), 0)
+    return np.vstack([ranks, np.where(votes == scores.labels, ranks, -1).max(axis=0)])

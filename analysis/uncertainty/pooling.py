@@ -29,13 +29,12 @@ class Pooled:
 def pool_probabilities(log_probs: np.ndarray) -> tuple[Pooled, np.ndarray]:
     """From [M, N, C] log-probabilities. Also returns their [N, C] mean, as logs."""
     logs = np.asarray(log_probs, dtype=np.float64)
-    probs = np.exp(logs)
-    mean = probs.mean(axis=0)
-    entropy = np.maximum(entr(mean).sum(axis=1), 0)
-    aleatoric = -np.einsum("mnc,mnc->n", probs, np.maximum(logs, -1e3)) / len(logs)
+    combined = Predictor.uniform("classification", len(logs)).combine(logs)
+    assert combined.log_probabilities is not None
+    entropy = np.maximum(entr(np.exp(combined.log_probabilities)).sum(axis=1), 0)
+    aleatoric = -np.einsum("mnc,mnc->n", np.exp(logs), np.maximum(logs, -1e3)) / len(logs)
     information, extremity = np.maximum(entropy - aleatoric, 0), -logs.min(axis=2).mean(axis=0)
-    with np.errstate(divide="ignore"):
-        return Pooled(mean.argmax(axis=1), entropy, information, extremity), np.log(mean)
+    return Pooled(combined.prediction, entropy, information, extremity), combined.log_probabilities
 
 
 def pool_votes(votes: np.ndarray, classes: int) -> tuple[Pooled, np.ndarray]:
@@ -55,7 +54,9 @@ def pool_values(outputs: np.ndarray, gaussian: bool, fold_size: int) -> Pooled:
     means = np.asarray(outputs, dtype=np.float64)
     if gaussian:
         means, stds = np.split(means, 2, axis=2)
-        total = np.sqrt((stds**2).mean(axis=0) + means.var(axis=0))
+    combined = Predictor.uniform("regression", len(means)).combine(means)
+    if gaussian:
+        total = np.sqrt((stds**2).mean(axis=0) + combined.disagreement**2)
     else:
         total = means[:fold_size].std(axis=0)
-    return Pooled(means.mean(axis=0), total, means.std(axis=0), np.zeros(means.shape[1]))
+    return Pooled(combined.prediction, total, combined.disagreement, np.zeros(means.shape[1]))

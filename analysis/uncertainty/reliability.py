@@ -2,6 +2,9 @@
 
 import numpy as np
 
+from analysis.predictions import CHUNK_VALUES
+from analysis.scratch import slices
+
 BINS = 15
 # Columns of equal length, by name.
 Curve = dict[str, list]
@@ -9,13 +12,24 @@ Curve = dict[str, list]
 
 def reliability(confidence: np.ndarray, correct: np.ndarray) -> Curve:
     """Mean confidence, accuracy and count in each non-empty bin of equal width."""
-    bins = np.clip(np.ceil(confidence * BINS).astype(int) - 1, 0, BINS - 1)
-    counts = np.bincount(bins, minlength=BINS)
-    used = counts > 0
+    return binned_curve(bin_sums(confidence, correct))
+
+
+def bin_sums(confidence: np.ndarray, correct: np.ndarray) -> np.ndarray:
+    """[3, BINS] each bin's examples, their confidence, and how many of them are correct."""
+    sums = np.zeros((3, BINS))
+    for part in slices(len(confidence), CHUNK_VALUES):
+        bins = np.clip(np.ceil(confidence[part] * BINS).astype(int) - 1, 0, BINS - 1)
+        sums += [np.bincount(bins, each, BINS) for each in (None, confidence[part], correct[part])]
+    return sums
+
+
+def binned_curve(sums: np.ndarray) -> Curve:
+    counts, confidence, correct = sums[:, sums[0] > 0]
     return {
-        "confidence": (np.bincount(bins, confidence, BINS)[used] / counts[used]).tolist(),
-        "accuracy": (np.bincount(bins, correct, BINS)[used] / counts[used]).tolist(),
-        "examples": counts[used].tolist(),
+        "confidence": (confidence / counts).tolist(),
+        "accuracy": (correct / counts).tolist(),
+        "examples": counts.astype(int).tolist(),
     }
 
 
