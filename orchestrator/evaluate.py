@@ -22,6 +22,7 @@ from analysis.sources.member_files import read_labels
 from analysis.sources.source import Source, open_run
 from analysis.storage import read_predictions, write_predictions
 from members.data.labelled import Labelled, read_labelled
+from members.data.preprocessing import Preprocessor
 from orchestrator.config.files import load_config
 from orchestrator.config.schema import Config
 from orchestrator.predict import Ensemble, Models, load
@@ -72,7 +73,7 @@ def evaluate(
             labels = read_labels(Path(labels).expanduser(), None)
         trained = ensemble.trained
         examples = read_labelled(trained.preprocessor, trained.task.info, config.data, data, labels)
-        ids = _input_ids(examples, folder / SEEN_INPUTS_FILE)
+        ids = _input_ids(trained.preprocessor, examples, folder / SEEN_INPUTS_FILE)
         provenance = run.predictions.provenance.for_new_rows(ids, examples.unknown_labels)
         new = _predictions(ensemble, examples, run.predictions, provenance)
         options.check(new)  # Before the members run.
@@ -86,9 +87,13 @@ def evaluate(
         return analyze_new_examples(Source(name, new, notes=notes), run, calibration, options)
 
 
-def _input_ids(examples: Labelled, seen_file: Path) -> np.ndarray | None:
-    digests = examples.inputs.encoded.digests() if seen_file.is_file() else None
-    return None if digests is None else input_ids_of(digests[examples.rows], read_npy(seen_file))
+def _input_ids(
+    preprocessor: Preprocessor, examples: Labelled, seen_file: Path
+) -> np.ndarray | None:
+    hashes = (
+        preprocessor.encoder.identities(examples.inputs.encoded) if seen_file.is_file() else None
+    )
+    return None if hashes is None else input_ids_of(hashes[examples.rows], read_npy(seen_file))
 
 
 def _predictions(

@@ -9,7 +9,7 @@ import torch
 from analysis.io.diagnostics import Diagnostics
 from analysis.io.errors import InputError
 from analysis.io.memory import require_memory
-from members.data.encoder import EncodedSplit, Encoder, digest_each
+from members.data.encoder import EncodedSplit, Encoder, digest_each, hash_rows
 from members.data.settings import DataSettings
 
 
@@ -33,6 +33,9 @@ class ArraySplit(EncodedSplit):
 
     def digests(self) -> np.ndarray:
         return digest_each(self.features)
+
+    def identities(self) -> np.ndarray:
+        return hash_rows(self.features)
 
     def _bulk(self) -> np.ndarray:
         return self.features

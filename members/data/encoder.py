@@ -2,9 +2,10 @@
 
 import copy
 import hashlib
+import math
 from abc import abstractmethod
 from collections.abc import Iterable
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -57,6 +58,10 @@ class EncodedSplit(Split):
     def digests(self) -> np.ndarray | None:
         """[N] uint64, equal for equal inputs. None where reading them all would be too slow."""
 
+    def identities(self) -> np.ndarray | None:
+        """Like `digests`, but of the decoded inputs: the same for a file and for an array."""
+        return self.digests()
+
     def _bulk(self) -> np.ndarray | None:
         return None
 
@@ -66,6 +71,13 @@ class EncodedSplit(Split):
 
 class Encoder(Stored):
     """Fitted on the training examples, and then applied to every split and to new inputs."""
+
+    identity: Literal["stored", "decoded"] = "stored"
+    """What the hashes in its run's seen_inputs.npy are of."""
+
+    def identities(self, split: EncodedSplit) -> np.ndarray | None:
+        """[N] hashes of a split that it encoded, comparable with those that its run stored."""
+        return split.identities() if self.identity == "decoded" else split.digests()
 
     @abstractmethod
     def input_shape(self) -> Any:
@@ -81,3 +93,17 @@ def digest_each(items: Iterable[Any]) -> np.ndarray:
     """[N] uint64 hashes of contiguous arrays or bytes."""
     hashes = b"".join(hashlib.sha256(item).digest()[:8] for item in items)
     return np.frombuffer(hashes, dtype="<u8")
+
+
+def hash_rows(features: Any) -> np.ndarray:
+    """[N] uint64 multilinear hashes of the rows of an array of 32- or 64-bit numbers."""
+    words = math.prod(features.shape[1:]) * features.dtype.itemsize // 4
+    # They are stored, so the factors must not depend on NumPy's generators.
+    factors = np.frombuffer(hashlib.shake_128(b"ensemblage").digest(8 * words), "<u8")
+    hashes, step = np.empty(len(features), np.uint64), max(1, 2**16 // max(words, 1))
+    for start in range(0, len(features), step):
+        block = features[start : start + step] + 0  # Turns -0.0 into 0.0.
+        bits = block.reshape(len(block), -1).view(np.uint32)
+        # Round floats end in many zero bits, which would waste as many bits of the hash.
+        hashes[start : start + step] = (bits ^ (bits >> 16)).astype(np.uint64) @ factors
+    return hashes

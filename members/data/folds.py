@@ -19,7 +19,7 @@ def with_folds(data: Data, count: int, seed: int) -> Data:
 
     No label decides a fold, so that a fold's members cannot depend on its held-out labels.
     """
-    if data.ordered:
+    if data.provenance["train"].ordered:
         raise InputError(
             "ensemble.folds would train on later rows than it validates on (data.time)."
         )
@@ -33,6 +33,8 @@ def with_folds(data: Data, count: int, seed: int) -> Data:
     return dataclasses.replace(
         data,
         splits=data.splits | {"train": pool, "validation": pool},
+        provenance=data.provenance
+        | {"validation": dataclasses.replace(data.provenance["validation"], input_ids=None)},
         folds=(order % count)[codes],
         notes=[*data.notes, f"{count} folds over the {len(pool):,} train and validation examples."],
     )

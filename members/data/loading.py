@@ -14,6 +14,7 @@ from analysis.io.diagnostics import Diagnostics
 from analysis.io.errors import InputError, TableError
 from analysis.io.table import Table
 from analysis.io.text import counted, listed, quoted
+from analysis.provenance import Provenance
 from members.data import builtin
 from members.data.arrays import ArrayEncoder, ArraySplit
 from members.data.base import SPLITS, DataInfo, Split
@@ -24,6 +25,7 @@ from members.data.images.paths import ListedImages, listed_images, only_path_col
 from members.data.images.sources import Images
 from members.data.preprocessing import AnyEncoder, Preprocessor
 from members.data.raw_split import RawSplit
+from members.data.repeats import find_provenance, new_classes, seen_inputs
 from members.data.settings import DataSettings
 from members.data.sources import UNLABELLED, read_splits
 from members.data.splitting import split_rows, subsample
@@ -35,8 +37,6 @@ from members.specs import TrainedMember
 
 Choice = dict[str, tuple[str, np.ndarray]]
 """For each split, the raw split that it comes from and its rows there."""
-# Up to this fraction of a split may be repeats without a word, as in the analysis.
-_FEW_REPEATS = 0.05
 
 
 @dataclass
@@ -47,30 +47,23 @@ class Data:
     preprocessor: Preprocessor
     fingerprint: str
     """Changes when the examples or their split do, so that a resumed run can notice."""
-    grouped: bool = False
-    """Split by a group column: held-out rows are then not independent draws."""
-    ordered: bool = False
-    """Split by time, which has the same consequence."""
+    provenance: dict[str, Provenance]
+    """Keyed by SPLITS: how each was drawn, and what has seen it."""
     unlabelled: Split | None = None
     """Inputs without targets. None also for `shuffled`, whose rows training makes."""
     feature_columns: np.ndarray | None = None
     """[features] the number of the input column that each comes from, for a table."""
-    test_input_ids: np.ndarray | None = None
-    """[N] equal for equal inputs, and -1 for those of a training, validation or unlabelled example.
-    None where reading all inputs would be too slow."""
     notes: list[str] = field(default_factory=list)
     """What was inferred and dropped."""
     warnings: list[str] = field(default_factory=list)
     folds: np.ndarray | None = None
     """[N] each training example's fold. The validation split is then the training split."""
-    digests: dict[str, np.ndarray] = field(default_factory=dict)
-    """[N] hashes of each split's encoded inputs; empty where reading them all would be too slow."""
+    identities: dict[str, np.ndarray] = field(default_factory=dict)
+    """[N] hashes of each split's inputs; empty where reading them all would be too slow."""
     seen_inputs: np.ndarray | None = None
     """The sorted hashes of all that training sees, and saw in the runs that it starts from."""
     trained: Sequence[TrainedMember] = ()
     """The members of the run whose preprocessing this is, if it starts from one."""
-    not_held_out: str | None = None
-    """Why that run may have trained on the test split."""
 
     @property
     def is_table(self) -> bool:
@@ -146,12 +139,13 @@ def _load(
     targets = (
         _known_targets(raw, fitted[1]) if fitted else read_targets(raw, settings.task, diagnostics)
     )
-    chosen = _choose_rows(raw, targets, settings, diagnostics)
+    chosen = _choose_rows(raw, targets, settings, diagnostics, options.released)
     if fitted:
         encoder, info = fitted
     else:
         rows = chosen["train"][1]
         encoder = _fit(raw["train"], rows, settings, diagnostics, options)
+        encoder.identity = "stored" if options.released else "decoded"
         info = _describe(targets, targets.values["train"][rows], encoder)
     splits: dict[str, EncodedSplit] = {}
     for name, (origin, rows) in chosen.items():
@@ -176,28 +170,25 @@ def _load(
     sizes = ", ".join(f"{len(split):,} {name}" for name, split in splits.items())
     diagnostics.note(f"Examples: {sizes}.")
 
-    digests = {name: split.digests() for name, split in splits.items()}
-    input_ids = _input_ids(digests)
+    hashes = {name: encoder.identities(split) for name, split in splits.items()}
+    identities = {name: own for name, own in hashes.items() if own is not None}
+    identities = identities if identities.keys() >= set(SPLITS) else {}
     _warn_of_weak_splits(splits, targets, diagnostics)
-    _warn_of_repeats(input_ids, diagnostics)
-    if input_ids and (seen := digests.get(UNLABELLED)) is not None:
-        input_ids["test"][np.isin(np.asarray(digests["test"]), seen)] = -1
-    known = {name: own for name, own in digests.items() if own is not None}
-    used = [own for name, own in known.items() if name != "test"]
+    provenance = find_provenance(settings, identities, diagnostics)
+    if targets.task == "classification" and not fitted:
+        provenance["test"] = replace(provenance["test"], new_classes=new_classes(splits))
     return Data(
         splits={name: splits[name] for name in SPLITS},
         info=info,
         preprocessor=preprocessor,
-        fingerprint=_fingerprint(splits, digests, targets),
-        grouped=settings.group is not None,
-        ordered=settings.time is not None,
+        fingerprint=_fingerprint(splits, hashes, targets),
+        provenance=provenance,
         unlabelled=splits.get(UNLABELLED),
         feature_columns=encoder.feature_columns() if isinstance(encoder, TableEncoder) else None,
-        test_input_ids=input_ids.get("test"),
         notes=diagnostics.notes,
         warnings=diagnostics.warnings,
-        digests=known if input_ids else {},
-        seen_inputs=np.unique(np.concatenate(used)) if input_ids else None,
+        identities=identities,
+        seen_inputs=seen_inputs(identities),
     )
 
 
@@ -242,7 +233,11 @@ def _open_listed_images(
 
 
 def _choose_rows(
-    raw: dict[str, RawSplit], targets: Targets, settings: DataSettings, diagnostics: Diagnostics
+    raw: dict[str, RawSplit],
+    targets: Targets,
+    settings: DataSettings,
+    diagnostics: Diagnostics,
+    released: bool,
 ) -> Choice:
     labelled = {name: np.flatnonzero(targets.known(name)) for name in raw}
     for name, rows in labelled.items():
@@ -273,13 +268,18 @@ def _choose_rows(
         fractions,
         derive_seed("split", settings.split_seed),
         None if times is None else times[pool],
+        keep_rare=released,
     )
     chosen = {}
     for name in SPLITS:
         origin = name if name in raw else "train"
         rows = pool[drawn.get(name, pool[:0])] if origin == "train" else labelled[name]
         seed = derive_seed("limit", settings.split_seed, name)
-        chosen[name] = origin, subsample(rows, targets.strata(origin), settings.limit, seed)
+        keep_rare = released or name != "test"
+        chosen[name] = (
+            origin,
+            subsample(rows, targets.strata(origin), settings.limit, seed, keep_rare),
+        )
     timed = [
         (n, t[rows])
         for n, (o, rows) in chosen.items()
@@ -359,34 +359,6 @@ def _warn_of_weak_splits(
                 "The Dataset transforms held-out examples at random too, under a fixed seed. "
                 "To evaluate without that, give a dict of Datasets by split."
             )
-
-
-def _input_ids(digests: dict[str, np.ndarray | None]) -> dict[str, np.ndarray]:
-    """[N] for each held-out split: equal for equal inputs, and -1 for an earlier split's."""
-    known = [each for name in SPLITS if (each := digests[name]) is not None]
-    if len(known) < len(SPLITS):
-        return {}
-    ids = {}
-    for place, name in enumerate(SPLITS[1:], start=1):
-        seen = np.isin(known[place], np.concatenate(known[:place]))
-        _, first, codes = np.unique(known[place], return_index=True, return_inverse=True)
-        ids[name] = np.where(seen, -1, first[codes])
-    return ids
-
-
-def _warn_of_repeats(input_ids: dict[str, np.ndarray], diagnostics: Diagnostics) -> None:
-    earlier = {"validation": "training", "test": "training or validation"}
-    repeats = [
-        f"{count:,} of {len(ids):,} {name} examples have the same inputs as a {earlier[name]} "
-        "example"
-        for name, ids in input_ids.items()
-        if (count := (ids < 0).sum()) > _FEW_REPEATS * len(ids)
-    ]
-    if repeats:
-        diagnostics.warn(
-            f"{', and '.join(repeats)}. If they are copies, held-out results look too good: "
-            "remove them, or set data.group."
-        )
 
 
 def _fingerprint(

@@ -4,12 +4,15 @@ import numpy as np
 
 from analysis.io.errors import InputError
 
+# Where some class is too rare to stratify, none with fewer rows than this is stratified.
+_FEW_ROWS = 20
 
-def mixed_order(strata: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+
+def mixed_order(strata: np.ndarray, rng: np.random.Generator, keep_one: bool = True) -> np.ndarray:
     """A random order of the rows, every stretch of which holds each stratum in proportion.
 
-    One row of each stratum comes last, so that taking from the front leaves every
-    class something to train on.
+    With `keep_one`, one row of each stratum comes last, so that taking from the front leaves
+    every class something to train on.
     """
     shuffled = rng.permutation(len(strata))
     # Numbered by first appearance, so the order does not depend on how classes are spelled.
@@ -21,7 +24,8 @@ def mixed_order(strata: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         np.cumsum(counts) - counts, counts
     )
     position = (rank + rng.random(len(counts))[codes]) / counts[codes]
-    position[rank == counts[codes] - 1] += 1
+    if keep_one:
+        position[rank == counts[codes] - 1] += 1
     return shuffled[np.argsort(position, kind="stable")]
 
 
@@ -31,16 +35,22 @@ def split_rows(
     fractions: dict[str, float],
     seed: int,
     times: np.ndarray | None = None,
+    keep_rare: bool = False,
 ) -> dict[str, np.ndarray]:
     """Sorted row numbers for "train" and for each split in `fractions`.
 
     The test rows are drawn first, so they do not depend on the validation fraction.
+
+    Args:
+        keep_rare: Keeps a row of every class out of test, as released runs did.
     """
     rng = np.random.default_rng(seed)
     if times is not None:  # The latest rows come first, and equal times stay together.
         order = np.argsort(-times, kind="stable")
         ends = np.cumsum(np.unique(-times, return_counts=True)[1])
     elif groups is None:
+        if not keep_rare and rows_kept_from_test(strata, fractions.get("test", 0)):
+            return _split_with_rare_classes(strata, fractions, rng, seed)
         order = mixed_order(strata, rng)
         ends = np.arange(1, len(order) + 1)
     else:
@@ -63,8 +73,43 @@ def split_rows(
     return {"train": np.sort(order[start:]), **chosen}
 
 
-def subsample(rows: np.ndarray, strata: np.ndarray, limit: int | None, seed: int) -> np.ndarray:
-    """At most `limit` of the rows, with the classes in proportion."""
+def rows_kept_from_test(strata: np.ndarray, fraction: float) -> int:
+    """How many classes are so rare that keeping a row for training denies test its share."""
+    counts = np.unique(strata, return_counts=True)[1]
+    return int(np.count_nonzero(counts * (1 - fraction) < 1))
+
+
+def _split_with_rare_classes(
+    strata: np.ndarray, fractions: dict[str, float], rng: np.random.Generator, seed: int
+) -> dict[str, np.ndarray]:
+    """Draws the test rows of the rare classes without regard to class, as new rows come.
+
+    Stratified, a test row would always find others of its class in training, and a new row not.
+    """
+    _, codes, counts = np.unique(strata, return_inverse=True, return_counts=True)
+    pooled = np.where(counts[codes] < _FEW_ROWS, -1, codes)
+    order = mixed_order(pooled, rng, keep_one=False)
+    count = max(1, round(fractions["test"] * len(order)))
+    test, rest = np.sort(order[:count]), np.sort(order[count:])
+    if len(rest) < (2 if fractions.get("validation") else 1):
+        raise InputError(
+            f"Too few examples to split: {len(order)}. Add data, or set data.test to 0."
+        )
+    others = {name: f * len(order) / len(rest) for name, f in fractions.items() if name != "test"}
+    drawn = split_rows(strata[rest], None, others, seed)
+    return {name: rest[rows] for name, rows in drawn.items()} | {"test": test}
+
+
+def subsample(
+    rows: np.ndarray, strata: np.ndarray, limit: int | None, seed: int, keep_rare: bool = True
+) -> np.ndarray:
+    """At most `limit` of the rows, with the classes in proportion.
+
+    With `keep_rare`, a class whose share is under one row still gets one.
+    """
     if limit is None or len(rows) <= limit:
         return rows
-    return np.sort(rows[mixed_order(strata[rows], np.random.default_rng(seed))[-limit:]])
+    rng = np.random.default_rng(seed)
+    if not keep_rare and np.unique(strata[rows], return_counts=True)[1].min() * limit < len(rows):
+        return np.sort(rng.choice(rows, limit, replace=False))
+    return np.sort(rows[mixed_order(strata[rows], rng)[-limit:]])

@@ -51,9 +51,12 @@ def load_for(
     if any(uses):
         fitted = earlier.description.get("inputs", {}) if earlier else None
         data = through_backbones(data, uses, config, tell, fitted)
+        if resumes not in (None, data.fingerprint) and not released:
+            return load_for(config, source, resumes, legacy, tell, released=True)
     data.warnings += refitting_warnings(config, data)
-    data = data if earlier is None else earlier.added_to(data)
     folds = config.ensemble.folds
+    if earlier is not None:
+        data = earlier.added_to(data, folds is not None)
     return data if folds is None else with_folds(data, folds, config.data.split_seed)
 
 

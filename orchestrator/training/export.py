@@ -76,10 +76,7 @@ def export(spec: TrainingSpec, config: Config, data: Data, trainer: Trainer, fol
             split=name,
             weight_norms=norms,
             l2=config.objective.l2,
-            grouped=data.grouped,
-            ordered=data.ordered,
-            not_held_out=data.not_held_out,
-            input_ids=data.test_input_ids if name == "test" else None,
+            provenance=data.provenance[name],
             input_distances=input_range.distances(split) if input_range else None,
             target=", ".join(getattr(data.preprocessor.encoder, "targets", [])) or None,
         ) as writer:

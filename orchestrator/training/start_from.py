@@ -8,20 +8,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
 
-import numpy as np
+import safetensors
 
 from analysis.io.errors import InputError
 from analysis.io.run_folder import (
     CONFIG_FILE,
     MODEL_DIR,
-    SEEN_INPUTS_FILE,
-    predictions_file,
-    read_record,
 )
 from analysis.io.text import counted
-from analysis.provenance import SEEN
-from analysis.sources.arrays import read_npy
-from analysis.storage import read_predictions
 from members.data.base import DataInfo
 from members.data.loading import Data
 from members.data.preprocessing import AnyEncoder, Preprocessor
@@ -33,6 +27,7 @@ from orchestrator.config.schema import Config
 from orchestrator.errors import ConfigError
 from orchestrator.storage.earlier_run import records_of
 from orchestrator.storage.fetching import download_run, is_remote
+from orchestrator.training.seen_before import SeenBefore
 
 # A full learning rate would undo what the members have learnt.
 _LR_FACTOR = 0.1
@@ -43,11 +38,7 @@ class EarlierRun:
     description: dict[str, Any]
     """Its model.json."""
     members: list[TrainedMember]
-    fingerprint: str | None
-    seen_inputs: np.ndarray | None
-    test_rows: np.ndarray | None
-    test_input_ids: np.ndarray | None
-    not_held_out: str | None
+    seen: SeenBefore
 
     @classmethod
     def read(cls, source: str, config: Config) -> Self:
@@ -63,56 +54,26 @@ class EarlierRun:
                     entry["model_args"],
                     entry.get("seed", 0),
                     entry.get("dtype", "float32"),
-                    weights_file(folder / MODEL_DIR, index).read_bytes(),
+                    _member_weights(folder, index),
                 )
                 for index, (place, entry) in enumerate(
                     zip(places, description["members"], strict=True)
                 )
             ]
-            seen, file = records / SEEN_INPUTS_FILE, predictions_file(records, "test")
-            test = read_predictions(file) if file.is_file() else None
-            return cls(
-                description,
-                members,
-                read_record(records).get("fingerprint"),
-                np.array(read_npy(seen)) if seen.is_file() else None,
-                *(getattr(test, name, None) for name in ("rows", "input_ids", "not_held_out")),
-            )
+            seen = SeenBefore.read(records, "the run that this one started from")
+            return cls(description, members, seen)
 
     def fitted(self) -> tuple[AnyEncoder, DataInfo]:
         encoder = Preprocessor.from_json(self.description["preprocessor"]).encoder
         return encoder, DataInfo(**self.description["data"])
 
-    def added_to(self, data: Data) -> Data:
+    def added_to(self, data: Data, folds: bool) -> Data:
         """The data with these members, and with what they have seen of its held-out splits."""
         note = (
             f"Starting from {counted(len(self.members), 'trained member')} and their preprocessing."
         )
         data = replace(data, trained=self.members, notes=[*data.notes, note])
-        if self.seen_inputs is None or data.seen_inputs is None or data.test_input_ids is None:
-            if data.fingerprint == self.fingerprint and self.not_held_out is None:
-                return data
-            unknown = "the run that this one started from may have trained on the test examples."
-            return replace(data, seen_inputs=None, not_held_out=unknown)
-        seen = np.isin(data.digests["test"], self.seen_inputs)
-        data = replace(
-            data,
-            seen_inputs=np.union1d(data.seen_inputs, self.seen_inputs),
-            test_input_ids=np.where(seen, SEEN, data.test_input_ids),
-        )
-        # In that run's own test split, such inputs are chance repeats, which the analysis weighs.
-        is_its_split = (
-            self.not_held_out is None
-            and np.array_equal(data.splits["test"].rows, np.asarray(self.test_rows))
-            and np.array_equal(seen, np.asarray(self.test_input_ids) == SEEN)
-        )
-        if is_its_split or not seen.any():
-            return data
-        reason = (
-            f"the run that this one started from trained or validated on {seen.sum():,} of the "
-            f"{len(seen):,} test examples. Give data.test a file of rows that it has not seen."
-        )
-        return replace(data, not_held_out=reason)
+        return self.seen.applied_to(data, folds)
 
 
 def continued(config: MemberConfig, member: TrainedMember, given: dict[str, Any]) -> MemberConfig:
@@ -146,6 +107,18 @@ def refitting_warnings(config: Config, data: Data) -> list[str]:
                     f"--from {Path(weights).parent.parent} in place of ensemble.weights."
                 ]
     return []
+
+
+def _member_weights(folder: Path, index: int) -> bytes:
+    file = weights_file(folder / MODEL_DIR, index)
+    try:
+        packed = file.read_bytes()
+        safetensors.deserialize(packed)
+    except (OSError, safetensors.SafetensorError):
+        raise InputError(
+            f"--from: that run's {MODEL_DIR}/{file.name} is missing, truncated or damaged."
+        ) from None
+    return packed
 
 
 def _places(earlier: Config, config: Config) -> list[tuple[int, int]]:

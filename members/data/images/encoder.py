@@ -9,7 +9,7 @@ import torch
 from analysis.io.diagnostics import Diagnostics
 from analysis.io.errors import InputError
 from analysis.io.memory import machine_memory, require_memory
-from members.data.encoder import EncodedSplit, Encoder, FitOptions
+from members.data.encoder import EncodedSplit, Encoder, FitOptions, digest_each
 from members.data.images import augmentation
 from members.data.images.sources import EncodedImages, Images, ImageShape, decode_cached, held_as
 from members.data.settings import DataSettings
@@ -181,6 +181,11 @@ class ImageSplit(EncodedSplit):
             return self.known_digests
         images, rows = self.undecoded
         return images.digests(rows)
+
+    def identities(self) -> np.ndarray:
+        step = max(1, _SAMPLE_BYTES // (4 * math.prod(self.shape)))
+        blocks = np.split(np.arange(len(self)), range(step, len(self), step))
+        return np.concatenate([digest_each(self._read(block)) for block in blocks])
 
     def _read(self, indices: np.ndarray) -> np.ndarray:
         if self.pixels is not None:

@@ -84,7 +84,7 @@ def test_the_latest_rows_are_held_out(load, people, form):
     data = load(people, target="bought", time="when", validation=0.21, test=0.11)
     days = [sorted(set(day[split.rows])) for split in data.splits.values()]
     assert days == [list(range(14)), [14, 15, 16, 17], [18, 19]]
-    assert data.ordered and not data.warnings and data.info.input_shape == [7]
+    assert data.provenance["test"].ordered and not data.warnings and data.info.input_shape == [7]
     overlapping = load({"train": people[:40], "test": people[40:]}, target="bought", time="when")
     assert "Not every test example is later than those of train" in overlapping.warnings[0]
 
@@ -102,7 +102,7 @@ def test_unlabelled_inputs_are_encoded_like_train_and_count_as_seen(load, people
     by_key = load({"train": people, "unlabelled": extra.drop(columns="bought")}, target="bought")
     for data in (by_key, load(people, target="bought", unlabelled=tmp_path / "u.csv")):
         assert batch(data.unlabelled).equal(batch(test)[:2])
-        assert (data.test_input_ids < 0).tolist() == [True] * 2 + [False] * 7
+        assert (data.provenance["test"].input_ids < 0).tolist() == [True] * 2 + [False] * 7
         assert data.fingerprint == by_key.fingerprint != plain.fingerprint
     shuffled = load(people, target="bought", unlabelled="shuffled")
     assert (shuffled.unlabelled, shuffled.fingerprint) == (None, plain.fingerprint)

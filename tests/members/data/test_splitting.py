@@ -1,8 +1,11 @@
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 
 from analysis.io.errors import InputError
+from members.data.encoder import hash_rows
+from members.data.splitting import split_rows
 
 
 @pytest.fixture
@@ -22,7 +25,31 @@ def test_splits_partition_the_rows_in_proportion(load, skewed, seed):
     counts = {name: np.bincount(s.targets, minlength=3) for name, s in data.splits.items()}
     np.testing.assert_allclose(counts["validation"], [90, 10, 0], atol=1)
     np.testing.assert_allclose(counts["test"], [180, 20, 0], atol=1)
-    assert counts["train"][2] == 1
+    assert counts["validation"][2] == 0
+
+
+def test_a_test_row_finds_its_class_in_training_as_often_as_a_new_row():
+    rng, on_test, on_new = np.random.default_rng(0), [], []
+    for seed in range(60):
+        labels, new = rng.integers(500, size=(2, 500))
+        drawn = split_rows(labels, None, {"validation": 0.15, "test": 0.15}, seed)
+        assert [len(drawn[name]) for name in ("train", "validation", "test")] == [350, 75, 75]
+        on_test.append(np.isin(labels[drawn["test"]], labels[drawn["train"]]).mean())
+        on_new.append(np.isin(new, labels[drawn["train"]]).mean())
+    assert np.mean(on_test) == pytest.approx(np.mean(on_new), abs=0.025)
+
+
+def test_without_a_class_of_one_row_the_split_is_the_released_one():
+    labels, fractions = np.repeat(np.arange(4), [200, 30, 3, 2]), {"validation": 0.1, "test": 0.2}
+    now, before = (split_rows(labels, None, fractions, 0, keep_rare=old) for old in (False, True))
+    assert all(np.array_equal(now[name], before[name]) for name in before)
+
+
+def test_a_limit_does_not_favour_rare_test_classes(load):
+    labels = np.array(["common"] * 800 + [f"rare {number}" for number in range(200)])
+    table = pd.DataFrame({"a": np.arange(1000.0), "y": labels})
+    test = load({"train": table, "test": table}, target="y", limit=200).splits["test"]
+    assert (test.rows >= 800).mean() == pytest.approx(0.2, abs=0.08)
 
 
 def test_only_the_seed_and_its_own_share_choose_the_test_rows(load, skewed):
@@ -37,7 +64,7 @@ def test_groups_stay_whole_and_are_no_input(load, skewed):
     data = load(skewed, target="y", group="patient")
     groups = [set(skewed["patient"][part]) for part in rows(data).values()]
     assert all(groups) and sum(map(len, groups)) == 37
-    assert data.grouped and data.info.input_shape == [1]
+    assert data.provenance["test"].grouped and data.info.input_shape == [1]
 
 
 def test_limit_thins_each_split_in_proportion(load, skewed):
@@ -87,13 +114,13 @@ def test_held_out_copies_of_training_rows_are_reported(load, people):
 
 def test_a_few_repeats_are_marked_without_a_warning(load, people):
     data = load({"train": people[:40], "test": people[39:]}, target="bought", validation=0)
-    assert not data.warnings and data.test_input_ids.tolist() == [-1, *range(1, 21)]
+    assert not data.warnings and data.provenance["test"].input_ids.tolist() == [-1, *range(1, 21)]
 
 
 def test_repeats_of_validation_and_of_test_rows_are_marked(load, people):
     raw_splits = {"train": people[:40], "validation": people[40:50]}
     data = load(raw_splits | {"test": people.iloc[[55, 45, 0, 56, 55]]}, target="bought")
-    assert data.test_input_ids.tolist() == [0, -1, -1, 3, 0]
+    assert data.provenance["test"].input_ids.tolist() == [0, -1, -1, 3, 0]
     assert data.warnings[0].startswith("2 of 5 test examples have the same inputs as a training or")
 
 
@@ -101,7 +128,29 @@ def test_repeated_images_are_marked(load):
     pixels = np.random.default_rng(0).integers(256, size=(12, 8, 8, 3), dtype=np.uint8)
     labels = np.arange(12) % 2
     raw_splits = {"train": (pixels[:10], labels[:10]), "test": (pixels[8:], labels[8:])}
-    assert load(raw_splits, validation=0).test_input_ids.tolist() == [-1, -1, 2, 3]
+    assert load(raw_splits, validation=0).provenance["test"].input_ids.tolist() == [-1, -1, 2, 3]
+
+
+@pytest.mark.parametrize("memory_gb", [None, 1e-9])
+def test_an_image_is_the_same_input_as_a_file_and_as_an_array(load, tmp_path, memory_gb):
+    pixels = np.random.default_rng(0).integers(256, size=(12, 8, 8, 3), dtype=np.uint8)
+    labels = np.array(["a", "b"] * 6)
+    for number in range(10):
+        (tmp_path / labels[number]).mkdir(exist_ok=True)
+        Image.fromarray(pixels[number]).save(tmp_path / labels[number] / f"{number}.png")
+    files = load(tmp_path, validation=0, test=0, memory_gb=memory_gb)
+    array = files.preprocessor.prepare(pixels[8:]).split
+    found = np.isin(files.preprocessor.encoder.identities(array), files.seen_inputs)
+    assert found.tolist() == [True, True, False, False]
+
+
+def test_row_hashes_are_stable_and_tell_rows_apart():
+    rows = np.array([[0.0, 1.0], [-0.0, 1.0], [1.0, 0.0]], np.float32)
+    first, same, other = hash_rows(rows).tolist()
+    assert first == same != other
+    assert first == 7580904230167692800  # Runs store them.
+    bits = np.unpackbits(np.arange(2**16, dtype="u2").view("u1")).reshape(-1, 16)
+    assert len(np.unique(hash_rows(bits.astype(np.float32)))) == 2**16
 
 
 def test_too_few_rows_or_groups(load, people):
