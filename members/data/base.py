@@ -52,7 +52,11 @@ class Split(ABC):
     weights: np.ndarray | None = None
     """[N] float64 sample weights, if data.weight gives them."""
     groups: np.ndarray | None = None
-    """[N] the values of data.group."""
+    """[N] the values of data.group, or from disk a number for each."""
+    is_shuffled: bool = False
+    """Whether the examples lie in random order, so that any stretch of them is a sample."""
+    is_on_disk: bool = False
+    """Whether they are mapped from a store, and may be too many for memory."""
 
     def __len__(self) -> int:
         return len(self.targets)

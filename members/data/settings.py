@@ -244,9 +244,7 @@ class DataSettings(Section):
             raise InputError(f"data.{key}: {path} does not exist.{hint}")
 
     def cache_folder(self) -> Path:
-        folder = self.cache or os.environ.get("ENSEMBLAGE_CACHE")
-        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "ensemblage"
-        return Path(folder or default).expanduser()
+        return Path(self.cache).expanduser() if self.cache else default_cache_folder()
 
     def places(self) -> dict[str, str]:
         """The keys that name a source, and their values."""
@@ -258,6 +256,11 @@ class DataSettings(Section):
         if self.unlabelled not in (None, SHUFFLED):
             values["unlabelled"] = self.unlabelled
         return {key: value for key, value in values.items() if isinstance(value, str)}
+
+
+def default_cache_folder() -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "ensemblage"
+    return Path(os.environ.get("ENSEMBLAGE_CACHE") or usual).expanduser()
 
 
 def local_path(place: str) -> Path | None:

@@ -10,6 +10,7 @@ import typer
 from analysis.io.errors import InputError
 from analysis.io.redaction import redact
 from orchestrator.cli.analyze import analyze
+from orchestrator.cli.cache import cache
 from orchestrator.cli.evaluate import evaluate
 from orchestrator.cli.predict import predict
 from orchestrator.cli.submit import logs, status, stop, submit
@@ -60,5 +61,6 @@ def _fail(error: Exception, exit_status: int) -> NoReturn:
     raise typer.Exit(exit_status)
 
 
-for _command in (train, sweep, analyze, evaluate, predict, submit, status, logs, stop, upload):
+_COMMANDS = (train, sweep, analyze, evaluate, predict, submit, status, logs, stop, upload, cache)
+for _command in _COMMANDS:
     app.command()(_with_exit_status(_command))

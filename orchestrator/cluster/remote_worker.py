@@ -1,4 +1,4 @@
-"""What the driver runs in each Ray Train worker: `build` once, then `execute`."""
+"""What the driver runs in each Ray Train worker: `fetch` and `build` once, then `execute`."""
 
 import time
 import traceback
@@ -70,6 +70,11 @@ def execute(call: Call[R]) -> R:
     return call(_worker)
 
 
+def fetch(setup: WorkerSetup) -> None:
+    """Waits until this node has the data, so that no peer waits for that in `build`."""
+    setup.spec.fetch(_heartbeat(setup.registry))
+
+
 def build(setup: WorkerSetup) -> str:
     """Builds this worker's members, and returns their device."""
     global _worker
@@ -94,19 +99,24 @@ def build(setup: WorkerSetup) -> str:
         except (OSError, EOFError) as error:
             cause = unreachable("the parameter server", server.host, server.port, error)
             raise PeerLostError(cause) from None
-    last_beat = time.monotonic()
-
-    def heartbeat() -> None:
-        nonlocal last_beat
-        if time.monotonic() - last_beat > _HEARTBEAT_SECONDS:
-            setup.registry.heartbeat.remote(rank)
-            last_beat = time.monotonic()
-
+    heartbeat = _heartbeat(setup.registry)
     fraction = setup.resources.get("GPU", 1.0)
     _worker = Worker(
         spec, rank // shards, stride, device, exchange, heartbeat, data_parallel, fraction
     )
     return str(device)
+
+
+def _heartbeat(registry: Any) -> Callable[[], None]:
+    rank, last_beat = ray.train.get_context().get_world_rank(), time.monotonic()
+
+    def heartbeat() -> None:
+        nonlocal last_beat
+        if time.monotonic() - last_beat > _HEARTBEAT_SECONDS:
+            registry.heartbeat.remote(rank)
+            last_beat = time.monotonic()
+
+    return heartbeat
 
 
 def _own_gpu() -> torch.device:

@@ -12,7 +12,9 @@ from ray import cloudpickle
 
 from analysis.io.atomic import atomic_write
 from members import references
-from orchestrator.cluster.session import restore_home
+from members.data.store import pickled_stores
+from orchestrator.cluster.session import restore_home, started_here
+from orchestrator.cluster.store_copies import ShippedStores
 from orchestrator.config.schema import Config
 from orchestrator.errors import ConfigError
 
@@ -24,9 +26,17 @@ class SharedRef(Generic[T]):
     """An object in Ray's store. Unlike a bare ObjectRef, Ray does not fetch it when passed."""
 
     reference: Any
+    stores: ShippedStores | None = None
+    """What it maps from disk, where the cluster may have other nodes."""
+
+    def fetch(self, heartbeat: Callable[[], None] = lambda: None) -> None:
+        """The part of `get` that may take long."""
+        restore_home()
+        if self.stores is not None:
+            self.stores.fetch(heartbeat)
 
     def get(self) -> T:
-        restore_home()
+        self.fetch()
         return ray.get(self.reference)
 
 
@@ -36,7 +46,8 @@ def ship(content: T) -> SharedRef[T]:
     for module in modules:
         cloudpickle.register_pickle_by_value(module)
     try:
-        return SharedRef(ray.put(content))
+        with pickled_stores() as stores:
+            reference = ray.put(content)
     except TypeError as error:
         cause = str(error.__cause__ or error).partition("\n")[0]
         raise ConfigError(
@@ -46,6 +57,9 @@ def ship(content: T) -> SharedRef[T]:
     finally:
         for module in modules:
             cloudpickle.unregister_pickle_by_value(module)
+    if not stores or started_here():
+        return SharedRef(reference)
+    return SharedRef(reference, ShippedStores(list(stores.values())))
 
 
 class CodeSnapshot:

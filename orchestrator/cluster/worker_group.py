@@ -32,6 +32,7 @@ from orchestrator.cluster.remote_worker import (
     WorkerSetup,
     build,
     execute,
+    fetch,
     result_or_error,
 )
 from orchestrator.cluster.resources import (
@@ -110,7 +111,7 @@ def ray_workers(
             setup = WorkerSetup(
                 shipped, code, needs, cluster.timeout, shards, address, rendezvous, registry
             )
-            group.start(count, fitting, partial(build, setup))
+            group.start(count, fitting, setup)
             yield group
 
     return start
@@ -139,7 +140,7 @@ class RayWorkerGroup(WorkerGroup):
         self.server = {"node": host, "pid": pid, "port": address.port}
         return address
 
-    def start(self, count: int, fitting: Future[Any], build_worker: Callable[[], str]) -> None:
+    def start(self, count: int, fitting: Future[Any], setup: WorkerSetup) -> None:
         """Waits for every worker to register and to build its members."""
         timeout = max(self._cluster.timeout, _START_SECONDS)
         deadline = time.monotonic() + timeout
@@ -156,7 +157,9 @@ class RayWorkerGroup(WorkerGroup):
             self._actors.append(actor)
             members = range(rank // self.shards, self.size, count // self.shards)
             self.places.append(place | {"members": list(members)})
-        devices = self._run(dict.fromkeys(range(count), build_worker), timeout)
+        if setup.spec.stores is not None:
+            self._run(dict.fromkeys(range(count), partial(fetch, setup)), timeout)
+        devices = self._run(dict.fromkeys(range(count), partial(build, setup)), timeout)
         for place, device in zip(self.places, devices, strict=True):
             place["device"] = device
 
