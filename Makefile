@@ -16,6 +16,7 @@ test-quick: install
 
 test-lowest: $(LOWEST)/installed
 	$(LOWEST)/bin/pytest --numprocesses 2 --dist loadgroup -m "not slow"
+	$(LOWEST)/bin/pytest --numprocesses 2 --dist loadgroup -m slow tests/orchestrator/backbones
 
 lint: install
 	$(BIN)/ruff check .

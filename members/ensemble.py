@@ -80,7 +80,9 @@ def model_inputs(folder: Path) -> list[Any]:
     """What stored models must have in common for their members to form one ensemble."""
     description = read_description(folder)
     frozen = {key: about["frozen"] for key, about in description.get("backbones", {}).items()}
-    return [frozen, *(description.get(key) for key in ("data", "preprocessor", "inputs"))]
+    # Through their classes, which fill in the keys that an earlier version did not write.
+    preprocessor = Preprocessor.from_json(description["preprocessor"]).to_json()
+    return [frozen, DataInfo(**description["data"]), preprocessor, description.get("inputs")]
 
 
 def join_models(models: dict[str, Path], order: list[tuple[int, int]], folder: Path) -> None:

@@ -17,7 +17,9 @@ from torch import Tensor, nn
 from analysis.io.atomic import atomic_write
 from analysis.io.errors import InputError
 from members import references
-from members.backbones.libraries import Architecture, build_untrained, cause_of, load_pretrained
+from members.backbones.architecture import Architecture, Purpose, cause_of
+from members.backbones.libraries import build_untrained, load_pretrained
+from members.backbones.pooling import pool
 from members.data.base import Inputs
 from members.models.building import move, use_channels_last
 from members.models.weights import pack, unpack
@@ -34,6 +36,7 @@ class Backbone:
 
     Attributes:
         key: A hash of the architecture, the weights and the tokenizer.
+        warnings: Where it does not get the inputs that its authors or the user asked for.
     """
 
     def __init__(
@@ -46,23 +49,24 @@ class Backbone:
     ) -> None:
         self.key, self.architecture, self.tokenizer = key, architecture, tokenizer
         self._weights, self._factory = weights, factory
+        self.warnings: list[str] = []
         self._network: nn.Module | None = None
         self._original: nn.Module | None = None
 
     @classmethod
-    def pretrained(cls, name: str, args: dict[str, Any]) -> Self:
+    def pretrained(cls, name: str, args: dict[str, Any], purpose: Purpose | None = None) -> Self:
         factory = None if is_library_backbone(name) else references.resolve(name)
         # Seeded, so that any weights that are drawn come out alike on resuming.
         with preserved_globals(CPU), torch.inference_mode(False):
             seed_globals(0, CPU)
-            architecture, network, tokenizer = load_pretrained(name, args, factory)
-        weights = pack(network.state_dict())
-        about = architecture.model_dump(mode="json", exclude={"name"} if factory else None)
-        about["config"].pop("transformers_version", None)
-        digest = hashlib.sha256(f"{about} {tokenizer}".encode())
+            found = load_pretrained(name, args, factory, purpose or Purpose())
+        weights = pack(found.network.state_dict())
+        digest = hashlib.sha256(f"{found.architecture.identity()} {found.tokenizer}".encode())
         digest.update(weights)
-        backbone = cls(digest.hexdigest()[:16], architecture, weights, tokenizer, factory)
-        backbone._original = network
+        backbone = cls(
+            digest.hexdigest()[:16], found.architecture, weights, found.tokenizer, factory
+        )
+        backbone._original, backbone.warnings = found.network, found.warnings
         return backbone
 
     @classmethod
@@ -174,6 +178,15 @@ class Backbone:
 
     def _pooled(self, returned: Any, mask: Tensor | None = None) -> Tensor:
         """[n, D] from [n, D], from a sequence [n, L, D], or from feature maps [n, D, H, W]."""
+        how = self.architecture.pooling
+        if how == "pooler":
+            pooled = returned.get("pooler_output") if isinstance(returned, Mapping) else None
+            if not isinstance(pooled, Tensor):
+                raise InputError(
+                    f"The backbone {self.architecture.name} returns no pooler_output. "
+                    "Set backbone_args.pooling to mean."
+                )
+            return pooled.flatten(1)
         if isinstance(returned, Mapping):
             returned = returned.get("last_hidden_state", next(iter(returned.values()), None))
         hidden = returned[0] if isinstance(returned, tuple | list) else returned
@@ -184,11 +197,9 @@ class Backbone:
             )
         if hidden.ndim != 3:
             return hidden if hidden.ndim == 2 else hidden.mean((2, 3))
-        if self.architecture.pooling == "first":
-            return hidden[:, 0]
-        if mask is None:
-            return hidden.mean(1)
-        return (hidden * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+        if isinstance(how, list):
+            return torch.cat([pool(hidden, mask, each) for each in how], dim=1)
+        return pool(hidden, mask, how)
 
 
 def on_device(network: nn.Module, device: torch.device) -> nn.Module:

@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from analysis.io.atomic import replacing
+from analysis.io.array_cache import read_cached, write_cached
 from analysis.io.errors import InputError
 from members.backbones.backbone import Backbone, on_device
 from members.backbones.preprocessing import (
@@ -59,7 +58,8 @@ def with_backbones(
     an earlier model's `inputs`, whose scaling of the features then stands.
     """
     backbones = {use.backbone.key: use.backbone for use in uses if use}
-    preprocessor = BackbonePreprocessor(data.preprocessor.encoder, backbones=backbones)
+    plain = data.preprocessor
+    preprocessor = BackbonePreprocessor(plain.encoder, plain.legacy, plain.released, backbones)
     sources = data.splits | ({} if data.unlabelled is None else {"unlabelled": data.unlabelled})
     parts: dict[str, dict[str, Split]] = {}
     notes, warnings = list(data.notes), list(data.warnings)
@@ -85,7 +85,7 @@ def with_backbones(
         if size := wanted.image_size:
             notes.append(f"{backbone.architecture.name} sees the images at {size[0]} by {size[1]}.")
         parts[name] = {n: preprocessor.backbone_inputs(wanted, s) for n, s in sources.items()}
-        warnings += truncation_warnings(parts[name].values())
+        warnings += backbone.warnings + truncation_warnings(parts[name].values())
         train = parts[name]["train"]
         wanted.width = backbone.check(train.inputs(np.arange(min(len(train), _PROBE_EXAMPLES))))
         if isinstance(train, TokenSplit):
@@ -104,10 +104,19 @@ def with_backbones(
         splits=splits,
         info=replace(data.info, input_shape=preprocessor.input_shape()),
         preprocessor=preprocessor,
-        fingerprint=hashlib.sha256(" ".join([data.fingerprint, *backbones]).encode()).hexdigest(),
+        fingerprint=fingerprint_with(data, uses),
         notes=list(dict.fromkeys(notes)),
         warnings=list(dict.fromkeys(warnings)),
     )
+
+
+def fingerprint_with(data: Data, uses: Sequence[BackboneUse | None]) -> str:
+    """That of the data after `with_backbones`, known before any features are computed."""
+    parts = [data.fingerprint, *dict.fromkeys(use.backbone.key for use in uses if use)]
+    encoder = data.preprocessor.encoder
+    if isinstance(encoder, ImageEncoder) and encoder.fractions:
+        parts.append("fractions")
+    return hashlib.sha256(" ".join(parts).encode()).hexdigest()
 
 
 def _describe(backbone: Backbone, data: Data, settings: DataSettings) -> BackboneInput:
@@ -169,9 +178,9 @@ class _FeatureCache:
         if not len(inputs):
             return np.zeros((0, self.wanted.width), np.float32)
         file = self._file(source)
-        with suppress(OSError, ValueError, EOFError):
-            if file and (cached := np.load(file)).shape == (len(inputs), self.wanted.width):
-                return np.asarray(cached)
+        cached = read_cached(file) if file else None
+        if cached is not None:
+            return np.array(cached)
         self.tell(f"Running {self.backbone.architecture.name} on {len(inputs):,} {name} examples.")
         rows = np.arange(len(inputs))
         found = compute_features(self.backbone, inputs.to(self.device), rows, self.device)
@@ -180,9 +189,8 @@ class _FeatureCache:
                 f"The backbone gives features that are not numbers on {name} examples."
             )
         features = found.cpu().numpy()
-        if file:  # A full or read-only cache only costs time.
-            with suppress(OSError), replacing(file) as partial, partial.open("wb") as stream:
-                np.save(stream, features)
+        if file:
+            write_cached(file, features)
         return features
 
     def _file(self, source: Split) -> Path | None:

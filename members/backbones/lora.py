@@ -19,8 +19,8 @@ from torch import Tensor, nn
 
 from analysis.io.errors import InputError
 from analysis.io.text import listed
+from members.backbones.architecture import require
 from members.backbones.backbone import Backbone, on_device
-from members.backbones.libraries import require
 from members.data.base import Inputs
 from members.randomness import CPU, preserved_globals
 from members.specs import LoraConfig

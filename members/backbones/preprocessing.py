@@ -12,9 +12,9 @@ from torch import nn
 from analysis.io.errors import InputError
 from analysis.io.text import counted
 from members import references
+from members.backbones.architecture import Architecture
 from members.backbones.backbone import Backbone
 from members.backbones.finetuned import FullMember, LoraMember
-from members.backbones.libraries import Architecture
 from members.backbones.lora import AdaptedBackbone
 from members.backbones.splits import (
     FeatureSplit,

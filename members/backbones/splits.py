@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from members.backbones.architecture import require
 from members.backbones.backbone import Backbone, on_device
-from members.backbones.libraries import require
 from members.data.base import Inputs, Split
 from members.data.encoder import EncodedSplit
 from members.data.images.encoder import ImageEncoder
@@ -68,11 +68,12 @@ class PixelSplit(_DerivedSplit):
     ) -> None:
         super().__init__(source)
         mean, std = backbone.architecture.mean, backbone.architecture.std
-        self._size = size
+        self._size, self._bgr = size, backbone.architecture.bgr
         self._gain = torch.ones(len(mean or encoder.mean), 1, 1)
         self._offset = torch.zeros_like(self._gain)
         # Pixels of other types have no white, and stay standardised as the encoder left them.
-        if mean and std and (white := _WHITE.get(encoder.dtype)):
+        white = 1 if encoder.fractions else _WHITE.get(encoder.dtype)
+        if mean and std and white:
             own_mean, own_std, mean_, std_ = (
                 torch.tensor(values).view(-1, 1, 1)
                 for values in (encoder.mean, encoder.scale, mean, std)
@@ -87,6 +88,8 @@ class PixelSplit(_DerivedSplit):
         images = self.source.inputs(indices, seed)
         assert isinstance(images, Tensor)
         images = torch.addcmul(self._offset, images, self._gain)
+        if self._bgr:
+            images = images.flip(1)
         if images.shape[2:] == self._size:
             return images
         return F.interpolate(images, self._size, mode="bicubic", antialias=True)

@@ -1,17 +1,22 @@
 """Tries a model on a few examples before training, to choose how it runs."""
 
 import dataclasses
+import logging
+from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from analysis.io.errors import InputError
-from members.data.batches import Batch
+from members.data.base import Inputs
+from members.data.batches import Batch, map_inputs
 from members.execution.modules import LoopedMembers, StackedMembers
 from members.execution.sequential import FusibleSequential
-from members.models.building import ModelBuilder, has_convolutions, use_channels_last
+from members.models.building import ModelBuilder, has_convolutions, move, use_channels_last
 from members.models.calling import call_model, input_dtype, private_copy
-from members.specs import MemberConfig, OptimizerSpec
+from members.randomness import preserved_globals
+from members.specs import MemberConfig, MemberSpec, OptimizerSpec
 
 # Larger members keep a device busy alone, so fusing them only costs memory.
 _FUSE_BELOW_PARAMETERS = 1_000_000
@@ -53,6 +58,61 @@ def choose_execution(
         config = dataclasses.replace(config, fuse_on_gpu=obstacle is None)
     channels_last = has_convolutions(module) and _takes_channels_last(module, builder, batch)
     return dataclasses.replace(config, channels_last=channels_last)
+
+
+def settle_fusing(
+    specs: Sequence[MemberSpec],
+    builder: ModelBuilder,
+    example: Inputs,
+    device: torch.device,
+    mixed_precision: bool,
+) -> list[MemberSpec]:
+    """The members as they run on this GPU: fused where a step there works.
+
+    Its kernels are not those of the CPU that chose to fuse. Under vmap, the backward pass of
+    attention fails on CUDA alone.
+    """
+    settled: dict[str, MemberConfig] = {}
+    for spec in specs:
+        config = spec.config
+        if repr(config) in settled or config.model == "tabular":
+            continue
+        if config.fuse or config.fuse_on_gpu:
+            fused = dataclasses.replace(config, fuse=True, channels_last=False)
+            works = _steps_fused(fused, builder, example, device, mixed_precision)
+            settled[repr(config)] = fused if works else dataclasses.replace(config, fuse=False)
+    return [dataclasses.replace(s, config=settled.get(repr(s.config), s.config)) for s in specs]
+
+
+@torch.enable_grad()
+def _steps_fused(
+    config: MemberConfig,
+    builder: ModelBuilder,
+    example: Inputs,
+    device: torch.device,
+    mixed_precision: bool,
+) -> bool:
+    config = dataclasses.replace(config, compile=False)
+    inputs = map_inputs(lambda part: part.to(device), example)
+    batch = Batch(inputs, targets=torch.empty(0), rows=np.empty(0))
+    with preserved_globals(device):
+        modules = [move(builder.build(config, seed, example), device) for seed in (0, 1)]
+        try:
+            members = StackedMembers(modules, (0, 1), config, builder.task)
+            with torch.autocast(device.type, torch.bfloat16, enabled=mixed_precision):
+                outputs = members.forward(dataclasses.replace(batch, step=0))
+            outputs.sin().mean().backward()
+            with torch.no_grad():
+                members.forward(dataclasses.replace(batch, step=None))
+        except Exception as error:
+            logging.getLogger("ensemblage").warning(
+                "Members of %s run one by one, since fusing them fails on %s: %s",
+                config.model,
+                device,
+                " ".join(str(error).split())[:150],
+            )
+            return False
+    return True
 
 
 def _gains_on_cpu(module: nn.Module, count: int) -> bool:

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -12,6 +11,7 @@ from analysis.io.errors import InputError
 from members.backbones.lora import one_batch
 from members.data.base import Inputs
 from members.data.batches import Batch
+from members.execution.choosing import settle_fusing
 from members.execution.modules import EnsembleModule, LoopedMembers, StackedMembers, TabularMembers
 from members.execution.sequential import FusibleSequential
 from members.models.building import ModelBuilder, move
@@ -34,12 +34,12 @@ class MemberGroup:
         device: torch.device = CPU,
         mixed_precision: bool = False,
     ) -> None:
+        if device.type == "cuda":
+            specs = settle_fusing(specs, builder, example, device, mixed_precision)
         self.specs, self._device, self._mixed_precision = specs, device, mixed_precision
         self._kinds: list[EnsembleModule] = []
         for (config, _), run in itertools.groupby(specs, key=_computation):
             alike = list(run)
-            if config.fuse_on_gpu and device.type == "cuda":
-                config = replace(config, fuse=True, channels_last=False)
             modules = (move(builder.build_member(s, example), device) for s in alike)
             usual = StackedMembers if config.fuse else LoopedMembers
             execution = TabularMembers if config.model == "tabular" else usual

@@ -2,13 +2,14 @@
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from members.backbones.architecture import Purpose
 from members.backbones.backbone import Backbone
 from members.backbones.loading import BackboneUse, with_backbones
 from members.data.batches import BatchSampler
@@ -38,14 +39,27 @@ _MOST_EPOCHS = 50
 _TOTAL_DECAY = 2.5
 
 
-def load_backbones(config: Config) -> list[BackboneUse | None]:
-    """One for each kind of member. Kinds that name the same backbone share it."""
+def load_backbones(
+    config: Config, released: bool = False, earlier_keys: Collection[str] = ()
+) -> list[BackboneUse | None]:
+    """One for each kind of member. Kinds that name the same backbone share it.
+
+    `earlier_keys` are those of the run that this one starts from, whose inputs then stand.
+    """
+    uses = _load_backbones(config, released and not earlier_keys)
+    if earlier_keys and any(use.backbone.key not in earlier_keys for use in uses if use):
+        return _load_backbones(config, released=True)
+    return uses
+
+
+def _load_backbones(config: Config, released: bool) -> list[BackboneUse | None]:
     loaded: dict[str, Backbone] = {}
     uses: list[BackboneUse | None] = []
+    purpose = Purpose(text=config.data.text is not None, released=released)
     for kind in config.ensemble.kinds():
         key = json.dumps([kind.backbone, kind.backbone_args], sort_keys=True)
         if kind.backbone and key not in loaded:
-            loaded[key] = Backbone.pretrained(kind.backbone, kind.backbone_args)
+            loaded[key] = Backbone.pretrained(kind.backbone, kind.backbone_args, purpose)
         uses.append(BackboneUse(loaded[key], kind.finetune == "head") if kind.backbone else None)
     return uses
 

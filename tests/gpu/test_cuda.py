@@ -145,6 +145,23 @@ def test_models_that_a_cpu_runs_one_by_one_are_fused(fit):
     assert [load_config(run.path / "config.yaml").ensemble.fuse for run in runs] == [False, True]
 
 
+class UnbatchedOnCuda(Gated):
+    def forward(self, x):
+        hidden = self.inner(x)
+        if x.is_cuda:
+            hidden[0, 0].item()  # Which vmap cannot do.
+        return self.head(nn.functional.glu(hidden))
+
+
+@pytest.mark.parametrize("fuse", ["auto", True])
+def test_members_run_one_by_one_where_fusing_fails_on_the_device(fit, outputs, caplog, fuse):
+    given = SHORT | ON_GPU | {"ensemble.model": UnbatchedOnCuda}
+    tried, plain = (fit(given | {"ensemble.fuse": each}, TABLE) for each in (fuse, False))
+
+    np.testing.assert_array_equal(outputs(tried), outputs(plain))
+    assert "run one by one" in caplog.text
+
+
 def test_mixed_precision_stays_close_to_float32(fit, outputs):
     mixed, plain = fit(ON_GPU | {"train.precision": "bfloat16"}), fit(ON_GPU)
 

@@ -19,6 +19,7 @@ _SAMPLE = 2_000
 """Training images that decide the size and the normalisation."""
 _SAMPLE_BYTES = 2**27
 _WORTH_CACHING = 2_000
+_ROUNDING = 1e-5
 _BYTES_PER_INPUT = 16
 """The least that a step holds per value of its batch: floats, their copies and a layer's output."""
 
@@ -33,6 +34,8 @@ class ImageEncoder(Encoder):
     """Of the training images' pixels. None, as in format 1, cuts every image down to 8 bits."""
     black: float = 0.0
     """What a crop is padded with."""
+    fractions: bool = False
+    """Whether the pixels are floats from 0 to 1, which a backbone takes for black and white."""
 
     @classmethod
     def fit(
@@ -73,9 +76,11 @@ class ImageEncoder(Encoder):
         white = {"uint8": 255, "uint16": 65_535}.get(dtype, 1)
         encoder = cls(shape=shape, mean=[0] * shape[0], scale=[white] * shape[0])
         encoder.dtype = None if options.legacy else dtype
+        count = _SAMPLE_BYTES // (math.prod(shape) * held_as(dtype).itemsize)
+        sample = images.decode(_spread(rows, min(_SAMPLE, max(1, count))), shape, encoder.dtype)
+        if dtype.startswith("float") and not options.released:
+            encoder.fractions = not np.any((sample < 0) | (sample > 1 + _ROUNDING))
         if settings.scaling != "none":
-            count = _SAMPLE_BYTES // (math.prod(shape) * held_as(dtype).itemsize)
-            sample = images.decode(_spread(rows, min(_SAMPLE, max(1, count))), shape, encoder.dtype)
             encoder._standardise(sample.reshape(-1, shape[0]))
         return encoder
 

@@ -1,6 +1,5 @@
 """Images that are decoded on demand: files in folders, bytes from Parquet, or pixel arrays."""
 
-import contextlib
 import hashlib
 import os
 from abc import ABC, abstractmethod
@@ -13,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from analysis.io.atomic import replacing
+from analysis.io.array_cache import read_cached, write_cached
 from analysis.io.errors import InputError
 from members.data.encoder import digest_each
 from members.data.images import pixels
@@ -204,11 +203,8 @@ def decode_cached(
     about = f"{shape} {dtype} {PIL.__version__}".encode()
     key = hashlib.sha256(about + images.all_digests().tobytes()).hexdigest()
     file = folder / "decoded" / f"{key[:32]}.npy"
-    try:
-        return np.array(np.load(file, mmap_mode="r")[rows])
-    except (OSError, ValueError, EOFError):
+    decoded = read_cached(file)
+    if decoded is None:
         decoded = images.decode(np.arange(len(images)), shape, dtype)
-    # A full or read-only cache only costs time.
-    with contextlib.suppress(OSError), replacing(file) as partial, partial.open("wb") as stream:
-        np.save(stream, decoded)
-    return decoded[rows]
+        write_cached(file, decoded)
+    return np.asarray(decoded[rows])

@@ -17,6 +17,12 @@ from members.specs import is_library_backbone
 from orchestrator.errors import ConfigError
 
 _PATH_KEYS = ("source", "validation", "test", "unlabelled", "weights", "backbone", "start_from")
+_BACKBONE_FILES = (
+    "backbone_args.weights",
+    "backbone_args.checkpoint_path",
+    "backbone_args.pretrained_cfg_overlay.file",
+)
+_WEIGHTS_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
 _CODE_KEYS = ("model", "loss", "measure")
 
 
@@ -30,13 +36,15 @@ class UserFiles:
 
     def take_from(self, node: Any, key: str = "") -> Any:
         """Adds what a config names, sweep space included, and returns it as the job reads it."""
-        if key.endswith("_args") or "_args." in key:
-            return node
         if isinstance(node, dict):
             return {k: self.take_from(v, f"{key}.{k}".lstrip(".")) for k, v in node.items()}
         if isinstance(node, list):
             return [self.take_from(item, key) for item in node]
         name = key.rpartition(".")[2]
+        if key.endswith("_args") or "_args." in key:
+            if key.endswith(_BACKBONE_FILES) and isinstance(node, str):
+                self._take_weights(Path(node).expanduser(), key)
+            return node
         if (name, node) == ("unlabelled", "shuffled"):
             return node
         if not isinstance(node, str) or name not in _CODE_KEYS + _PATH_KEYS or in_mlflow(node):
@@ -62,6 +70,11 @@ class UserFiles:
                 "one is read on the cluster."
             )
         self.files |= {Path(os.path.abspath(file)): file for file in files_in(path)}
+
+    def _take_weights(self, path: Path, key: str) -> None:
+        is_name = not path.exists() and path.suffix not in _WEIGHTS_SUFFIXES  # As IMAGENET1K_V1.
+        if not is_name and not path.is_absolute():
+            self.add(path, key)
 
     def _take_script(self, file: Path, key: str) -> Path | str:
         if file.is_absolute() and not file.exists():

@@ -37,7 +37,7 @@ def own_cache(tmp_path, monkeypatch):
 def bert(tmp_path_factory):
     """The folder of a three-block BERT with its tokenizer."""
     import torch
-    from transformers import BertConfig, BertModel, BertTokenizer
+    from transformers import BertConfig, BertModel, BertTokenizerFast
 
     folder = tmp_path_factory.mktemp("bert")
     words = [
@@ -50,7 +50,8 @@ def bert(tmp_path_factory):
         *WORDS["fruit"],
         *WORDS["tool"],
     ]
-    BertTokenizer(vocab={word: k for k, word in enumerate(words)}).save_pretrained(folder)
+    (folder / "vocab.txt").write_text("\n".join(words))
+    BertTokenizerFast.from_pretrained(folder).save_pretrained(folder)
     config = BertConfig(
         vocab_size=len(words),
         hidden_size=16,

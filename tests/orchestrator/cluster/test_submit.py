@@ -88,6 +88,18 @@ def test_relative_paths_travel_and_absolute_ones_stay(here):
     assert uploaded(config) == ({"../a.csv", "w.pt", "m.py", "pics/cat/1.png"}, config)
 
 
+def test_a_backbones_weights_travel_unless_they_are_a_name(here):
+    here({"a.pth": "", "b.pt": ""})
+    config = {
+        "ensemble": {"members": [{"backbone_args": {"weights": "a.pth"}}]},
+        "sweep": {"space": {"ensemble.backbone_args.weights": ["b.pt", "IMAGENET1K_V1", None]}},
+    }
+
+    assert uploaded(config) == ({"a.pth", "b.pt"}, config)
+    with pytest.raises(ValueError, match=r"c\.pth does not exist here"):
+        uploaded({"ensemble": {"backbone_args": {"weights": "c.pth"}}})
+
+
 def test_own_loss_and_diversity_terms_travel(here):
     here(dict.fromkeys(["loss.py", "term.py", "tight"], ""))
     space = {"objective.measure": ["tight", "gap", "term.py:spread"]}
