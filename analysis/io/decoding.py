@@ -1,55 +1,70 @@
-"""From a file to its text: the one place that unpacks and decodes."""
+"""From bytes to text: the one place that decodes."""
 
-import bz2
-import gzip
-import lzma
-import zlib
-from collections.abc import Callable, Sequence
-from pathlib import Path
+import codecs
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from analysis.io.errors import InputError, TableError
-from analysis.io.memory import require_memory
+from analysis.io.errors import TableError
 
-OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32")
 _CODE_PAGES = [f"cp{n}" for n in (1252, 1250, 1251, *range(1253, 1258), 932, 936, 949, 950, 874)]
-_MEMORY_PER_BYTE, _MEMORY_PER_CELL, _MEMORY_PER_ROW = 6, 8, 160
-"""What loading a text table takes at most, by benchmarks/table_loading.py."""
 
 
-def read_bytes(path: Path) -> bytes:
-    """The unpacked content. It is measured first, as a small archive may unpack to any size."""
-    needed = 0
-    try:
-        with OPENERS.get(path.suffix.lower(), open)(path, "rb") as file:
-            while block := file.read(2**22):
-                cells = len(block) - len(block.translate(None, b",;|\t "))
-                needed += len(block) * _MEMORY_PER_BYTE + cells * _MEMORY_PER_CELL
-                needed += block.count(b"\n") * _MEMORY_PER_ROW
-                require_memory(needed, f"Reading {path.name}")
-            file.seek(0)
-            return file.read()
-    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
-        raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', 0) or error}.") from None
+class Decoder:
+    """Decodes a file in the encoding declared, or else in Unicode or one of `code_pages`.
+
+    Attributes:
+        encoding: What the blocks so far were found to be in.
+    """
+
+    def __init__(
+        self, source: str, encoding: str | None = None, code_pages: Sequence[str] = ("cp1252",)
+    ) -> None:
+        self._source, self._declared, self._code_pages = source, encoding, code_pages
+        self.encoding = encoding or "ascii"
+
+    def texts(self, blocks: Iterable[bytes]) -> Iterator[str]:
+        """The first block that is more than ASCII tells the encoding."""
+        decoder = None
+        try:
+            for number, block in enumerate(blocks):
+                if decoder is None and not self._declared and _is_plain(block):
+                    yield block.decode("ascii")
+                    continue
+                if decoder is None:
+                    self.encoding = self._declared or self._detect(block)
+                    decoder = codecs.getincrementaldecoder(self.encoding)()
+                text = decoder.decode(block)
+                yield text if number else text.removeprefix("\ufeff")
+            if decoder is not None:
+                yield decoder.decode(b"", final=True)
+        except UnicodeError as error:
+            message = f"{self._source} is not text in {self.encoding} ({error}). Save it as UTF-8."
+            raise TableError(message, "Or set data.encoding.") from None
+
+    def _detect(self, block: bytes) -> str:
+        import chardet
+
+        if block[:2].count(0) == 1:  # chardet 7 swaps the bytes of numbers in UTF-16 without a BOM.
+            return "utf-16-be" if block[0] == 0 else "utf-16-le"
+        options: dict[str, Any] = {
+            "include_encodings": [*_UNICODE, *self._code_pages],
+            "no_match_encoding": self._code_pages[0],
+            "compat_names": False,
+            "max_bytes": len(block) + 1,
+        }
+        return chardet.detect(block, **options)["encoding"] or "utf-8"
 
 
-def decode(
-    raw: bytes, source: str, encoding: str | None = None, code_pages: Sequence[str] = ("cp1252",)
-) -> tuple[str, str]:
-    """The text and its encoding: the one declared, or else Unicode or one of `code_pages`."""
-    import chardet
+def _is_plain(block: bytes) -> bool:
+    """UTF-16 and UTF-32 may be all bytes below 128 too, but with zeros among them."""
+    return block.isascii() and b"\0" not in block
 
-    if raw[:2].count(0) == 1:  # chardet 7 swaps the bytes of numbers in UTF-16 without a BOM.
-        encoding = encoding or ("utf-16-le", "utf-16-be")[raw[0] == 0]
-    options: dict[str, Any] = {"include_encodings": [*_UNICODE, *code_pages], "compat_names": False}
-    options |= {"no_match_encoding": code_pages[0], "max_bytes": len(raw) + 1}
-    encoding = encoding or chardet.detect(raw, **options)["encoding"] or "utf-8"
-    try:
-        return raw.decode(encoding).removeprefix("\ufeff"), encoding
-    except UnicodeError as error:
-        message = f"{source} is not text in {encoding} ({error}). Save it as UTF-8."
-        raise TableError(message, "Or set data.encoding.") from None
+
+def decode(raw: bytes, source: str) -> tuple[str, str]:
+    """The text of a whole file, and its encoding."""
+    decoder = Decoder(source)
+    return "".join(decoder.texts([raw])), decoder.encoding
 
 
 def code_pages_for(names: Sequence[str]) -> list[str]:

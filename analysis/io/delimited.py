@@ -1,26 +1,27 @@
-"""Reads CSV, TSV and the like, as people and spreadsheets save them, with PyArrow's parser."""
+"""CSV, TSV and the like, as people and spreadsheets save them, read in blocks.
 
-import csv
+The first block tells the layout. Every block then goes through pyarrow.csv.
+"""
+
+import itertools
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.csv
 
-from analysis.io import layout
+from analysis.io import footers, layout
 from analysis.io.diagnostics import Diagnostics
 from analysis.io.errors import InputError, TableError
-from analysis.io.table import Table, from_columns, require_columns
+from analysis.io.records import Records, closed_length
+from analysis.io.source import Columns, Source
+from analysis.io.table import Table, column_names, require_columns
 from analysis.io.text import counted, listed, quoted
-from analysis.io.values import fraction_matching, looks_numeric, parse_numbers
+from analysis.io.values import fraction_matching, looks_numeric
 
-_SAMPLE = 2**21
-_SPACE = r"[\s\x{a0}\x{feff}]*"
-_TOTAL = re.compile(r"(?i)(grand )?totals?:?|sum(me)?:?")
+_SAMPLE, _LONGEST_ROW = 2**21, 2**22
 
 
 @dataclass(frozen=True)
@@ -38,220 +39,296 @@ class ReadOptions:
     """For text that is not Unicode."""
     separators: str = "\t;|, "
     """The candidates. Ties go to the first: 1,5;2,5 has two cells."""
+    format: int | None = None
+    """To resume a run, counts rows as the release with this preprocessing format did."""
 
 
-def read_delimited(text: str, source: str, options: ReadOptions, said: Diagnostics) -> Table:
-    """Every cell as text."""
-    text, separator, skipped = _regular(text, options)
-    head = text[: text.find("\n", _SAMPLE) + 1 or None]
-    if not (rows := layout.first_rows(head, separator)):
-        raise InputError(f"{source} is empty.")
-    require_columns(max(map(len, rows.values())), source)
-    found = layout.find_layout(rows, options.header, options.expected, options.skip_lines is None)
-    if (top := found.data if found.header is None else found.header) > min(rows):
-        title = quoted(" ".join(rows[min(rows)]).strip())
-        above = counted(top + skipped, "line")
-        said.note(f"{source}: skipped {above} above the table, from {title} (data.skip_lines).")
-    if found.units is not None:
-        units = quoted(separator.join(rows[found.units]))
-        said.warn(f"{source}: skipped line {found.units + skipped + 1}, {units}, as units.")
-    header = [] if found.header is None else _header(rows, found, source, skipped)
-    content = "".join(text.split("\n", found.data)[found.data :]).encode()
-    del text
-    body = _Body(content, separator, len(header) or found.width, found.data + skipped + 1, source)
-    del content
-    empty_rows = body.keep_data(header, 0 in found.numeric, said)
+class Text(Protocol):
+    name: str
+    encoding: str | None
 
-    # Separators at either end of every line leave columns with neither name nor content.
-    names, cells = header or [""] * body.width, body.columns
-    kept = [p for p, name in enumerate(names) if name or fraction_matching(cells[p], r"\S")]
-    last = max(p for p in range(body.width) if names[p] or not header)
-    if spilled := [f"Unnamed: {p}" for p in kept if p > last and "" in cells[p][:999].to_pylist()]:
-        said.warn(
-            f"{source}: some rows spill past {quoted(names[last])} into {listed(spilled, 3)}. If "
-            f"an unquoted {separator!r} shifted their cells, the columns are mixed up."
+    def __iter__(self) -> Iterator[str]:
+        """All of the text, in blocks that may end anywhere."""
+
+
+class DelimitedSource(Source):
+    """Every cell is text."""
+
+    def __init__(self, text: Text, nbytes: int, options: ReadOptions, said: Diagnostics) -> None:
+        self.name, self.nbytes = text.name, nbytes
+        self._text, self._options, self._said = text, options, said
+        self._marks: set[str] = set()
+        self._find_layout(self._find_form(next(_whole_lines(text), "")))
+        self._find_columns()
+
+    def _find_form(self, head: str) -> str:
+        """Finds the separator and the lines to cut off, and returns the rest in regular form."""
+        options = self._options
+        self._skipped, separator = options.skip_lines or 0, options.separator
+        head = _without_lines(head, self._skipped)
+        if hint := re.match(r'"?sep=(.)"?\1*\n', head):  # Excel's own.
+            head, separator = head[hint.end() :], separator or hint[1]
+            self._skipped += 1
+        head = head[: head.find("\n", _SAMPLE) + 1 or None]
+        # A spreadsheet that did not know the separator saves each row as one quoted cell.
+        self._wrapped = bool(
+            re.match(r".*[,;\t]", head) and re.fullmatch(r'(?:(?:"(?:[^"\n]++|"")*+")?\n)*+', head)
         )
-    kept = kept if header else list(range(kept[-1] + 1))
-    table = from_columns(source, [names[p] if header else p for p in kept], map(cells.pop, kept))
-    return replace(
-        table,
-        lines=body.lines,
-        header_line=None if found.header is None else found.header + skipped + 1,
-        separator=separator,
-        empty_rows=empty_rows,
-        empty_last_columns=0 if header else body.width - len(kept),
-    )
+        sample = _unwrapped(head) if self._wrapped else head
+        self._separator = separator or layout.find_separator(
+            sample[: _SAMPLE // 2], options.separators, options.expected
+        )
+        return self._regular(head)
 
+    def _regular(self, text: str) -> str:
+        """Whole lines, in the form that the parser knows."""
+        separator = self._separator
+        text = _unwrapped(text) if self._wrapped else text
+        if separator == " ":
+            return re.sub(r"(?m)^ +| +$|(?<= ) +", "", text.replace("\t", " "))
+        if '"' in text and ' "' in text:  # A quotation mark counts only at the start of a cell.
+            mark = re.escape(separator)
+            return re.sub(rf'{mark} +(?="(?!")|""[{mark}\n])', lambda _: separator, text)
+        return text
 
-def _regular(text: str, options: ReadOptions) -> tuple[str, str, int]:
-    """The text in the form that the parser knows, its separator, and the lines cut off above."""
-    text = (re.sub("\r+\n|\r", "\n", text) if "\r" in text else text).rstrip("\x1a\0\n") + "\n"
-    skipped, separator = options.skip_lines or 0, options.separator
-    text = "".join(text.split("\n", skipped)[skipped:])
-    if hint := re.match(r'"?sep=(.)"?\1*\n', text):  # Excel's own.
-        text, separator, skipped = text[hint.end() :], separator or hint[1], skipped + 1
-    # A spreadsheet that did not know the separator saves each row as one quoted cell.
-    if re.match(r".*[,;\t]", text) and re.fullmatch(r'(?:(?:"(?:[^"\n]++|"")*+")?\n)*+', text):
-        text = re.sub(r'(?m)^"|"$|"(")', r"\1", text)
-    separator = separator or layout.find_separator(
-        text[: _SAMPLE // 2], options.separators, options.expected
-    )
-    if separator == " ":
-        text = re.sub(r"(?m)^ +| +$|(?<= ) +", "", text.replace("\t", " "))
-    elif ' "' in text:  # A quotation mark counts only at the very start of a cell.
-        mark = re.escape(separator)
-        text = re.sub(rf'{mark} +(?="(?!")|""[{mark}\n])', lambda _: separator, text)
-    return text, separator, skipped
+    def _find_layout(self, head: str) -> None:
+        options, skipped, said = self._options, self._skipped, self._said
+        rows = layout.first_rows(head, self._separator)
+        if not rows:
+            raise InputError(f"{self.name} is empty.")
+        require_columns(max(map(len, rows.values())), self.name)
+        titles = options.skip_lines is None
+        found = layout.find_layout(rows, options.header, options.expected, titles)
+        top = found.data if found.header is None else found.header
+        if top > min(rows):
+            title = quoted(" ".join(rows[min(rows)]).strip())
+            above = f"{counted(top + skipped, 'line')} above the table"
+            said.note(f"{self.name}: skipped {above}, from {title} (data.skip_lines).")
+        if found.units is not None:
+            units = quoted(self._separator.join(rows[found.units]))
+            said.warn(f"{self.name}: skipped line {found.units + skipped + 1}, {units}, as units.")
+        self._header_line = None if found.header is None else found.header + skipped + 1
+        self._header = [] if found.header is None else self._full_header(rows, found)
+        self._width = len(self._header) or found.width
+        named = [place for place, name in enumerate(self._header) if name]
+        self._needed = named[-1] + 1 if named else self._width
+        self._numbers_first = 0 in found.numeric
+        self._skipped += found.data
 
+    def _full_header(self, rows: layout.Rows, found: layout.Layout) -> list[str]:
+        """A name, perhaps empty, for each cell of a row."""
+        assert found.header is not None
+        header = rows[found.header]
+        below = [cells for line, cells in rows.items() if line >= found.data]
+        if header[0] == "#" and len(header) == found.width + 1:
+            return header[1:]  # As numpy.savetxt writes it.
+        if not any(any(cells[len(header) :]) for cells in below if len(cells) == found.width):
+            return header + [""] * (found.width - len(header))
+        first = [cells[0] for cells in below]
+        row_names = 0 not in found.numeric or first == [str(n + 1) for n in range(len(first))]
+        if len(header) == found.width - 1 and row_names and len(set(first)) == len(first) > 1:
+            return ["", *header]  # R writes no name above its row names.
+        raise TableError(
+            f"{self.name}, line {self._header_line}: the header has "
+            f"{counted(len(header), 'name')}, but the rows have {found.width} cells.",
+            "Look for unquoted decimal commas, or check data.separator and data.skip_lines.",
+        )
 
-def _header(rows: layout.Rows, found: layout.Layout, source: str, skipped: int) -> list[str]:
-    """A name, perhaps empty, for each cell of a row."""
-    assert found.header is not None
-    header = rows[found.header]
-    below = [cells for line, cells in rows.items() if line >= found.data]
-    if header[0] == "#" and len(header) == found.width + 1:
-        return header[1:]  # As numpy.savetxt writes it.
-    if not any(any(cells[len(header) :]) for cells in below if len(cells) == found.width):
-        return header + [""] * (found.width - len(header))
-    first = [cells[0] for cells in below]
-    row_names = 0 not in found.numeric or first == [str(n + 1) for n in range(len(first))]
-    if len(header) == found.width - 1 and row_names and len(set(first)) == len(first) > 1:
-        return ["", *header]  # R writes no name above its row names.
-    raise TableError(
-        f"{source}, line {found.header + skipped + 1}: the header has "
-        f"{counted(len(header), 'name')}, but the rows have {found.width} cells.",
-        "Look for unquoted decimal commas, or check data.separator and data.skip_lines.",
-    )
-
-
-class _Body:
-    """The rows below the header. Those of another width are padded or cut, and kept in `ragged`."""
-
-    def __init__(self, content: bytes, separator: str, width: int, line: int, source: str) -> None:
-        self.separator, self.width, self.source = separator, width, source
-        self.ragged: dict[int, list[str]] = {}
-        if not separator.isascii():  # The parser takes one byte.
-            content, separator = content.replace(separator.encode(), b"\x1f"), "\x1f"
-        if b"\0" in content:
-            line += content.count(b"\n", 0, content.index(b"\0"))
-            raise InputError(f"{source}, line {line} holds a NUL byte. Is the file damaged?")
-
-        def set_aside(row: Any) -> str:
-            self.ragged[row.number - 1] = next(csv.reader([row.text], delimiter=separator)) or [""]
-            return "skip"
-
-        schema = pa.schema((str(place), pa.string()) for place in range(width))
-        try:
-            table = pyarrow.csv.read_csv(
-                pa.BufferReader(content or b"\n"),
-                pyarrow.csv.ReadOptions(
-                    use_threads=False, block_size=2**22, column_names=schema.names
-                ),
-                pyarrow.csv.ParseOptions(
-                    delimiter=separator,
-                    newlines_in_values=True,
-                    ignore_empty_lines=False,
-                    invalid_row_handler=set_aside,
-                ),
-                pyarrow.csv.ConvertOptions(column_types=schema),
-            )
-        except pa.ArrowInvalid:
-            raise InputError(f"{source} has a row over 4 MB. Is a quotation mark open?") from None
-        self.columns = dict(enumerate(table.columns))
-        count = len(table) + len(self.ragged)
-        del table
-        if self.ragged:
-            regular = np.delete(np.arange(count), list(self.ragged))
-            order = np.argsort(np.append(regular, list(self.ragged)), kind="stable")
-            for place, column in self.columns.items():
-                extra = ["".join(cells[place : place + 1]) for cells in self.ragged.values()]
-                self.columns[place] = pa.chunked_array([*column.chunks, extra]).take(order)
-        breaks: Any = np.zeros(count, np.int64)
-        if content.count(b"\n") > count or content.count(b'"') % 2:
-            breaks = sum(pc.count_substring(c, "\n").to_numpy() for c in self.columns.values())
-        self.lines = line + np.arange(count) + np.cumsum(breaks) - breaks
-        for row in np.flatnonzero(breaks).tolist():
-            cells = self.row(row)
-            inner = "".join(cells).split("\n")[1:-1]
-            joined = width > 2 and separator != " " and inner
-            if (row == count - 1 and content.count(b'"') % 2 and cells[-1].count("\n")) or (
-                joined and all(text.count(separator) >= width - 1 for text in inner)
-            ):
-                raise InputError(f"{source}, line {self.lines[row]}: a quotation mark stays open.")
-
-    def row(self, row: int) -> list[str]:
-        cells = self.ragged.get(row) or [c[int(row)].as_py() for c in self.columns.values()]
-        return [cell.strip() for cell in cells]
-
-    def rows_like(self, patterns: Sequence[str]) -> list[int]:
-        """The rows whose cells all match their column's regular expression."""
-        rows = None
-        for column, pattern in zip(self.columns.values(), patterns, strict=True):
-            cells = column if rows is None else column.take(rows)
-            found = np.flatnonzero(pc.match_substring_regex(cells, rf"^{_SPACE}{pattern}{_SPACE}$"))
-            if len(rows := found if rows is None else rows[found]) == 0:
+    def _find_columns(self) -> None:
+        """Separators at either end of every line leave columns with neither name nor content."""
+        header, width = self._header, self._width
+        unused = {place for place in range(width) if not header or not header[place]}
+        spilled = set()
+        for records, _ in self._data() if unused else ():
+            filled = {p for p in unused if fraction_matching(records.columns[p], r"\S")}
+            spilled |= {p for p in filled if "" in records.columns[p][:999].to_pylist()}
+            unused -= filled
+            if not unused or (not header and width - 1 not in unused):
                 break
-        return [] if rows is None else rows.tolist()
+        self._places = [place for place in range(width) if place not in unused]
+        if not header:
+            self._places = list(range(self._places[-1] + 1))
+        self.names = column_names([header[p] if header else p for p in self._places], self.name)
+        if beyond := [f"Unnamed: {place}" for place in sorted(spilled) if place >= self._needed]:
+            self._said.warn(
+                f"{self.name}: some rows spill past {quoted(header[self._needed - 1])} into "
+                f"{listed(beyond, 3)}. If an unquoted {self._separator!r} shifted their cells, "
+                "the columns are mixed up."
+            )
 
-    def keep_data(self, header: list[str], numbers_first: bool, said: Diagnostics) -> int:
-        """Drops empty rows, remarks, repeated headers and a footer; returns the number of empty."""
-        source, keep = self.source, np.ones(len(self.lines), bool)
-        needed = max(p for p, name in enumerate(header or "x" * self.width) if name) + 1
-        empty = set()
-        for row in {*self.rows_like(["([#`].*)?", *[""] * (self.width - 1)]), *self.ragged}:
-            if not any(cells := self.row(row)):
+    def _tables(self, columns: Columns, size: int) -> Iterator[Table]:
+        first_row = empty_rows = 0
+        for records, empty in self._data():
+            empty_rows += empty
+            if len(records) == 0:
+                continue
+            cells = (records.columns[place] for place in self._places)
+            table = Table(
+                self.name,
+                dict(zip(self.names, cells, strict=True)),
+                named=self.names != [str(place) for place in range(len(self.names))],
+                lines=records.lines,
+                header_line=self._header_line,
+                separator=self._separator,
+                encoding=self._text.encoding,
+                empty_rows=empty_rows,
+                empty_last_columns=0 if self._header else self._width - len(self._places),
+                first_row=first_row,
+                _marks=self._marks,
+            )
+            first_row += len(records)
+            yield table if columns is None else table.select(columns)
+        size_of = f"{counted(first_row, 'row')} of {counted(len(self.names), 'column')}"
+        header = "with" if self._header else "without"
+        if self._text.encoding is not None:
+            self._said.note(
+                f"{self.name}: {size_of}, separated by {self._separator!r}, {header} a header, "
+                f"in {self._text.encoding}."
+            )
+
+    def _blocks(self) -> Iterator[tuple[str, int, bool]]:
+        """Whole rows below the header, the line that they start on, and whether more follow."""
+        line, carried = self._skipped + 1, ""
+        blocks = itertools.chain(_whole_lines(self._text), [""])
+        for number, (block, following) in enumerate(itertools.pairwise(blocks)):
+            block = _without_lines(block, self._skipped) if number == 0 else block
+            text = carried + self._regular(block)
+            end = closed_length(text, self._separator)
+            if end < len(text) and (not following or len(text) - end > _LONGEST_ROW):
+                line += text.count("\n", 0, end)
+                raise InputError(f"{self.name}, line {line}: a quotation mark stays open.")
+            cut = end
+            while end < len(text) and cut:  # Back to where the open row starts.
+                cut = text.rfind("\n", 0, cut) + 1
+                closed = closed_length(text[:cut], self._separator)
+                if closed == cut:
+                    break
+                cut = closed
+            text, carried = text[:cut], text[cut:]
+            if text or not following:
+                yield text, line, bool(following)
+            line += text.count("\n")
+
+    def _data(self) -> Iterator[tuple[Records, int]]:
+        """Each block's rows of data, and how many empty rows it had."""
+        count = 0
+        for number, (text, line, more) in enumerate(self._blocks()):
+            records = Records(text, self._separator, self._width, line, self.name)
+            keep, empty = self._without_remarks(records, text)
+            if not more:
+                self._drop_footer(records, keep, empty, number)
+            for row, cells in records.ragged.items():
+                surplus = "".join(cells[self._width :]).strip()
+                if keep[row] and (len(cells) < self._needed or surplus):
+                    raise InputError(
+                        f"{self.name}, line {records.lines[row]}: {counted(len(cells), 'cell')} "
+                        f"where the table has {self._width}. Look for a missing or unquoted "
+                        f"{self._separator!r}."
+                    )
+            records.keep(keep)
+            count += len(records)
+            if count == 0 and not more:
+                raise InputError(f"{self.name} has a header and no rows.")
+            yield records, len(empty)
+
+    def _without_remarks(self, records: Records, text: str) -> tuple[np.ndarray, set[int]]:
+        """Which rows are not empty, remarks or the header again; and the empty ones."""
+        keep, empty = np.ones(len(records), bool), set()
+        # In a table of one column, "" is how writers tell a missing value from an empty line.
+        has_missing = self._width == 1 and '""\n' in text and self._options.format is None
+        lines = text.split("\n") if has_missing else []
+        lone = records.rows_like(["([#`].*)?", *[""] * (self._width - 1)])
+        for row in sorted({*lone, *records.ragged}):
+            cells = records.row(row)
+            if has_missing and lines[records.lines[row] - records.lines[0]] == '""':
+                continue
+            if not any(cells):
                 empty.add(row)
                 keep[row] = False
-            elif layout.is_remark(cells, self.width) or (" " in self.separator and cells[0] == "#"):
+            elif self._is_remark(cells):
                 keep[row] = False
-                said.note(f"{source}: skipped lines that start with {cells[0][0]}.")
-        if not all(looks_numeric(name) for name in header if name):
-            repeats = self.rows_like(
-                [re.sub(r"[!-/:-@[-^`{-~]", r"\\\g<0>", name) for name in header]
-            )
-            keep[repeats] = False
-            if repeats:
-                said.note(f"{source}: skipped lines that repeat the header.")
+                may_be_text = cells[0][0] == "#" and not self._numbers_first
+                tell = self._said.warn if may_be_text else self._said.note
+                tell(f"{self.name}: skipped lines that start with {cells[0][0]}.")
+        if not all(looks_numeric(name) for name in self._header if name):
+            escaped = [re.sub(r"[!-/:-@[-^`{-~]", r"\\\g<0>", name) for name in self._header]
+            if repeats := records.rows_like(escaped):
+                keep[repeats] = False
+                tell = self._said.warn if self._width == 1 else self._said.note
+                tell(f"{self.name}: skipped lines that repeat the header.")
+        return keep, empty
+
+    def _is_remark(self, cells: list[str]) -> bool:
+        if self._options.format == 1:
+            return self._width > 1 and cells[0].startswith("#") and footers.is_lone(cells)
+        # Among texts, a whole row that starts with # is one more of them.
+        is_text = len(cells) == self._width and not self._numbers_first and cells[0][:1] == "#"
+        if is_text and self._options.format is None:
+            return False
+        return layout.is_remark(cells, self._width) or (self._separator == " " and cells[0] == "#")
+
+    def _drop_footer(self, records: Records, keep: np.ndarray, empty: set[int], block: int) -> None:
         rows = np.flatnonzero(keep)
-        while len(rows) > 1 and self._is_footer(rows, needed, numbers_first, empty):
-            footer = quoted(self.separator.join(self.row(rows[-1])).strip(self.separator))
-            said.warn(f"{source}: skipped line {self.lines[rows[-1]]}, {footer}, as a footer.")
-            keep[rows[-1]], rows = False, rows[:-1]
-        for row, cells in self.ragged.items():
-            if keep[row] and (len(cells) < needed or "".join(cells[self.width :]).strip()):
-                raise InputError(
-                    f"{source}, line {self.lines[row]}: {counted(len(cells), 'cell')} where the "
-                    f"table has {self.width}. Look for a missing or unquoted {self.separator!r}."
-                )
-        if len(rows) == 0:
-            raise InputError(f"{source} has a header and no rows.")
-        if not keep.all():
-            self.lines = self.lines[keep]
-            for place, column in self.columns.items():
-                self.columns[place] = column.filter(keep)
-        return len(empty)
+        while len(rows) > 1 and self._is_footer(records, rows, empty, block):
+            last = rows[-1]
+            footer = quoted(self._separator.join(records.row(last)).strip(self._separator))
+            line = records.lines[last]
+            self._said.warn(f"{self.name}: skipped line {line}, {footer}, as a footer.")
+            keep[last], rows = False, rows[:-1]
 
-    def _is_footer(
-        self, rows: np.ndarray, needed: int, numbers_first: bool, empty: set[int]
-    ) -> bool:
+    def _is_footer(self, records: Records, rows: np.ndarray, empty: set[int], block: int) -> bool:
         """Whether the last of these rows cannot be data, or holds the sums of the others."""
-        first, *others = cells = self.row(rows[-1])
-        if numbers_first and _TOTAL.fullmatch(first):
+        cells, width = records.row(rows[-1]), self._width
+        if self._options.format == 1:
+            return footers.was_footer_in_format_1(cells, width, self._needed)
+        if self._numbers_first and footers.says_total(cells[0]):
             return True
-        if self.width > 1 and not any(others) and not looks_numeric(first):
-            parted = rows[-1] - 1 in empty and " " in first
-            return len(cells) < needed or (self.width > 2 and (parted or ": " in first))
-        labelled, sums = any(map(_TOTAL.fullmatch, cells)), 0
-        for place, cell in enumerate(cells[: self.width]):
-            if looks_numeric(cell):
-                text = pc.utf8_trim_whitespace(self.columns[place].take(rows)).combine_chunks()
-                is_sum = any(map(_ends_in_its_sum, parse_numbers(text).by_mark.values()))
-                if not is_sum and not labelled:
-                    return False
-                sums += is_sum
-        return sums >= 2 - labelled
+        if width > 1 and footers.is_lone(cells):
+            parted = rows[-1] - 1 in empty and " " in cells[0]
+            return len(cells) < self._needed or (width > 2 and (parted or ": " in cells[0]))
+
+        def earlier(place: int) -> Iterator[pa.Array]:
+            return (each.columns[place] for each, _ in itertools.islice(self._data(), block))
+
+        return footers.holds_sums(records, rows, earlier if block else None)
 
 
-def _ends_in_its_sum(values: np.ndarray) -> bool:
-    terms = values[:-1][np.isfinite(values[:-1]) & (values[:-1] != 0)]
-    return len(terms) > 2 and bool(abs(terms.sum() - values[-1]) <= 1e-3 * abs(values[-1]))
+def _whole_lines(text: Text) -> Iterator[str]:
+    """Blocks that end with a line. The last is not short, so that it has all of a footer."""
+    held = ""
+    blocks: Iterable[str] = itertools.chain(filter(None, text), ["", ""])
+    for block, following, third in _triples(blocks):
+        held += block
+        if following and not third:
+            continue
+        if not following:
+            yield _with_newlines(held).rstrip("\x1a\0\n") + "\n"
+            return
+        end = len(held.rstrip("\r"))  # A line's \n may be in the next block.
+        lines = _with_newlines(held[:end])
+        cut = lines.rfind("\n") + 1
+        held = lines[cut:] + held[end:]
+        if len(held) > _LONGEST_ROW:
+            raise InputError(f"{text.name} has a row over 4 MB.")
+        if cut:
+            yield lines[:cut]
+
+
+def _triples(blocks: Iterable[str]) -> Iterator[tuple[str, str, str]]:
+    for (first, second), (_, third) in itertools.pairwise(itertools.pairwise(blocks)):
+        yield first, second, third
+
+
+def _with_newlines(text: str) -> str:
+    if "\r" not in text:
+        return text
+    text = text.replace("\r\n", "\n") if "\r\r" not in text else re.sub("\r+\n", "\n", text)
+    return text.replace("\r", "\n")
+
+
+def _without_lines(text: str, count: int) -> str:
+    return "".join(text.split("\n", count)[count:])
+
+
+def _unwrapped(text: str) -> str:
+    return re.sub(r'(?m)^"|"$|"(")', r"\1", text)

@@ -1,99 +1,117 @@
-"""Reads a table from a file of any format: the one entry for train, predict and analyze."""
+"""Opens a table in a file of any format: the one entry for train, predict and analyze."""
 
 import io
 import json
 import re
 import zipfile
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-import pyarrow as pa
-
-from analysis.io.decoding import code_pages_for, decode, read_bytes
-from analysis.io.delimited import ReadOptions, read_delimited
+from analysis.io.columnar import ColumnarSource, arrow_format
+from analysis.io.decoding import Decoder, code_pages_for
+from analysis.io.delimited import DelimitedSource, ReadOptions
 from analysis.io.diagnostics import Diagnostics
 from analysis.io.errors import InputError
+from analysis.io.file import File
 from analysis.io.memory import require_memory
-from analysis.io.table import Table, from_frame, from_records
+from analysis.io.source import Source, TableSource
+from analysis.io.table import Table, from_records
 from analysis.io.text import counted, listed, quoted
 
+BLOCK_BYTES = 1 << 22
 _REFUSED = {
     r"(\s*%.*\n)*+\s*@relation": "ARFF; scipy.io.arff reads it",
     r"\s*<(\?xml|!doctype|html)": "XML or HTML",
 }
+_MEMORY_PER_BYTE, _PACKING_RATIO = 6, 5
+"""What loading text takes, by benchmarks/table_loading.py, and how well it usually packs."""
 
 
-def arrow_format(path: Path) -> str | None:
-    """The format, if the file is Parquet or Feather."""
-    with path.open("rb") as file:
-        magic = file.read(6)
-    if magic.startswith(b"PAR1") or path.suffix.lower() == ".parquet":
-        return "parquet"
-    return "feather" if magic == b"ARROW1" or path.suffix.lower() == ".feather" else None
+def open_table(file: File, options: ReadOptions, said: Diagnostics) -> Source:
+    """Delimited text, Parquet or Feather; or JSON records or an xlsx workbook, which are held."""
+    if arrow_format(file):
+        return ColumnarSource([file], file.name)
+    text = _FileText(file, options, said)
+    source: Source
+    if file.head(4) in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
+        source = _open_workbook(_whole(file), file.name, options, said)
+    elif _is_json(text):
+        source = TableSource(_read_json(text, said))
+    else:
+        size = file.stat()[0] * (_PACKING_RATIO if file.is_packed else 1)
+        source = DelimitedSource(text, size * _MEMORY_PER_BYTE, options, said)
+    source.files = [file]
+    return source
 
 
 def read_table(path: Path, options: ReadOptions, said: Diagnostics) -> Table:
-    """Reads delimited text, JSON records, an xlsx workbook, Parquet or Feather."""
-    if arrow_format(path):
-        return from_frame(read_arrow([path], path.name), path.name)
-    raw = read_bytes(path)
-    if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        return _read_workbook(raw, path.name, options, said)
-    pages = [options.code_page] if options.code_page else code_pages_for(options.expected)
-    text, encoding = decode(raw, path.name, options.encoding, pages)
-    del raw
+    return open_table(File(path), options, said).read()
+
+
+class _FileText:
+    def __init__(self, file: File, options: ReadOptions, said: Diagnostics) -> None:
+        self.file, self.name, self._options, self._said = file, file.name, options, said
+        self.encoding = options.encoding
+
+    def __iter__(self) -> Iterator[str]:
+        options = self._options
+        pages = [options.code_page] if options.code_page else code_pages_for(options.expected)
+        found = None if self.encoding == "ascii" else self.encoding
+        decoder = Decoder(self.name, options.encoding or found, pages)
+        doubtful = options.encoding is None
+        for text in decoder.texts(self.file.blocks(BLOCK_BYTES)):
+            self.encoding = decoder.encoding
+            if doubtful and self.encoding == "cp1252":
+                doubtful = not self._warn_if_garbled(text)
+            yield text
+
+    def _warn_if_garbled(self, text: str) -> bool:
+        word = re.search(r"[^\0-~]{3,20}|Ã.", text)
+        if word:
+            self._said.warn(
+                f"{self.name} is not UTF-8, and as cp1252 it holds {quoted(word[0])}. If that is "
+                "garbled, save it as UTF-8 or set data.encoding."
+            )
+        return word is not None
+
+
+@dataclass
+class _SheetText:
+    name: str
+    text: str
+    encoding: str | None = None
+
+    def __iter__(self) -> Iterator[str]:
+        yield self.text
+
+
+def _whole(file: File) -> bytes:
+    """The unpacked content. It is measured first, as a small archive may unpack to any size."""
+    _require_room(file)
+    return b"".join(file.blocks(BLOCK_BYTES))
+
+
+def _require_room(file: File) -> None:
+    size = 0
+    for block in file.blocks(BLOCK_BYTES):
+        size += len(block)
+        require_memory(size * _MEMORY_PER_BYTE, f"Reading {file.name}")
+
+
+def _is_json(text: _FileText) -> bool:
+    """Refuses the formats that would be misread as delimited text."""
+    head = next(iter(text), "")
     for pattern, kind in _REFUSED.items():
-        if re.match(pattern, text, re.IGNORECASE):
-            raise InputError(f"{path.name} is {kind}. Save the table as CSV or Parquet.")
-    if encoding == "cp1252" != options.encoding and (word := re.search(r"[^\0-~]{3,20}|Ã.", text)):
-        said.warn(
-            f"{path.name} is not UTF-8, and as cp1252 it holds {quoted(word[0])}. If that is "
-            "garbled, save it as UTF-8 or set data.encoding."
-        )
-    if re.match(r'\s*(\[\s*)?\{\s*"', text) or path.suffix.lower() in (".json", ".jsonl"):
-        table, form = _read_json(text, path.name), "JSON"
-    else:
-        table = read_delimited(text, path.name, options, said)
-        header = "with" if table.header_line else "without"
-        form = f"separated by {table.separator!r}, {header} a header"
-    size = f"{counted(len(table), 'row')} of {counted(len(table.columns), 'column')}"
-    said.note(f"{path.name}: {size}, {form}, in {encoding}.")
-    return replace(table, encoding=encoding)
+        if re.match(pattern, head, re.IGNORECASE):
+            raise InputError(f"{text.name} is {kind}. Save the table as CSV or Parquet.")
+    named_so = text.file.path.suffix.lower() in (".json", ".jsonl")
+    return named_so or re.match(r'\s*(\[\s*)?\{\s*"', head) is not None
 
 
-def read_arrow(files: Sequence[Path], source: str, folder: Path | None = None) -> pa.Table:
-    """Parquet or Feather files as one table. Folders such as year=2024 in `folder` are columns."""
-    import pyarrow.dataset as ds
-
-    kind = arrow_format(files[0]) or "parquet"
-    try:
-        options = {"partitioning": "hive", "partition_base_dir": str(folder)} if folder else {}
-        dataset = ds.dataset(list(map(str, files)), format=kind, **options)
-        schemas = [shard.physical_schema for shard in dataset.get_fragments()]
-        if len({frozenset(schema.names) for schema in schemas}) > 1:
-            raise InputError(f"The files of {source} differ in their columns.")
-        schema = pa.unify_schemas([dataset.schema, *schemas], promote_options="permissive")
-        size = dataset.count_rows() * len(schema) * 8
-        if kind == "parquet":
-            groups = (group for shard in dataset.get_fragments() for group in shard.row_groups)
-            size = max(size, sum(group.total_byte_size for group in groups))
-        require_memory(size, f"Reading {source}")
-        names = [name for name in schema.names if not name.startswith("__index_level_")]
-        table = dataset.replace_schema(schema).to_table(columns=names)
-    except (pa.ArrowException, OSError) as error:
-        cause = str(error).partition("\n")[0]
-        raise InputError(f"{source} is not readable {kind.title()}: {cause}") from None
-    if table.num_rows == 0:
-        raise InputError(f"{source} has no rows.")
-    # Parquet itself keeps only categories of text.
-    for about in (schema.pandas_metadata or {}).get("columns", ()):
-        if about["pandas_type"] == "categorical" and (name := about["field_name"]) in names:
-            table = table.set_column(names.index(name), name, table[name].dictionary_encode())
-    return table
-
-
-def _read_json(text: str, source: str) -> Table:
+def _read_json(file: _FileText, said: Diagnostics) -> Table:
+    _require_room(file.file)
+    text, source = "".join(file), file.name
     if not text.lstrip().startswith("["):  # Lines stay lines, so that an error names the right one.
         text = "[" + re.sub(r"(?<=\})(?=\s*[\r\n]\s*\{)", ",", text) + "]"
     try:
@@ -102,10 +120,12 @@ def _read_json(text: str, source: str) -> Table:
         raise InputError(f"{source} is not JSON with one object per row: {error}.") from None
     if len(table) == 0:
         raise InputError(f"{source} is empty.")
-    return table
+    size = f"{counted(len(table), 'row')} of {counted(len(table.columns), 'column')}"
+    said.note(f"{source}: {size}, JSON, in {file.encoding}.")
+    return replace(table, encoding=file.encoding)
 
 
-def _read_workbook(raw: bytes, source: str, options: ReadOptions, said: Diagnostics) -> Table:
+def _open_workbook(raw: bytes, source: str, options: ReadOptions, said: Diagnostics) -> Source:
     """Reads a sheet by way of CSV, since it has the same titles and totals."""
     import pandas as pd
 
@@ -126,4 +146,5 @@ def _read_workbook(raw: bytes, source: str, options: ReadOptions, said: Diagnost
     if options.sheet is None and len(sheets) > 1:
         said.warn(f"{source}: read the largest sheet, {quoted(name)}, of {listed(sheets)}.")
     text = sheets[name].to_csv(header=False, index=False, lineterminator="\n")
-    return read_delimited(text, source, replace(options, separator=","), said)
+    options = replace(options, separator=",")
+    return DelimitedSource(_SheetText(source, text), len(text) * _MEMORY_PER_BYTE, options, said)

@@ -4,12 +4,13 @@ import posixpath
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
 from pyarrow import ArrowException, fs
 
 from analysis.io.errors import InputError
+from analysis.io.file import File
 from analysis.io.redaction import redact
 
 _BLOCK_BYTES = 8 << 20
@@ -37,6 +38,10 @@ class RemoteFolder:
                 below = fs.FileSelector(info.path, allow_not_found=True, recursive=True)
                 found += self._fs.get_file_info(below) if is_folder else [info]
         return [info.path.removeprefix(self._root).lstrip("/") for info in found if info.is_file]
+
+    def file(self, name: str) -> File:
+        """To read where it lies."""
+        return File(PurePosixPath(self._path(name)), self._fs)
 
     def download(self, names: Iterable[str], folder: Path) -> None:
         for name in names:

@@ -61,6 +61,10 @@ class Table:
     """The table that these columns were selected from."""
     classes: dict[str, list[str]] = field(default_factory=dict)
     """For a column of class numbers in the Hugging Face layout, their names."""
+    first_row: int = 0
+    """How many rows its source has before it, where it is a chunk of one."""
+    is_last: bool = True
+    """Whether its source has no rows after it."""
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), ()))
@@ -91,7 +95,18 @@ class Table:
 
     def select(self, names: Sequence[str]) -> Table:
         """Some columns, whose numbers are still read in the light of all the others."""
-        return replace(self, columns={name: self.columns[name] for name in names}, whole=self)
+        whole = self if self.whole is None else self.whole
+        return replace(self, columns={name: self.columns[name] for name in names}, whole=whole)
+
+    def slice(self, start: int, count: int) -> Table:
+        return replace(
+            self,
+            columns={name: column.slice(start, count) for name, column in self.columns.items()},
+            lines=None if self.lines is None else self.lines[start : start + count],
+            first_row=self.first_row + start,
+            whole=None if self.whole is None else self.whole.slice(start, count),
+            _parsed={},
+        )
 
     def is_text(self, name: str) -> bool:
         return self.columns[name].type in (pa.string(), pa.large_string())
@@ -103,7 +118,9 @@ class Table:
 
     def cell(self, name: str, row: int) -> str:
         """Where a cell is and what it holds, for a message."""
-        place = f"row {row + 1}" if self.lines is None else f"line {self.lines[row]}"
+        place = (
+            f"row {self.first_row + row + 1}" if self.lines is None else f"line {self.lines[row]}"
+        )
         value = self.columns[name][int(row)].as_py()
         return f"{self.source}, {place}: column {quoted(name)} holds {quoted(value)}"
 
@@ -143,8 +160,6 @@ class Table:
         return self.decimal or (next(iter(self._marks)) if len(self._marks) == 1 else None)
 
     def _parse(self, name: str) -> tuple[np.ndarray, set[str]]:
-        if self.whole is not None:
-            return self.whole._parse(name)
         column = self.columns[name]
         if pa.types.is_floating(column.type) or pa.types.is_integer(column.type):
             values = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
@@ -168,7 +183,9 @@ class Table:
         if len(differs) == 0:
             return "."
         if not self._marks:
-            others = (parse_numbers(self.text(n)).by_mark for n in self.columns if self.is_text(n))
+            whole = self if self.whole is None else self.whole
+            texts = map(whole.text, filter(whole.is_text, whole.columns))
+            others = (parse_numbers(text).by_mark for text in texts)
             self._marks.update(filter(None, map(_telling_mark, others)))
         if mark := self.decimal_mark() or self.usual_decimal:
             return mark
@@ -197,12 +214,39 @@ def require_columns(count: int, source: str) -> None:
         raise InputError(f"{source} has {count:,} columns; the limit is {MAX_COLUMNS:,}.")
 
 
-def from_columns(source: str, given: Iterable[object], columns: Iterable[Any]) -> Table:
-    """From names, and an Arrow array, NumPy array, Series or list for each."""
+def column_names(given: Iterable[object], source: str) -> list[str]:
     names = [tidy_name(name) or f"Unnamed: {place}" for place, name in enumerate(given)]
     require_columns(len(names), source)
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise InputError(f"{source} has several columns called {listed(repeated)}. Rename them.")
+    return names
+
+
+def concatenated(tables: Sequence[Table]) -> Table:
+    """The chunks of one source as one table."""
+    first, last = tables[0], tables[-1]
+    if len(tables) == 1:
+        return first
+    columns = {}
+    for name in first.columns:
+        pieces = [table.columns[name] for table in tables]
+        if len({piece.type for piece in pieces}) > 1:  # Bytes that only some chunks could decode.
+            pieces = [piece.cast(pa.large_binary()) for piece in pieces]
+        columns[name] = _as_arrow(pa.chunked_array(pieces))
+    lines = [table.lines for table in tables if table.lines is not None]
+    return replace(
+        last,
+        columns=columns,
+        lines=np.concatenate(lines) if lines else None,
+        first_row=first.first_row,
+        whole=None,
+        _parsed={},
+    )
+
+
+def from_columns(source: str, given: Iterable[object], columns: Iterable[Any]) -> Table:
+    """From names, and an Arrow array, NumPy array, Series or list for each."""
+    names = column_names(given, source)
     table = Table(source, {}, named=names != [str(place) for place in range(len(names))])
     for name, values in zip(names, map(_as_arrow, columns), strict=True):
         if pa.types.is_dictionary(values.type):
@@ -256,7 +300,9 @@ def _as_arrow(values: Any) -> pa.Array:
             values = pa.array([None if cell is None else str(cell) for cell in values])
     if values.type == pa.string() and values.nbytes >= 2**31:
         values = values.cast(pa.large_string())
-    return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+    if isinstance(values, pa.ChunkedArray):
+        return values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
+    return values
 
 
 def _simplified(values: pa.Array) -> pa.Array:

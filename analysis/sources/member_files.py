@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from analysis.io.decoding import OPENERS
 from analysis.io.diagnostics import Diagnostics
 from analysis.io.errors import InputError
+from analysis.io.file import OPENERS
 from analysis.predictions import Predictions
 from analysis.sources.arrays import from_arrays, read_npy
 from analysis.sources.member_table import MemberTable, read_member_table

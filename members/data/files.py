@@ -7,19 +7,21 @@ import zipfile
 import zlib
 from collections import defaultdict
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from analysis.io.decoding import OPENERS
+from analysis.io.columnar import ColumnarSource
 from analysis.io.delimited import ReadOptions
 from analysis.io.diagnostics import Diagnostics
 from analysis.io.errors import InputError
-from analysis.io.formats import arrow_format, read_arrow, read_table
+from analysis.io.file import OPENERS, File
+from analysis.io.formats import open_table
 from analysis.io.memory import require_memory
 from analysis.io.remote_folder import RemoteFolder
+from analysis.io.source import Source
 from analysis.io.table import Table, from_columns, from_frame
 from analysis.io.text import counted, listed
 from members.data.images.folders import split_folders
@@ -33,9 +35,9 @@ _SPLIT_KEYS = "(?i:split|set|subset|dataset|partition|fold)"
 _SHARD_SUFFIXES = (".parquet", ".pq", ".feather")
 # Their logs say which of the Parquet files are current.
 _VERSIONED = {
-    "_delta_log": "a Delta",
-    "metadata/*.metadata.json": "an Iceberg",
-    ".hoodie": "a Hudi",
+    r"_delta_log(/|$)": "a Delta",
+    r"metadata/[^/]*\.metadata\.json$": "an Iceberg",
+    r"\.hoodie(/|$)": "a Hudi",
 }
 _DOWNLOADS: list[tempfile.TemporaryDirectory] = []
 """Image files may be read at any time, so their copies last until the process ends."""
@@ -53,10 +55,10 @@ class NamedArrays(dict[str, np.ndarray]):
 
 
 def open_path(path: Path, options: ReadOptions, diagnostics: Diagnostics) -> Any:
-    """A Table, LabelledImages, an array, NamedArrays, or a dict of those by split."""
+    """A Source, LabelledImages, an array, NamedArrays, or a dict of those by split."""
     found = _open(path, options, diagnostics)
     for each in found.values() if type(found) is dict else [found]:
-        if isinstance(each, Table):
+        if isinstance(each, Source):
             each.folder = path if path.is_dir() else path.parent
     return found
 
@@ -71,68 +73,102 @@ def _open(path: Path, options: ReadOptions, diagnostics: Diagnostics) -> Any:
             raise InputError(
                 f"{path} {'is not an ordinary file' if path.exists() else 'does not exist'}."
             )
-        with path.open("rb") as file:
-            magic = file.read(6)
-        if arrow_format(path):
-            return _table_or_images(read_arrow([path], path.name), path.name)
-        if magic == b"\x93NUMPY" or path.suffix.lower() in (".npz", ".npy"):
+        if _is_numpy(File(path)):
             return _read_numpy(path)
-        return read_table(path, options, diagnostics)
+        return _open_file(File(path), options, diagnostics)
     except OSError as error:
         raise InputError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
 
 
 def open_uri(uri: str, options: ReadOptions, diagnostics: Diagnostics) -> Any:
-    """Like open_path, for a temporary copy of a file or folder in an object store."""
-    remote, scratch = RemoteFolder(uri), tempfile.TemporaryDirectory(prefix="ensemblage-data-")
-    if not (names := remote.files()):
+    """Like open_path. Tables are read where they lie, and images and arrays from a copy."""
+    remote = RemoteFolder(uri)
+    names = remote.files()
+    if not names:
         raise InputError(f"There is nothing at {remote.uri}.")
+    root = remote.file("")
+    has_images = any(_is_picture(PurePath(name or remote.name)) for name in names)
+    if names == [""] and not has_images and not _is_numpy(root):
+        return _open_file(root, options, diagnostics)
+    if names != [""] and not has_images:
+        _refuse_versioned(remote.uri, names)
+        visible = [name for name in sorted(names) if not re.search(r"(^|/)(\.|__MACOSX)", name)]
+        files = [remote.file(name) for name in visible]
+        return _open_tables(files, root.path, remote.uri, options, diagnostics)
+    scratch = tempfile.TemporaryDirectory(prefix="ensemblage-data-")
     _DOWNLOADS.append(scratch)
     remote.download(names, Path(scratch.name, remote.name))
-    found = open_path(Path(scratch.name, remote.name), options, diagnostics)
-    if not any(Path(name or remote.name).suffix.lower() in SUFFIXES for name in names):
-        _DOWNLOADS.remove(scratch)
-        scratch.cleanup()
-    return found
+    return open_path(Path(scratch.name, remote.name), options, diagnostics)
+
+
+def _open_file(file: File, options: ReadOptions, diagnostics: Diagnostics) -> Any:
+    return _table_or_images(open_table(file, options, diagnostics))
 
 
 def _open_folder(folder: Path, options: ReadOptions, diagnostics: Diagnostics) -> Any:
-    for pattern, kind in _VERSIONED.items():
-        if any(folder.glob(pattern)) or any(folder.glob(f"*/{pattern}")):
-            raise InputError(
-                f"{folder} is {kind} table, whose files also hold superseded rows. Read it with "
-                "its own library, and pass the DataFrame or save it as Parquet."
-            )
-    files = _visible_files(folder)
-    pictures = [file for file in files if file.suffix.lower() in SUFFIXES]
-    shards = [file for file in files if file.suffix.lower() in _SHARD_SUFFIXES]
-    # As for pyarrow.dataset, names such as _temporary are not part of the data.
-    shards = [f for f in shards if not any(p[0] == "_" for p in f.relative_to(folder).parts)]
+    logs = ("_delta_log", ".hoodie", "metadata/*.json")
+    found = [path for log in logs for above in ("", "*/") for path in folder.glob(above + log)]
+    _refuse_versioned(str(folder), [path.relative_to(folder).as_posix() for path in found])
+    paths = _visible_files(folder)
+    pictures = list(filter(_is_picture, paths))
+    files = [File(path) for path in paths]
+    shards = _shards(files, folder, options)
     # Shards may lie beside a figure or two, and images beside a table about them.
-    if shards and (len(pictures) <= len(shards) or _holds_any_images(shards[0])):
+    if not pictures or (shards and (len(pictures) <= len(shards) or _holds_any_images(shards[0]))):
+        return _open_tables(files, folder, str(folder), options, diagnostics)
+    if others := [path.name for path in paths if not _is_picture(path)]:
+        diagnostics.note(f"Skipped {counted(len(others), 'file')}, no images: {listed(others, 3)}.")
+    splits = split_folders(pictures, folder, diagnostics)
+    if not splits:
+        return _labelled(pictures, folder)
+    return {
+        split: _labelled([file for file in pictures if file.is_relative_to(root)], root)
+        for split, root in splits.items()
+    }
+
+
+def _open_tables(
+    files: list[File], folder: PurePath, place: str, options: ReadOptions, said: Diagnostics
+) -> dict[str, Any]:
+    """A folder's shards, or else its one text table per split."""
+    if shards := _shards(files, folder, options):
         return {
-            split: _read_shards(chosen, f"{folder.name} ({split})", folder)
-            for split, chosen in _by_split(shards, folder, diagnostics).items()
-        }
-    if pictures:
-        if others := [file.name for file in files if file.suffix.lower() not in SUFFIXES]:
-            diagnostics.note(
-                f"Skipped {counted(len(others), 'file')}, no images: {listed(others, 3)}."
-            )
-        splits = split_folders(pictures, folder, diagnostics)
-        if not splits:
-            return _labelled(pictures, folder)
-        return {
-            split: _labelled([file for file in pictures if file.is_relative_to(root)], root)
-            for split, root in splits.items()
+            split: _open_shards(chosen, f"{folder.name} ({split})", folder, options)
+            for split, chosen in _by_split(shards, folder, options, said).items()
         }
     tables = [file for file in files if file.name.lower().endswith(_TABLE_SUFFIXES)]
-    by_split = _by_split(tables, folder, diagnostics)
+    by_split = _by_split(tables, folder, options, said)
     if not tables or any(len(chosen) > 1 for chosen in by_split.values()):
         raise InputError(
-            f"{folder} holds no images, Parquet files, or one table per split such as train.csv."
+            f"{place} holds no images, Parquet files, or one table per split such as train.csv."
         )
-    return {s: read_table(file, options, diagnostics) for s, (file,) in by_split.items()}
+    return {split: open_table(file, options, said) for split, (file,) in by_split.items()}
+
+
+def _refuse_versioned(place: str, names: list[str]) -> None:
+    for pattern, kind in _VERSIONED.items():
+        if any(re.match(f"([^/]+/)?{pattern}", name) for name in names):
+            raise InputError(
+                f"{place} is {kind} table, whose files also hold superseded rows. Read it with "
+                "its own library, and pass the DataFrame or save it as Parquet."
+            )
+
+
+def _is_picture(path: PurePath) -> bool:
+    return path.suffix.lower() in SUFFIXES
+
+
+def _is_numpy(file: File) -> bool:
+    with file.open() as content:
+        return content.read(6) == b"\x93NUMPY" or file.path.suffix.lower() in (".npz", ".npy")
+
+
+def _shards(files: list[File], folder: PurePath, options: ReadOptions) -> list[File]:
+    if options.format == 1:
+        return [file for file in files if file.path.suffix.lower() == ".parquet"]
+    shards = [file for file in files if file.path.suffix.lower() in _SHARD_SUFFIXES]
+    # As for pyarrow.dataset, names such as _temporary are not part of the data.
+    return [f for f in shards if not any(p[0] == "_" for p in f.path.relative_to(folder).parts)]
 
 
 def _visible_files(folder: Path) -> list[Path]:
@@ -149,14 +185,15 @@ def _visible_files(folder: Path) -> list[Path]:
     return sorted(files)
 
 
-def _by_split(files: list[Path], folder: Path, diagnostics: Diagnostics) -> dict[str, list[Path]]:
+def _by_split(
+    files: list[File], folder: PurePath, options: ReadOptions, diagnostics: Diagnostics
+) -> dict[str, list[File]]:
     """Sorts files by the split that their path names; if none does, all are for training."""
     found = defaultdict(list)
     for file in files:
-        # A partition such as env=dev is a column, and names no split.
-        path = re.sub(
-            rf"(?<![^/])(?!{_SPLIT_KEYS}=)[^/=]+=[^/]*/", "", file.relative_to(folder).as_posix()
-        )
+        path = file.path.relative_to(folder).as_posix()
+        if options.format != 1:  # A partition such as env=dev is a column, and names no split.
+            path = re.sub(rf"(?<![^/])(?!{_SPLIT_KEYS}=)[^/=]+=[^/]*/", "", path)
         words = re.split(r"[^a-zA-Z]+", path)
         found[next(filter(None, map(split_name, words)), "")].append(file)
     unnamed = found.pop("", [])
@@ -173,26 +210,31 @@ def _labelled(files: list[Path], root: Path) -> LabelledImages:
     return LabelledImages(ImageFiles(files), columns)
 
 
-def _read_shards(files: list[Path], source: str, folder: Path) -> Table | LabelledImages:
-    table = read_arrow(files, source, folder)
-    keys = re.findall(rf"/({_SPLIT_KEYS})=([^/]*)", f"/{files[0].relative_to(folder).as_posix()}")
-    return _table_or_images(table.drop_columns([k for k, v in keys if split_name(v)]), source)
+def _open_shards(
+    files: list[File], name: str, folder: PurePath, options: ReadOptions
+) -> Source | LabelledImages:
+    path = files[0].path.relative_to(folder).as_posix()
+    keys = re.findall(rf"/({_SPLIT_KEYS})=([^/]*)", f"/{path}")
+    of_splits = [key for key, value in keys if split_name(value)]
+    partitioned = None if options.format == 1 else folder
+    return _table_or_images(ColumnarSource(files, name, partitioned, of_splits))
 
 
-def _table_or_images(table: pa.Table, source: str) -> Table | LabelledImages:
-    image = next((column.name for column in table.schema if _holds_images(column)), None)
+def _table_or_images(source: Source) -> Source | LabelledImages:
+    if not isinstance(source, ColumnarSource):
+        return source
+    image = next((column.name for column in source.schema if _holds_images(column)), None)
     if image is None:
-        return from_frame(table, source)
-    columns = from_frame(table.drop_columns([image]), source)
-    return LabelledImages(ImageBytes(table[image], source), columns)
+        return source
+    table = source.read_arrow()
+    columns = from_frame(table.drop_columns([image]), source.name)
+    return LabelledImages(ImageBytes(table[image], source.name), columns)
 
 
-def _holds_any_images(file: Path) -> bool:
-    import pyarrow.parquet as pq
-
+def _holds_any_images(file: File) -> bool:
     try:
-        return any(map(_holds_images, pq.read_schema(file)))
-    except pa.ArrowException:
+        return any(map(_holds_images, ColumnarSource([file], file.name).schema))
+    except InputError:
         return False
 
 

@@ -1,8 +1,8 @@
 """The preprocessing that travels with a model, and turns new inputs into batches."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self, get_args
 
@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from analysis.io.delimited import ReadOptions
 from analysis.io.diagnostics import Diagnostics
 from analysis.io.errors import InputError
+from analysis.io.source import CHUNK_ROWS, Source, TableSource
 from analysis.io.table import Table, from_array, from_columns, from_records, is_frame
 from analysis.io.text import counted, listed, quoted
 from members.data import datasets
@@ -24,7 +25,7 @@ from members.data.images.paths import listed_images, only_path_column
 from members.data.images.pixels import as_levels
 from members.data.images.sources import ImageFiles, ImagePixels
 from members.data.settings import BUILT_IN, MEMORY, DataSettings
-from members.data.sources import as_inputs, input_array, open_place
+from members.data.sources import as_inputs, input_array, open_place, read_whole
 from members.data.splitting import subsample
 from members.data.tabular.columns import finite_numbers
 from members.data.tabular.encoder import TableEncoder
@@ -46,6 +47,10 @@ class Prepared:
     """The input as it was read, or what is known of each image."""
     files: list[str] | None = None
     """Each example's file, for a folder of images."""
+    doubts: list[str] = field(default_factory=list)
+    """Those of the warnings that say that a value may have been misread."""
+    warned_rows: dict[str, np.ndarray] = field(default_factory=dict)
+    """The rows that a warning is about, unless it is about all."""
 
     def kept(self, keys: Sequence[str]) -> dict[str, Any]:
         """The columns that tell the examples apart: their files, and those asked for."""
@@ -83,16 +88,23 @@ class Preprocessor:
         except (KeyError, TypeError, ValidationError):
             raise InputError("The model's stored preprocessing is damaged.") from None
 
-    def prepare(self, raw: Any, settings: DataSettings | None = None) -> Prepared:
+    def prepare(
+        self, raw: Any, settings: DataSettings | None = None, diagnostics: Diagnostics | None = None
+    ) -> Prepared:
         """Encodes a path, DataFrame, array, Dataset or `file.py:function` as training did.
 
         With the training `settings`, the inputs are also limited, held and augmented as its own.
+        The chunks of one source share their `diagnostics`.
         """
-        diagnostics = Diagnostics()
+        diagnostics = Diagnostics() if diagnostics is None else diagnostics
+        diagnostics.rows = {}
         # Images are decoded batch by batch, so that any number of them can be predicted.
         settings = settings or DataSettings(source=MEMORY, memory_gb=0)
         if isinstance(raw, str | os.PathLike):
             raw = self.open(os.fspath(raw), settings, diagnostics)
+        raw = read_whole(raw)
+        if isinstance(raw, Table):
+            self._warn_of_reading(raw, diagnostics)
         by_name = getattr(self.encoder, "structure", "tensor") != "tensor"
         if isinstance(raw, NamedArrays) and not by_name:
             raw = raw[input_array(raw)]
@@ -127,10 +139,37 @@ class Preprocessor:
         rows = np.arange(len(inputs))
         rows = subsample(rows, np.zeros_like(rows), settings.limit, settings.split_seed)
         split = self.encoder.encode(inputs, rows, settings, diagnostics)
-        return Prepared(split, split, diagnostics.warnings, columns, files)
+        warnings, doubts = diagnostics.warnings, diagnostics.doubts
+        return Prepared(split, split, warnings, columns, files, doubts, diagnostics.rows)
 
-    def open(self, place: str, settings: DataSettings, diagnostics: Diagnostics) -> Any:
-        """Reads a file, folder, URI or function in the light of the training file."""
+    def chunks(
+        self, source: Source, keep: Sequence[str] = (), size: int = CHUNK_ROWS
+    ) -> Iterator[Table]:
+        """For `prepare`: only the columns that the model uses, and those to `keep`."""
+        needed = self.encoder.needed(source) if isinstance(self.encoder, TableEncoder) else None
+        if needed is not None:
+            names = source.header()
+            kept = [names.find(key, "keep") for key in keep]
+            # A position among fewer columns would be another column.
+            by_name = all(names.match(str(key)) for key in keep)
+            needed = list(dict.fromkeys([*needed, *kept])) if by_name else None
+        return source.chunks(needed, size)
+
+    def source(self, raw: Any) -> Source | None:
+        """The rows of what `open` found, or of a DataFrame. None for what is no table."""
+        if is_frame(raw):
+            raw = _as_table(raw)
+        if isinstance(raw, Table):
+            return TableSource(raw)
+        return raw if isinstance(raw, Source) else None
+
+    def open(
+        self, place: str, settings: DataSettings, diagnostics: Diagnostics, stream: bool = False
+    ) -> Any:
+        """Reads a file, folder, URI or function in the light of the training file.
+
+        With `stream`, a table in files is left unread, as a Source.
+        """
         encoder = self.encoder
         options = ReadOptions()
         if isinstance(encoder, TableEncoder | TextEncoder):
@@ -138,29 +177,27 @@ class Preprocessor:
         if isinstance(encoder, TextEncoder) and " " in place and not os.path.exists(place):
             raise InputError(f"There is no file {quoted(place)}. In Python, give texts as a list.")
         # A file may be called like a built-in source.
-        found = open_place(
-            f"./{place}" if place in BUILT_IN else place, settings, options, diagnostics
-        )
-        if (
-            isinstance(found, Table)
-            and isinstance(encoder, TableEncoder)
-            and found.header_line
-            and found.named > encoder.named
-        ):
-            diagnostics.warn(
-                f"{found.source}: took {listed(found.columns, 3)} for a header. Training had "
-                "none, so the columns match by position."
-            )
-        if isinstance(found, Table) and found.empty_rows:
-            diagnostics.warn(
-                f"{found.source}: skipped {counted(found.empty_rows, 'empty row')}. To match "
-                "predictions to rows, keep a column that tells them apart."
-            )
+        place_or_file = f"./{place}" if place in BUILT_IN else place
+        found = open_place(place_or_file, settings, options, diagnostics, stream=True)
         if type(found) is dict and set(found) <= {"train", "validation", "test"}:
             if len(found) > 1:
                 raise InputError(f"{place} holds the splits {listed(found)}. Give one of them.")
             (found,) = found.values()
-        return found
+        return found if stream else read_whole(found)
+
+    def _warn_of_reading(self, table: Table, diagnostics: Diagnostics) -> None:
+        encoder = self.encoder
+        had_no_names = isinstance(encoder, TableEncoder) and not encoder.named
+        if had_no_names and table.header_line and table.named:
+            diagnostics.warn(
+                f"{table.source}: took {listed(table.columns, 3)} for a header. Training had "
+                "none, so the columns match by position."
+            )
+        if table.empty_rows and table.is_last:
+            diagnostics.warn(
+                f"{table.source}: skipped {counted(table.empty_rows, 'empty row')}. To match "
+                "predictions to rows, keep a column that tells them apart."
+            )
 
 
 def _as_in_training(encoder: TableEncoder | TextEncoder) -> ReadOptions:

@@ -11,6 +11,7 @@ import numpy as np
 from analysis.io.delimited import ReadOptions
 from analysis.io.diagnostics import Diagnostics
 from analysis.io.errors import InputError
+from analysis.io.source import Source
 from analysis.io.table import Table, from_array, from_columns, from_frame, is_frame
 from analysis.io.text import listed, quoted
 from analysis.io.uris import is_uri
@@ -66,9 +67,30 @@ def read_splits(
 
 
 def open_place(
+    place: str,
+    settings: DataSettings,
+    options: ReadOptions,
+    diagnostics: Diagnostics,
+    stream: bool = False,
+) -> Any:
+    """Whatever a built-in name, a path, a URI or a function gives.
+
+    A table in files is read whole or, with `stream`, left as a Source.
+    """
+    found = _open_place(place, settings, options, diagnostics)
+    return found if stream else read_whole(found)
+
+
+def read_whole(found: Any) -> Any:
+    """Reads a Source, or those in a dict by split."""
+    if type(found) is dict:
+        return {split: read_whole(each) for split, each in found.items()}
+    return found.read() if isinstance(found, Source) else found
+
+
+def _open_place(
     place: str, settings: DataSettings, options: ReadOptions, diagnostics: Diagnostics
 ) -> Any:
-    """Whatever a built-in name, a path, a URI or a function gives."""
     if place in BUILT_IN:
         return builtin.read_built_in(place, settings, options, diagnostics)
     if is_uri(place):

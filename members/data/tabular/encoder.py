@@ -9,6 +9,7 @@ import pyarrow as pa
 from analysis.io.diagnostics import Diagnostics
 from analysis.io.errors import InputError
 from analysis.io.memory import require_memory
+from analysis.io.source import Source
 from analysis.io.table import Table
 from analysis.io.text import counted, listed, quoted
 from members.data.arrays import ArraySplit
@@ -117,6 +118,12 @@ class TableEncoder(Encoder):
             column.write(features[:, start : start + column.width], inputs, name, rows, diagnostics)
             start += column.width
         return ArraySplit(features)
+
+    def needed(self, source: Source) -> list[str] | None:
+        """The columns to read of a source. None for all, as they match by position."""
+        names = source.header()
+        found = [names.match(column.name) for column in self.columns]
+        return None if None in found or not self.named else list(filter(None, found))
 
     def _match(self, table: Table) -> list[str]:
         """The table's name for each column that the model needs."""

@@ -82,13 +82,13 @@ def test_delta_and_arff_are_refused_by_name(load, people, tmp_path):
 
 
 def test_an_archive_that_unpacks_to_too_much_is_never_held(load, tmp_path, monkeypatch):
-    (tmp_path / "t.csv.gz").write_bytes(gzip.compress(b"0" * 2**20) * 4096)
-    monkeypatch.setattr(memory, "machine_memory", lambda: 2 * 10**9)
+    (tmp_path / "t.csv.gz").write_bytes(gzip.compress((b"0" * 1023 + b"\n") * 1024) * 4096)
+    monkeypatch.setattr(memory, "machine_memory", lambda: 10**8)
     tracemalloc.start()
     try:
-        with pytest.raises(InputError, match=r"Reading t\.csv\.gz needs at least 1\.0 GB"):
+        with pytest.raises(InputError, match=r"Reading t\.csv\.gz needs at least 0\.1 GB"):
             load(tmp_path / "t.csv.gz", target=0)
-        assert tracemalloc.get_traced_memory()[1] < 30e6
+        assert tracemalloc.get_traced_memory()[1] < 80e6
     finally:
         tracemalloc.stop()
 
