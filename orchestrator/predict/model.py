@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,11 +15,14 @@ from analysis.io.run_folder import MODEL_DIR
 from members.data.base import Split
 from members.data.input_range import InputRange
 from members.ensemble import TrainedEnsemble
+from members.inference import Forward
 from members.models.building import move
 
 Models = Iterable[Callable[..., Any]]
 
 _VALUES_PER_BATCH = 1 << 20
+# Each holds a copy of some members' weights.
+_MOST_FORWARDS = 4
 
 
 class LoadedModel:
@@ -35,6 +37,7 @@ class LoadedModel:
         self.labels = pd.Index(self.names)
         modules = [move(module, self.device) for module in self.trained.modules]
         self.members = dict(zip(self.trained.names, modules, strict=True))
+        self._forwards: dict[tuple[int, ...], Forward] = {}
 
     def batches(
         self,
@@ -47,16 +50,15 @@ class LoadedModel:
 
         `first_row` is the split's place in a longer input, for errors.
         """
-        trained = self.trained
-        if used is not None:
-            trained = replace(trained, modules=[trained.modules[index] for index in used])
-        width = max(_size(trained.task.info.input_shape), len(trained.modules) * len(self.names))
+        used = tuple(range(len(self.members)) if used is None else used)
+        forward = self._forward(used)
+        width = max(_size(self.trained.task.info.input_shape), len(used) * len(self.names))
         size = min(max(_VALUES_PER_BATCH // width, 16), 4096)
         split = split.to(self.device)
         examples = np.arange(len(split)) if examples is None else examples
         for start in range(0, len(examples), size):
             rows = examples[start : start + size]
-            outputs = trained.outputs(split.inputs(rows))
+            outputs = forward(split.inputs(rows))
             # Minus infinity is a probability of zero.
             broken = np.isnan(outputs) if self.task == "classification" else ~np.isfinite(outputs)
             if broken.any():
@@ -69,6 +71,15 @@ class LoadedModel:
 
     def input_distances(self, split: Split) -> np.ndarray:
         return self._input_range.distances(split)
+
+    def _forward(self, used: tuple[int, ...]) -> Forward:
+        forward = self._forwards.get(used)
+        if forward is None:
+            if len(self._forwards) >= _MOST_FORWARDS:
+                self._forwards.clear()
+            modules = [self.trained.modules[index] for index in used]
+            forward = self._forwards[used] = Forward(modules, self.trained.task)
+        return forward
 
     @cached_property
     def _input_range(self) -> InputRange:
