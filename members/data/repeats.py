@@ -42,7 +42,14 @@ def new_classes(splits: Mapping[str, Split]) -> tuple[int, ...]:
 def seen_inputs(identities: Mapping[str, np.ndarray]) -> np.ndarray | None:
     """The sorted hashes of all but the test inputs."""
     used = [own for name, own in identities.items() if name != "test"]
-    return np.unique(np.concatenate(used)) if used else None
+    if not used:
+        return None
+    # In place, since numpy.unique would take several times the memory.
+    hashes = np.concatenate(used)
+    hashes.sort()
+    is_first = np.ones(len(hashes), bool)
+    is_first[1:] = hashes[1:] != hashes[:-1]
+    return hashes[is_first]
 
 
 def _warn_of_repeats(input_ids: dict[str, np.ndarray], diagnostics: Diagnostics) -> None:

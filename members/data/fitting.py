@@ -1,0 +1,120 @@
+"""Fits the encoder and the targets' scaling, whether on all training rows or on a sample."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from analysis.io.diagnostics import Diagnostics
+from analysis.io.errors import InputError
+from analysis.io.table import Table
+from analysis.io.text import counted, listed, quoted
+from members.data.arrays import ArrayEncoder
+from members.data.base import DataInfo
+from members.data.datasets import DatasetEncoder
+from members.data.encoder import EncodedSplit, FitOptions
+from members.data.images.encoder import ImageEncoder
+from members.data.images.paths import ListedImages, listed_images, only_path_column
+from members.data.images.sources import Images
+from members.data.preprocessing import AnyEncoder
+from members.data.raw_split import RawSplit
+from members.data.settings import DataSettings
+from members.data.tabular.encoder import TableEncoder
+from members.data.targets import Targets, match_targets
+from members.data.text import TextEncoder
+
+
+class Encoded(NamedTuple):
+    encoder: AnyEncoder
+    info: DataInfo
+    splits: dict[str, EncodedSplit]
+    """Keyed by SPLITS."""
+
+
+def known_targets(raw: dict[str, RawSplit], info: DataInfo) -> Targets:
+    """With the classes, in their order, of the model that is to go on training."""
+    values = {}
+    for name, split in raw.items():
+        rows, known, others = match_targets(split, info, Diagnostics())
+        if others:
+            raise InputError(
+                f"{split.targets.source} has {counted(others, 'row')} of a class that the earlier "
+                f"run lacks; it has {listed(info.names, 10)}. Train without --from."
+            )
+        missing = -1 if info.task == "classification" else np.nan
+        values[name] = np.full((len(split.targets), *known.shape[1:]), missing, known.dtype)
+        values[name][rows] = known
+    return Targets(info.task, info.names, values)
+
+
+def open_listed_images(
+    raw: dict[str, RawSplit], settings: DataSettings, for_backbone: bool, diagnostics: Diagnostics
+) -> None:
+    """Replaces tables with the images that they name, if images are asked for or all there is."""
+    table = raw["train"].inputs
+    if not isinstance(table, Table) or settings.text is not None:
+        return
+    unused = [*raw["train"].reserved, *(table.find(key, "data.drop") for key in settings.drop)]
+    names = [name for name in table.columns if name not in unused]
+    declared = settings.categorical or settings.numeric
+    if not (
+        for_backbone
+        or settings.image_size
+        or settings.augment
+        or (len(names) == 1 and not declared)
+    ):
+        return
+    if name := only_path_column(table, names, "Leave all but one out with data.drop."):
+        diagnostics.note(f"Images: the files in {quoted(name)}. Other columns are no input.")
+        for split in raw.values():
+            if isinstance(split.inputs, Table):
+                split.inputs = listed_images(split.inputs, split.inputs.find(name, "The images"))
+
+
+def fit_encoder(
+    raw: RawSplit,
+    rows: np.ndarray,
+    settings: DataSettings,
+    diagnostics: Diagnostics,
+    options: FitOptions,
+) -> AnyEncoder:
+    inputs = raw.inputs
+    only_for = {
+        "a table": (Table, ("drop", "numeric", "categorical")),
+        "images": (Images, ("augment", "image_size")),
+    }
+    for what, (kind, keys) in only_for.items():
+        for key in keys:
+            is_listed = key == "drop" and isinstance(inputs, ListedImages)
+            if getattr(settings, key) and not isinstance(inputs, kind) and not is_listed:
+                raise InputError(f"data.{key} applies only to {what}, and this source is not.")
+    if settings.text is not None:
+        return TextEncoder.fit(inputs, raw.reserved, settings, diagnostics)
+    if isinstance(inputs, Table):
+        targets = list(raw.targets.columns)
+        return TableEncoder.fit(inputs, rows, raw.reserved, targets, settings, diagnostics, options)
+    if isinstance(inputs, Images):
+        if settings.augment:
+            diagnostics.note(f"Augmentation: {' and '.join(settings.augment)} (data.augment).")
+        return ImageEncoder.fit(inputs, rows, settings, diagnostics, options)
+    if isinstance(inputs, np.ndarray):
+        if inputs.ndim == 4 and inputs.shape[3] in (1, 3) and inputs.shape[1] > 4:
+            diagnostics.warn(
+                f"Examples of shape {list(inputs.shape[1:])} look like images with their channels "
+                "last. For a convolutional model, put channels first or set data.image_size."
+            )
+        return ArrayEncoder.fit(inputs, rows, settings)
+    return DatasetEncoder.fit(raw, rows, diagnostics)
+
+
+def describe(targets: Targets, train: np.ndarray, encoder: AnyEncoder) -> DataInfo:
+    embedded = encoder.embedded() if isinstance(encoder, TableEncoder) else []
+    info = DataInfo(targets.task, encoder.input_shape(), targets.names, embedded=embedded)
+    if targets.task == "classification":
+        return replace(info, numbered=targets.numbered)
+    with np.errstate(over="ignore"):
+        mean, spread = train.mean(axis=0), train.std(axis=0)
+    if not np.isfinite(spread).all():
+        raise InputError("The targets are too large to scale.")
+    scale = np.where((np.ptp(train, axis=0) > 0) & (spread > 0), spread, 1.0)
+    return replace(info, target_mean=mean.tolist(), target_scale=scale.tolist())
