@@ -2,6 +2,7 @@
 
 From Ortega, Cabañas and Masegosa (AISTATS 2022, arXiv:2110.13786). Diversity is the mean over
 examples of the rho-weighted variance over members of a feature f, which depends on the loss.
+With [N] `weights`, every mean over examples is weighted.
 """
 
 from collections.abc import Sequence
@@ -68,17 +69,27 @@ class Decomposition:
         }
 
 
-def squared(residuals: np.ndarray, rho: np.ndarray) -> Decomposition:
+def squared(
+    residuals: np.ndarray, rho: np.ndarray, weights: np.ndarray | None = None
+) -> Decomposition:
     """Squared loss of the average, for which the bound is an equality.
 
     Args:
         residuals: [M, N] or [M, N, D] predictions minus targets; D targets are averaged.
     """
     flat = residuals.reshape(len(rho), -1)
-    return _decompose(float(np.mean((rho @ flat) ** 2)), (flat**2).mean(axis=1), flat, rho)
+    if weights is not None:
+        weights = np.repeat(weights, flat.shape[1] // len(weights))
+    ensemble = _mean((rho @ flat) ** 2, weights)
+    return _decompose(ensemble, np.average(flat**2, 1, weights), flat, rho, weights)
 
 
-def cross_entropy(true_logs: np.ndarray, rho: np.ndarray, densities: bool = False) -> Decomposition:
+def cross_entropy(
+    true_logs: np.ndarray,
+    rho: np.ndarray,
+    densities: bool = False,
+    weights: np.ndarray | None = None,
+) -> Decomposition:
     """Cross-entropy of the averaged probabilities, from [M, N] true-class log-probabilities.
 
     With q_i = p_i / max_j p_j over the members that have weight, f_i = q_i / sqrt(2). The tight
@@ -88,23 +99,25 @@ def cross_entropy(true_logs: np.ndarray, rho: np.ndarray, densities: bool = Fals
     peak = true_logs[rho > 0].max(axis=0)
     scaled = np.exp(np.minimum(true_logs - peak, 0))
     mean = rho @ scaled
-    tight = float(np.mean(_tight_term(mean, rho @ (scaled - mean) ** 2)))
-    ensemble = -float(np.mean(np.log(mean) + peak))
-    losses = -true_logs.mean(axis=1)
+    tight = _mean(_tight_term(mean, rho @ (scaled - mean) ** 2), weights)
+    ensemble = -_mean(np.log(mean) + peak, weights)
+    losses = -np.average(true_logs, 1, weights)
     least = -np.inf if densities else 0.0
-    parts = _decompose(max(least, ensemble), losses, scaled / np.sqrt(2), rho)
+    parts = _decompose(max(least, ensemble), losses, scaled / np.sqrt(2), rho, weights)
     return replace(parts, diversity_tight=tight, least=least)
 
 
-def zero_one(votes: np.ndarray, labels: np.ndarray, rho: np.ndarray) -> Decomposition:
+def zero_one(
+    votes: np.ndarray, labels: np.ndarray, rho: np.ndarray, weights: np.ndarray | None = None
+) -> Decomposition:
     """Error rate of the hard vote of [M, N] class indices; f_i is 1 where member i errs."""
     errors = (votes != labels).astype(np.float64)
     voter = Predictor("classification", tuple(rho), rule="vote")
-    ensemble = float(np.mean(vote_winners(voter, votes) != labels))
-    return _decompose(ensemble, errors.mean(axis=1), errors, rho, alpha=4)
+    ensemble = _mean(vote_winners(voter, votes) != labels, weights)
+    return _decompose(ensemble, np.average(errors, 1, weights), errors, rho, weights, alpha=4)
 
 
-def joined(parts: Sequence[Decomposition], examples: Sequence[int]) -> Decomposition:
+def joined(parts: Sequence[Decomposition], examples: Sequence[float]) -> Decomposition:
     """The decomposition on all examples, from those on parts with so many `examples` each."""
     shares = np.array(examples) / sum(examples)
 
@@ -157,22 +170,28 @@ def _tight_term(mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
     return np.where(gap < 1e-3, series * variance, exact)
 
 
+def _mean(values: np.ndarray, weights: np.ndarray | None) -> float:
+    return float(np.average(values, weights=weights))
+
+
 def _decompose(
     ensemble: float,
     losses: np.ndarray,
     features: np.ndarray,
     rho: np.ndarray,
+    weights: np.ndarray | None,
     alpha: int = 1,
 ) -> Decomposition:
     mean = rho @ features
+    centre = _mean(mean, weights)
     return Decomposition(
         ensemble=ensemble,
         members=losses,
         member_mean=float(rho @ losses),
-        diversity=float(np.mean(rho @ (features - mean) ** 2)),
-        total_variance=float(np.mean(rho @ (features - mean.mean()) ** 2)),
+        diversity=_mean(rho @ (features - mean) ** 2, weights),
+        total_variance=_mean(rho @ (features - centre) ** 2, weights),
         # sum_ij rho_i rho_j Cov(f_i, f_j) is the variance of the weighted mean.
-        mean_covariance=float(mean.var()),
-        feature_mean=float(mean.mean()),
+        mean_covariance=_mean((mean - centre) ** 2, weights),
+        feature_mean=centre,
         alpha=alpha,
     )

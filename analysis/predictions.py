@@ -44,6 +44,9 @@ class Predictions:
         provenance: How the examples were drawn and what has seen them.
         input_distances: [N] how far each input lies outside the training range, if known.
         target: The name of the column that holds the classes, if known.
+        sample_weights: [N] those of `data.weight`, if any.
+        class_weights: [C] those of `objective.class_weights`, if any.
+        own_losses: [N] the equally weighted ensemble's loss by the user's `objective.loss`, if any.
     """
 
     kind: Kind
@@ -58,6 +61,9 @@ class Predictions:
     provenance: Provenance = field(default_factory=Provenance)
     input_distances: np.ndarray | None = None
     target: str | None = None
+    sample_weights: np.ndarray | None = None
+    class_weights: np.ndarray | None = None
+    own_losses: np.ndarray | None = None
 
     @property
     def size(self) -> int:
@@ -107,6 +113,14 @@ class Predictions:
     @property
     def input_ids(self) -> np.ndarray | None:
         return self.provenance.input_ids
+
+    def example_weights(self) -> np.ndarray | None:
+        """[N] sample weights times class weights, with a mean of 1. None if there are neither."""
+        weights = self.sample_weights
+        if self.class_weights is not None:
+            by_class = self.class_weights[self.labels]
+            weights = by_class if weights is None else weights * by_class
+        return None if weights is None else weights / weights.mean()
 
     def chunks(self, most: int = CHUNK_VALUES) -> Iterator[tuple[slice, np.ndarray]]:
         """Yields (which examples, their outputs) in order, at `most` so many at a time."""

@@ -140,25 +140,34 @@ class Scores:
 
         return self.average(of_block)
 
-    def decompose(self, rho: np.ndarray) -> dict[str, decomposition.Decomposition]:
-        """Every loss that applies, the main one first."""
+    def decompose(
+        self, rho: np.ndarray, weights: np.ndarray | None = None
+    ) -> dict[str, decomposition.Decomposition]:
+        """Every loss that applies, the main one first. `weights` are the examples'."""
         parts, examples = [], []
-        for _, block in self.blocks():
-            parts.append(block._decompose(rho))
-            examples.append(block.examples)
+        for part, block in self.blocks():
+            own = None if weights is None else weights[part]
+            count = block.examples if own is None else float(own.sum())
+            if count:
+                parts.append(block._decompose(rho, own))
+                examples.append(count)
         return {
             loss: decomposition.joined([part[loss] for part in parts], examples)
             for loss in parts[0]
         }
 
-    def _decompose(self, rho: np.ndarray) -> dict[str, decomposition.Decomposition]:
+    def _decompose(
+        self, rho: np.ndarray, weights: np.ndarray | None
+    ) -> dict[str, decomposition.Decomposition]:
         losses = {}
         if self.has_likelihood:
-            losses[self.loss] = decomposition.cross_entropy(self.true_logs, rho, self.is_regression)
+            losses[self.loss] = decomposition.cross_entropy(
+                self.true_logs, rho, self.is_regression, weights
+            )
         if self.is_regression:
-            losses["squared"] = decomposition.squared(self.errors, rho)
+            losses["squared"] = decomposition.squared(self.errors, rho, weights)
         else:
-            losses["zero_one"] = decomposition.zero_one(self.predictions, self.labels, rho)
+            losses["zero_one"] = decomposition.zero_one(self.predictions, self.labels, rho, weights)
         return losses
 
 

@@ -50,6 +50,9 @@ class PredictionWriter:
         input_distances: [N] likewise: 0 for an input like those of training, and more for one
             that lies farther outside.
         target: The name of the column that holds the classes.
+        sample_weights: [N] likewise: what each example counts for in the weighted figures.
+        class_weights: [C] the same by class.
+        own_losses: [N] likewise: the ensemble's loss by the function that it was trained on.
         provenance: In place of `grouped`, `ordered`, `not_held_out` and `input_ids`.
     """
 
@@ -69,6 +72,9 @@ class PredictionWriter:
         input_ids: np.ndarray | None = None,
         input_distances: np.ndarray | None = None,
         target: str | None = None,
+        sample_weights: np.ndarray | None = None,
+        class_weights: np.ndarray | None = None,
+        own_losses: np.ndarray | None = None,
         provenance: Provenance | None = None,
     ) -> None:
         if provenance is None:
@@ -84,6 +90,7 @@ class PredictionWriter:
             "l2": None if l2 is None else float(l2),
             **provenance.to_header(),
             "target": target,
+            "class_weights": None if class_weights is None else list(map(float, class_weights)),
         }
         _check_header(self._header, self._path)
         self._pending: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
@@ -91,6 +98,8 @@ class PredictionWriter:
         given = {
             "input_id": (provenance.input_ids, np.int64),
             "input_distance": (input_distances, float),
+            "weight": (sample_weights, float),
+            "own_loss": (own_losses, float),
         }
         self._unwritten = {
             n: np.array(v, dtype) for n, (v, dtype) in given.items() if v is not None
@@ -212,10 +221,13 @@ def read_predictions(path: str | os.PathLike[str]) -> Predictions:
         labels = _matrix(table["label"], len(names) if kind in REGRESSION_KINDS else 1)
         optional = {
             name: _matrix(file.read([name], use_threads=False)[name], 1)[:, 0]
-            for name in {"input_id", "input_distance"} & set(file.schema_arrow.names)
+            for name in {"input_id", "input_distance", "weight", "own_loss"}
+            & set(file.schema_arrow.names)
         }
         if not np.all(np.abs(optional.get("input_distance", 0)) < 1e100):
             raise InputError(f"{path}: an input_distance is NaN, infinite or huge.")
+        class_weights = header.get("class_weights") and np.array(header["class_weights"], float)
+        _check_weights(optional.get("weight"), class_weights, len(names), path)
     width = output_width(kind, names)
 
     def blocks() -> Iterator[np.ndarray]:
@@ -239,7 +251,20 @@ def read_predictions(path: str | os.PathLike[str]) -> Predictions:
         provenance=Provenance.from_header(header, optional.get("input_id")),
         input_distances=optional.get("input_distance"),
         target=header.get("target"),
+        sample_weights=optional.get("weight"),
+        class_weights=class_weights,
+        own_losses=optional.get("own_loss"),
     )
+
+
+def _check_weights(
+    by_example: np.ndarray | None, by_class: np.ndarray | None, classes: int, path: Path
+) -> None:
+    if by_class is not None and np.shape(by_class) != (classes,):
+        raise InputError(f"{path}: class_weights must hold one number per class.")
+    for weights in (by_example, by_class):
+        if weights is not None and not (weights.min() >= 0 and 0 < weights.sum() < np.inf):
+            raise InputError(f"{path}: weights must be finite, not negative and not all 0.")
 
 
 def _member_columns(size: int) -> list[str]:

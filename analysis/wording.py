@@ -1,6 +1,7 @@
 """How numbers are written, in every output."""
 
 LOSS_NAMES = {
+    "own": "loss by objective.loss",
     "cross_entropy": "cross-entropy",
     "zero_one": "error rate",
     "squared": "squared loss",

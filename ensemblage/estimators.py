@@ -223,7 +223,6 @@ class EnsembleClassifier(ClassifierMixin, _EnsembleEstimator):
         self.classes_, codes = np.unique(labels, return_inverse=True)
         self._names = _label_names(self.classes_)
         if self.class_weight is not None:
-            # Unlike objective.class_weights, these also count in the choice of the best epoch.
             own = 1 if sample_weight is None else _checked_weights(sample_weight, len(labels))
             sample_weight = own * compute_sample_weight(self.class_weight, labels)
         targets = pd.DataFrame({name: pd.Categorical.from_codes(codes, self._names)})

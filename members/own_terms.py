@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,6 +32,15 @@ class OwnLoss:
         """[m, n] from [m, n, width] outputs."""
         losses = (self.function(own, targets) for own in outputs)
         return torch.stack([_per_example(each, len(targets), "objective.loss") for each in losses])
+
+    @torch.no_grad()
+    def of_ensemble(self, mean: np.ndarray, targets: np.ndarray, task: Task) -> np.ndarray:
+        """[n] from the [n, width] mean of the members' probabilities or standardised values."""
+        outputs = torch.tensor(mean, dtype=torch.float32)
+        if task.kind == "log_probs":
+            outputs = outputs.clamp(min=torch.finfo(outputs.dtype).tiny).log()
+        losses = self.function(outputs, torch.tensor(targets))
+        return losses.reshape(len(targets), -1).double().mean(1).numpy()
 
 
 @dataclass(frozen=True)

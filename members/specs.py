@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+TASK_NAMES = ("auto", "gaussian")
+"""The built-in values of `objective.loss`, which a model stores."""
 Measure = Literal["variance", "tight", "gap"]
 OptimizerName = Literal["sgd", "adam", "adamw"]
 Finetune = Literal["head", "lora", "full"]

@@ -13,7 +13,7 @@ from torch import Tensor
 from analysis.io.errors import InputError
 from members.data.base import DataInfo
 from members.diversity import Term
-from members.specs import Measure
+from members.specs import TASK_NAMES, Measure
 
 _LOG_SQRT_2PI = math.log(2 * math.pi) / 2
 # In standardised units. Without it, one repeated target could send the loss to minus infinity.
@@ -182,6 +182,8 @@ class Gaussian(Task):
 
 def make_task(info: DataInfo, loss: str = "auto", label_smoothing: float = 0.0) -> Task:
     """The task that `objective.loss` names for this data."""
+    if loss not in TASK_NAMES:
+        raise InputError(f"The loss '{loss}' is unknown. If a newer Ensemblage stored it, upgrade.")
     if info.task == "regression":
         return Gaussian(info) if loss == "gaussian" else SquaredError(info)
     if loss == "gaussian":

@@ -112,6 +112,8 @@ def _predictions(
         blocks=lambda: (outputs for _, outputs in ensemble.batches(split, rows)),
         split="test",
         weight_norms=None,
+        sample_weights=None,
+        own_losses=None,
         provenance=provenance,
         input_distances=ensemble.input_distances(split)[rows] if has_range else None,
     )

@@ -64,6 +64,8 @@ class ConsoleReporter(Reporter):
         for split in ("train", "validation"):
             if latest and split in latest:
                 text += f"  {split} {latest[split]['ensemble']:.4g}"
+        if latest and "loss" in latest.get("validation", {}):
+            text += f", as trained {latest['validation']['loss']:.4g}"
         if latest and "accuracy" in latest.get("validation", {}):
             text += f" ({latest['validation']['accuracy']:.1%})"
         if self._bar is not None:

@@ -50,6 +50,9 @@ def join_members(runs: Mapping[str, Predictions], folds: int = 1) -> Predictions
         members=[f"{names[run]}/{parts[run].members[member]}" for run, member in order],
         blocks=blocks,
         weight_norms=None,
+        sample_weights=_if_shared([each.sample_weights for each in parts]),
+        class_weights=_if_shared([each.class_weights for each in parts]),
+        own_losses=first.own_losses if len(parts) == 1 else None,
         provenance=join_provenance([each.provenance for each in parts]),
     )
 
@@ -89,6 +92,10 @@ def join_runs(runs: Mapping[str, Source]) -> Source:
         notes=list(dict.fromkeys(notes)),
         runs={n: [at for at, (r, _) in enumerate(order) if r == run] for run, n in enumerate(runs)},
     )
+
+
+def _if_shared(weights: list[Any]) -> np.ndarray | None:
+    return weights[0] if all(np.array_equal(each, weights[0]) for each in weights) else None
 
 
 def _means(predictions: Predictions) -> Predictions:

@@ -12,7 +12,7 @@ from analysis.io.run_folder import predictions_file
 from analysis.predictions import Predictions
 from analysis.sources.union import join_members
 from analysis.storage import read_predictions
-from analysis.sweep.metrics import SplitMetrics, flat_metrics, split_metrics
+from analysis.sweep.metrics import SplitMetrics, flat_metrics, read_split, split_metrics
 from analysis.sweep.stored import Trial
 
 # Every further trial costs its time in each prediction, and fits validation's noise a little more.
@@ -34,11 +34,14 @@ class TrialEnsemble:
 
 
 def build_ensemble(
-    start: Trial, candidates: Mapping[Trial, dict[str, SplitMetrics]]
+    start: Trial, candidates: Mapping[Trial, dict[str, SplitMetrics]], loss_keys: list[str]
 ) -> TrialEnsemble:
     """Chooses on validation, and compares with `start` on the last split."""
     trials = select(start, {trial: each["validation"] for trial, each in candidates.items()})
-    metrics = {split: split_metrics(joined_trials(trials, split)) for split in candidates[start]}
+    metrics = {}
+    for split in candidates[start]:
+        parts = {trial.name: read_split(trial.path, split, loss_keys) for trial in trials}
+        metrics[split] = split_metrics(join_members(parts))
     split = list(metrics)[-1]
     ours, theirs = metrics[split].losses, candidates[start][split].losses
     return TrialEnsemble(
@@ -53,6 +56,8 @@ def build_ensemble(
 def select(start: Trial, validation: Mapping[Trial, SplitMetrics]) -> list[Trial]:
     """Adds the trial that lowers the loss of all the members most, for as long as one does."""
     chosen = [start]
+    if validation[start].pooled is None:  # Only training can call the user's own loss.
+        return chosen
     while len(chosen) < MOST_TRIALS:
         options = [chosen] + [[*chosen, trial] for trial in validation if trial not in chosen]
         losses = [_loss([validation[trial] for trial in option]) for option in options]
@@ -68,8 +73,10 @@ def joined_trials(trials: list[Trial], split: str, folds: int = 1) -> Prediction
 
 
 def _loss(parts: list[SplitMetrics]) -> float:
-    weights = np.array([each.size for each in parts]) / sum(each.size for each in parts)
+    shares = np.array([each.size for each in parts]) / sum(each.size for each in parts)
+    pooled = np.array([each.pooled for each in parts])
     if parts[0].loss == "squared":
-        return float(np.mean(np.tensordot(weights, [each.residuals for each in parts], 1) ** 2))
-    logs = [-each.losses["loss"] for each in parts]
-    return float(-logsumexp(logs, axis=0, b=weights[:, None]).mean())
+        losses = np.mean(np.tensordot(shares, pooled, 1) ** 2, axis=1)
+    else:
+        losses = -logsumexp(pooled, axis=0, b=shares[:, None])
+    return float(np.average(losses, weights=parts[0].weights))

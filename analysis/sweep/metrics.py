@@ -1,15 +1,17 @@
 """The metrics of one trial, from its stored predictions."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from analysis.io.run_folder import predictions_file
 from analysis.outcomes import uniform_outcome
 from analysis.predictions import Predictions
-from analysis.scores import Scores, scan
+from analysis.scores import scan
 from analysis.storage import read_predictions
+from analysis.sweep.stored import CLASS_WEIGHTS, LOSS, WEIGHT
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,8 +21,11 @@ class SplitMetrics:
     Attributes:
         figures: `loss`, `member_loss` and `diversity`; for classification also `diversity_tight`,
             `accuracy`, `member_accuracy`, and the hard vote's `vote_error` and `vote_diversity`.
-        losses: [N] per example: `loss`, and for classification `error`.
-        residuals: [N, D] predictions minus targets, for regression.
+        losses: [N] per example, times its weight: `loss`, and for classification `error`.
+        loss: The name of the loss, which is "own" for the user's function.
+        weights: [N] with a mean of 1, if the examples have any.
+        pooled: What a union's loss follows from: [N, D] residuals for squared loss, or else [N]
+            log-likelihoods.
     """
 
     figures: dict[str, float]
@@ -28,46 +33,57 @@ class SplitMetrics:
     grouped: bool
     loss: str
     size: int
-    residuals: np.ndarray | None
+    weights: np.ndarray | None
+    pooled: np.ndarray | None
 
 
-def member_scores(run: Path, split: str) -> Scores:
-    return scan(read_predictions(predictions_file(run, split))).scores
+def read_split(run: Path, split: str, loss_keys: list[str]) -> Predictions:
+    """A trial's predictions, with only those weights and losses that all trials share."""
+    predictions = read_predictions(predictions_file(run, split))
+    fields = {WEIGHT: "sample_weights", CLASS_WEIGHTS: "class_weights", LOSS: "own_losses"}
+    unshared: dict[str, Any] = {name: None for key, name in fields.items() if key not in loss_keys}
+    return replace(predictions, **unshared)
+
+
+def weighted(losses: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+    """[N] whose plain mean is the weighted mean of `losses`."""
+    return losses if weights is None else losses * weights
 
 
 def split_metrics(predictions: Predictions) -> SplitMetrics:
-    scores = scan(predictions).scores
+    scores, weights = scan(predictions).scores, predictions.example_weights()
     outcome = uniform_outcome(predictions, scores)
-    parts = scores.decompose(scores.uniform)
-    main, losses = parts[scores.loss], {"loss": outcome[scores.loss]}
+    parts = scores.decompose(scores.uniform, weights)
+    name, main = scores.loss, parts[scores.loss]
+    losses = {"loss": weighted(outcome[name], weights)}
     figures = {
         "loss": main.ensemble,
         "member_loss": main.member_mean,
         "diversity": main.diversity,
     }
+    pooled: np.ndarray | None = outcome["residuals"] if name == "squared" else -outcome[name]
+    if predictions.own_losses is not None:
+        name, pooled = "own", None
+        losses["loss"] = weighted(predictions.own_losses, weights)
+        figures["loss"] = float(losses["loss"].mean())
     if predictions.task == "classification":
-        losses["error"] = outcome["zero_one"]
+        losses["error"] = weighted(outcome["zero_one"], weights)
         figures |= {
             "diversity_tight": main.diversity_tight or 0.0,
-            "accuracy": 1 - float(outcome["zero_one"].mean()),
+            "accuracy": 1 - float(losses["error"].mean()),
             "member_accuracy": 1 - parts["zero_one"].member_mean,
             "vote_error": parts["zero_one"].ensemble,
             "vote_diversity": parts["zero_one"].diversity,
         }
     return SplitMetrics(
-        figures,
-        losses,
-        predictions.provenance.grouped,
-        scores.loss,
-        scores.size,
-        outcome.get("residuals"),
+        figures, losses, predictions.provenance.grouped, name, scores.size, weights, pooled
     )
 
 
-def run_metrics(run: Path) -> dict[str, SplitMetrics]:
+def run_metrics(run: Path, loss_keys: list[str]) -> dict[str, SplitMetrics]:
     """Validation, which every trial has, and test if there is one."""
     splits = ["validation", "test"] if predictions_file(run, "test").is_file() else ["validation"]
-    return {each: split_metrics(read_predictions(predictions_file(run, each))) for each in splits}
+    return {split: split_metrics(read_split(run, split, loss_keys)) for split in splits}
 
 
 def flat_metrics(by_split: dict[str, SplitMetrics]) -> dict[str, float]:

@@ -70,12 +70,14 @@ def by_method(results: SweepResults) -> list[Chart | None]:
         paired = Chart("Against independent training", image, caption)
     marks = "Ticks are seeds, dots their mean, and bars its 95% interval over seeds."
     marks = marks if len(results.seeds) > 1 else "One seed, so there are no intervals."
-    term = "diversity (tight term)" if loss == "cross_entropy" else "diversity"
+    term = "diversity (tight term)" if results.member_loss == "cross_entropy" else "diversity"
     alone = "The mean member on its own. Joint training may give some of this up."
     return [
         chart("Ensemble loss", f"{split}_loss", LOSS_NAMES[loss], BLUE, marks),
         paired,
-        chart("Member loss", f"{split}_member_loss", LOSS_NAMES[loss], ORANGE, alone),
+        chart(
+            "Member loss", f"{split}_member_loss", LOSS_NAMES[results.member_loss], ORANGE, alone
+        ),
         chart("Diversity", diversity_figure(results), term, GREEN, "How much the members differ."),
     ]
 
@@ -84,7 +86,7 @@ def diversity_against_gap(results: SweepResults) -> list[Chart | None]:
     """The paper's check of the decomposition, with a dot per finished trial."""
     split, loss = results.split, results.loss
     trials = [t for t in results.trials if t["status"] == "finished" and t[SIZE] > 1]
-    if not trials:
+    if not trials or loss != results.member_loss:
         return []
     groups, names = _levels([trial[DIVERSITY] for trial in trials])
 

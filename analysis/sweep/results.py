@@ -11,11 +11,20 @@ from analysis.comparison import Comparison
 from analysis.intervals import over_seeds, paired
 from analysis.io.errors import InputError
 from analysis.io.run_folder import read_history
+from analysis.scores import scan
 from analysis.sweep.ensemble import TrialEnsemble, build_ensemble
-from analysis.sweep.metrics import SplitMetrics, flat_metrics, member_scores, run_metrics
+from analysis.sweep.metrics import (
+    SplitMetrics,
+    flat_metrics,
+    read_split,
+    run_metrics,
+    split_metrics,
+    weighted,
+)
 from analysis.sweep.stored import (
     ALWAYS_STORED,
     FORMAT,
+    LOSS,
     Settings,
     StoredSweep,
     Trial,
@@ -52,11 +61,16 @@ class PointResults:
 
 @dataclass(frozen=True)
 class SweepResults:
-    """`family` lists the complete points that share the winner's control."""
+    """`family` lists the complete points that share the winner's control.
+
+    `member_loss` names the loss of the figures about members: `loss`, unless that is "own".
+    """
 
     name: str
     status: str
     loss: str
+    member_loss: str
+    weighted: bool
     keys: list[str]
     seeds: list[int]
     split: str
@@ -83,7 +97,7 @@ class SweepResults:
 
 
 def compute_results(sweep: StoredSweep, name: str, status: str) -> SweepResults:
-    metrics = {t: run_metrics(t.path) for t in sweep if t.is_trained}
+    metrics = {t: run_metrics(t.path, sweep.loss_keys) for t in sweep if t.is_trained}
     for trial, by_split in metrics.items():
         trial.loss = by_split["validation"].figures["loss"]
     complete, winner = sweep.complete(), sweep.winner()
@@ -115,13 +129,18 @@ def compute_results(sweep: StoredSweep, name: str, status: str) -> SweepResults:
     control, independent = control_for(winner), control_of(sweep.points[winner])
     family = [point for point in complete if control_of(sweep.points[point]) == independent]
     candidates = [sweep.trials[at] for at in dict.fromkeys([winner, control]) if at is not None]
-    members, baseline = _best_members(candidates, split)
+    # The members' own losses are not stored, so they are compared on the built-in one.
+    built_in = [key for key in sweep.loss_keys if key != LOSS]
+    members, baseline = _best_members(candidates, split, built_in)
+    winners = [split_metrics(read_split(t.path, split, built_in)) for t in sweep.trials[winner]]
     best, others = sweep.best_trial(winner), sweep.other_preprocessing
     joinable = {t: each for t, each in metrics.items() if t is best or t.name not in others}
     return SweepResults(
         name=name,
         status=status,
         loss=sample[split].loss,
+        member_loss=winners[0].loss,
+        weighted=sample["validation"].weights is not None,
         keys=sweep.keys,
         seeds=sweep.seeds,
         split=split,
@@ -132,9 +151,9 @@ def compute_results(sweep: StoredSweep, name: str, status: str) -> SweepResults:
         control=control,
         best_joint=sweep.winner([at for at in family if is_joint(sweep.points[at])]),
         family=family,
-        against_best_member=_compare(losses(winner), baseline),
+        against_best_member=_compare([each.losses for each in winners], baseline),
         best_members=members,
-        ensemble=build_ensemble(best, joinable),
+        ensemble=build_ensemble(best, joinable, sweep.loss_keys),
         points=points,
         trials=trial_rows(sweep, metrics),
     )
@@ -197,21 +216,23 @@ def _compare(ours: list[dict[str, np.ndarray]], theirs: list[dict[str, np.ndarra
 
 
 def _best_members(
-    points: list[list[Trial]], split: str
+    points: list[list[Trial]], split: str, loss_keys: list[str]
 ) -> tuple[list[Row], list[dict[str, np.ndarray]]]:
     """For each seed, these points' best member on validation, and its losses on `split`."""
     members, baseline = [], []
     for trials in zip(*points, strict=True):
         bests = []
         for trial in trials:
-            scores = member_scores(trial.path, "validation")
-            losses = scores.decompose(scores.uniform)[scores.loss].members
+            predictions = read_split(trial.path, "validation", loss_keys)
+            scores, weights = scan(predictions).scores, predictions.example_weights()
+            losses = scores.decompose(scores.uniform, weights)[scores.loss].members
             bests.append((float(losses.min()), int(losses.argmin()), trial))
         _, index, trial = min(bests, key=lambda best: best[0])
-        scores = member_scores(trial.path, split)
-        baseline.append({"loss": scores.example_losses(np.array([index]))})
+        predictions = read_split(trial.path, split, loss_keys)
+        scores, weights = scan(predictions).scores, predictions.example_weights()
+        baseline.append({"loss": weighted(scores.example_losses(np.array([index])), weights)})
         if not scores.is_regression:
-            baseline[-1]["error"] = scores.errors[index]
+            baseline[-1]["error"] = weighted(scores.errors[index], weights)
         members.append({"trial": trial.name, "member": index})
     return members, baseline
 

@@ -14,6 +14,7 @@ SIZE, L2 = "ensemble.size", "objective.l2"
 DIVERSITY, MEASURE = "objective.diversity", "objective.measure"
 UNLABELLED = "objective.unlabelled_diversity"
 ALWAYS_STORED = (SIZE, DIVERSITY, MEASURE, L2)
+WEIGHT, CLASS_WEIGHTS, LOSS = "data.weight", "objective.class_weights", "objective.loss"
 Settings = dict[str, Any]
 """A point: the swept keys, ALWAYS_STORED and UNLABELLED if used; no measure at diversity 0."""
 
@@ -22,6 +23,20 @@ def control_of(settings: Settings) -> Settings:
     """The same settings, with the members trained independently."""
     weights = {key: 0.0 for key in (DIVERSITY, UNLABELLED) if key in settings}
     return {key: value for key, value in settings.items() if key != MEASURE} | weights
+
+
+def shared_loss_keys(swept: list[str]) -> list[str]:
+    """The keys that shape the loss by which trials are compared: those that all trials share."""
+    keys = [] if WEIGHT in swept else [WEIGHT]
+    if not any(key.startswith((CLASS_WEIGHTS, LOSS)) for key in swept):
+        keys += [CLASS_WEIGHTS, LOSS]
+    return keys
+
+
+def epoch_loss(epoch: dict[str, Any], loss_keys: list[str]) -> float:
+    """The validation loss by which trials are compared, from a line of a trial's history."""
+    losses = epoch["validation"]
+    return float(losses["loss" if LOSS in loss_keys and "loss" in losses else "ensemble"])
 
 
 def is_joint(settings: Settings) -> bool:
@@ -62,6 +77,8 @@ class StoredSweep:
         """By point, then by seed."""
         self.other_preprocessing: list[str] = []
         """The trials that cannot share a model with the winner. Known once the sweep ends."""
+        self.loss_keys: list[str] = []
+        """From `shared_loss_keys`. A sweep that stored none compares plain, unweighted losses."""
         for settings in points:
             self._append(settings)
 
@@ -124,6 +141,7 @@ def read_sweep(folder: Path) -> StoredSweep:
         if seeds and all({SIZE, DIVERSITY, L2} <= point.keys() for point in points):
             sweep = StoredSweep(folder, keys, seeds, points)
             sweep.other_preprocessing = list(record["sweep"].get("other_preprocessing", ()))
+            sweep.loss_keys = list(record["sweep"].get("loss_keys", ()))
             return sweep
     except (KeyError, TypeError, AttributeError):
         pass

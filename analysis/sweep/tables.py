@@ -42,10 +42,10 @@ def ranking(results: SweepResults, most: int, brief: bool = False) -> Table:
         "validation loss": ("validation_loss", loss),
         f"{split} loss": (f"{split}_loss", loss),
     }
-    if loss == "cross_entropy":
+    if results.member_loss == "cross_entropy":
         columns[f"{split} accuracy"] = (f"{split}_accuracy", "zero_one")
     means = {"member loss": f"{split}_member_loss", "diversity D": diversity_figure(results)}
-    if brief:
+    if brief or loss != results.member_loss:
         means = {}
     ordered = sorted(results.points, key=rank)
     rows = [
@@ -78,31 +78,24 @@ def ranking(results: SweepResults, most: int, brief: bool = False) -> Table:
 
 def diversity_figure(results: SweepResults) -> str:
     """For cross-entropy, the term that accounts for more of the gain."""
-    return f"{results.split}_diversity{'_tight' if results.loss == 'cross_entropy' else ''}"
+    return f"{results.split}_diversity{'_tight' if results.member_loss == 'cross_entropy' else ''}"
 
 
 def comparisons(results: SweepResults) -> Table:
     pairs = [
-        (method(point.settings, results.keys), "independent", point.against_control)
+        (method(point.settings, results.keys), "independent", point.against_control, results.loss)
         for point in (results.point(number) for number in results.family)
         if point.against_control
     ]
-    pairs.append(("winner", "best single member", results.against_best_member))
-    pairs.append(("ensemble of trials", results.best_trial, results.ensemble.against_winner))
+    pairs.append(("winner", "best single member", results.against_best_member, results.member_loss))
+    pairs.append(
+        ("ensemble of trials", results.best_trial, results.ensemble.against_winner, results.loss)
+    )
     rows = [
-        [
-            name,
-            baseline,
-            LOSS_NAMES[loss],
-            loss_value(loss, change.reference + change.mean),
-            loss_value(loss, change.reference),
-            loss_value(loss, change.mean, signed=True),
-            span(loss, change),
-            outcome(change),
-        ]
-        for key, loss in (("loss", results.loss), ("error", "zero_one"))
-        for name, baseline, changes in pairs
-        if (change := changes.get(key))
+        [name, baseline, *_change_cells(loss if key == "loss" else "zero_one", changes[key])]
+        for key in ("loss", "error")
+        for name, baseline, changes, loss in pairs
+        if key in changes
     ]
     examples = counted(results.examples[results.split], f"{results.split} example")
     note = (
@@ -113,6 +106,17 @@ def comparisons(results: SweepResults) -> Table:
     )
     headings = ["method", "baseline", "loss", "value", "baseline's", "difference", "95% interval"]
     return Table("Paired differences", [*headings, ""], rows, note, text_columns=3)
+
+
+def _change_cells(loss: str, change: Difference) -> list[str]:
+    return [
+        LOSS_NAMES[loss],
+        loss_value(loss, change.reference + change.mean),
+        loss_value(loss, change.reference),
+        loss_value(loss, change.mean, signed=True),
+        span(loss, change),
+        outcome(change),
+    ]
 
 
 def ensemble(results: SweepResults) -> Table:

@@ -57,6 +57,11 @@ def find_warnings(results: SweepResults) -> list[dict[str, str]]:
             "Two seeds say little about seed variance, so the intervals are wide. "
             "Resume with a higher sweep.seeds to narrow them."
         )
+    if results.weighted:
+        found["weighted"] = (
+            "Losses and accuracies are weighted as in training. The certificate counts every "
+            "example once."
+        )
     if results.grouped:
         found["grouped"] = "The examples come in groups, so the intervals are too narrow."
     return [{"code": code, "message": message} for code, message in found.items()]
@@ -110,7 +115,7 @@ def _single(results: SweepResults) -> str:
     if results.point(results.winner).settings[SIZE] == 1:
         return "The winner is one model."
     changes = results.against_best_member
-    comparison = _comparison(results, changes, "the best single member")
+    comparison = _comparison(results, changes, "the best single member", results.member_loss)
     return f"{_ANSWERS[outcome(changes['loss'])]} The winner {comparison}"
 
 
@@ -122,6 +127,8 @@ def _ensemble(results: SweepResults) -> str:
         left_out = (
             f" It leaves out {counted(others, 'trial')} with other preprocessing or no model."
         )
+    if results.loss == "own":
+        return "Not tried: trials are joined on their stored predictions, without your own loss."
     if len(found.trials) == 1:
         return f"No: adding a trial to {results.best_trial} did not help on validation.{left_out}"
     answer = _ANSWERS[outcome(found.against_winner["loss"])]
@@ -133,14 +140,16 @@ def _ensemble(results: SweepResults) -> str:
     )
 
 
-def _comparison(results: SweepResults, changes: Comparison, baseline: str) -> str:
+def _comparison(
+    results: SweepResults, changes: Comparison, baseline: str, loss: str | None = None
+) -> str:
     def detail(loss: str, change: Difference) -> str:
         amount, result = loss_value(loss, change.mean, signed=True), outcome(change)
         interval = f" (95% interval {span(loss, change)})" if change.interval else ""
         beyond = "" if result == "within noise" else " by more than noise"
         return f"{amount}{interval}, which is {result}{beyond}"
 
-    loss, change = results.loss, changes["loss"]
+    loss, change = loss or results.loss, changes["loss"]
     text = (
         f"has a {results.split} {LOSS_NAMES[loss]} of "
         f"{number(change.reference + change.mean)} against {number(change.reference)} for "

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from members.data.base import Inputs, Split, to_device
+from members.data.example_weights import BatchWeights
 from members.data.prefetch import Prefetcher
 from members.seeds import derive_seed
 
@@ -69,14 +70,14 @@ class BatchSampler:
 
 
 class BatchLoader:
-    """Puts batches on a device. `targets` are [N, ...] and `weights` [m or 1, N]."""
+    """Puts batches on a device. `targets` are [N, ...]; `weights` gives those of a batch."""
 
     def __init__(
         self,
         split: Split,
         targets: np.ndarray,
         device: torch.device,
-        weights: np.ndarray | None = None,
+        weights: BatchWeights | None = None,
         unlabelled: Split | None = None,
         shard: Shard = Shard(),  # noqa: B008
         prefetcher: Prefetcher | None = None,
@@ -103,11 +104,7 @@ class BatchLoader:
             self._stream = self._read(partial(self._training_inputs, sampler), steps)
         for step in range(start, stop):
             inputs, rows, self._next_step = next(self._stream), sampler.rows(step), step + 1
-            weights = None
-            if self._weights is not None:
-                weights = self._weights.take(rows, axis=1)
-                # A member may have no weight on any example of a small batch.
-                weights /= weights.sum(1, keepdims=True).clip(1e-30)
+            weights = None if self._weights is None else self._weights(rows)
             if self._shard.of > 1:
                 yield self._sharded(inputs, rows, weights, step, sampler)
             else:

@@ -18,7 +18,7 @@ from pydantic import (
 from members import references
 from members.data.settings import TEXT_BACKBONE, DataSettings
 from members.settings import Section
-from members.specs import Finetune, Measure, OptimizerName, is_library_backbone
+from members.specs import TASK_NAMES, Finetune, Measure, OptimizerName, is_library_backbone
 from orchestrator.config.sweep import SweepSettings
 
 MAX_MEMBERS = 1024
@@ -168,7 +168,10 @@ class EnsembleSettings(Section):
 
 class ObjectiveSettings(Section):
     diversity: float = _key(
-        0.5, "Weight of the diversity term: 0 trains members alone, 1 is the paper's P2B.", le=1
+        0.5,
+        "Weight of the diversity term: 0 trains members alone, 1 is the paper's P2B. With your own "
+        "loss the default is 0.",
+        le=1,
     )
     loss: str = _key(
         "auto",
@@ -196,10 +199,15 @@ class ObjectiveSettings(Section):
     @field_validator("loss", "measure")
     @classmethod
     def _known_or_own(cls, value: str, info: ValidationInfo) -> str:
-        known = ("auto", "gaussian") if info.field_name == "loss" else get_args(Measure)
+        known = TASK_NAMES if info.field_name == "loss" else get_args(Measure)
         if value not in known and not references.is_reference(value):
             raise ValueError(f"should be {', '.join(map(repr, known))} or file.py:function")
         return value
+
+    @property
+    def task_name(self) -> str:
+        """The built-in loss that says what the outputs are."""
+        return self.loss if self.loss in TASK_NAMES else "auto"
 
     def own_functions(self) -> dict[str, str]:
         """The keys that name the user's code, and their values."""
@@ -354,7 +362,16 @@ class Config(Section):
         )
 
     def open_keys(self) -> list[tuple[str, str]]:
-        """The section and name of each unset key whose default depends on the model."""
+        """The section and name of each unset key whose default depends on the model or loss."""
+        keys = self._left_to_the_model()
+        may_be_own = (
+            "loss" in self.objective.own_functions() or "objective.loss" in self.sweep.space
+        )
+        if may_be_own and "diversity" not in self.objective.model_fields_set:
+            keys.append(("objective", "diversity"))
+        return keys
+
+    def _left_to_the_model(self) -> list[tuple[str, str]]:
         has_own = any(k.model == "tabular" or k.backbone for k in self.ensemble.kinds())
         swept = any(key.endswith((".model", ".members", ".backbone")) for key in self.sweep.space)
         if not (self.prefers_tabular or has_own or swept):
@@ -414,8 +431,6 @@ class Config(Section):
         tunes = any(kind.finetune != "head" for kind in self.ensemble.kinds())
         if tunes and self.data.text is not None and self.data.unlabelled == "shuffled":
             raise ValueError("data.unlabelled=shuffled cannot mix texts. Give a file of them.")
-        if self.data.weight is not None and train.batch_size == 1:
-            raise ValueError("data.weight weighs rows within a batch. Raise train.batch_size.")
         left_open = [key for _, key in self.open_keys()]
         if train.warmup_epochs > train.epochs and "epochs" not in left_open:
             raise ValueError(f"train.warmup_epochs exceeds train.epochs={train.epochs}.")

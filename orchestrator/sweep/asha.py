@@ -3,6 +3,7 @@
 import numpy as np
 
 from analysis.io.run_folder import read_history
+from analysis.sweep.stored import epoch_loss
 from orchestrator.sweep.state import SweepState
 
 
@@ -24,7 +25,7 @@ class Rungs:
         for first, *_ in state.trials if self.losses else []:
             for line in read_history(first.path):
                 if line["epoch"] in self.losses:
-                    self.losses[line["epoch"]][first.name] = line["validation"]["ensemble"]
+                    self.losses[line["epoch"]][first.name] = epoch_loss(line, state.loss_keys)
 
     def should_prune(self, trial: str, epoch: int, loss: float) -> bool:
         """Records the loss at a rung. A trial that is already on record there goes on."""

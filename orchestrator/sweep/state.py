@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 from analysis.sweep.labels import describe
-from analysis.sweep.stored import FORMAT, StoredSweep, Trial
+from analysis.sweep.stored import FORMAT, StoredSweep, Trial, shared_loss_keys
 from orchestrator.config.schema import Config
 from orchestrator.storage.run_folder import RunFolder
 from orchestrator.sweep.space import Space
@@ -20,6 +20,7 @@ class SweepState(StoredSweep):
         super().__init__(folder.path, space.keys, space.seeds, stored.get("points", []))
         self.folder, self.space = folder, space
         self.added_controls: list[int] = stored.get("added_controls", [])
+        self.loss_keys = stored.get("loss_keys", []) if stored else shared_loss_keys(space.keys)
         self._began = time.monotonic() - stored.get("seconds", 0)
         for settings in space.points:
             self.add(settings)
@@ -56,6 +57,7 @@ class SweepState(StoredSweep):
         return {
             "format": FORMAT,
             "keys": self.keys,
+            "loss_keys": self.loss_keys,
             "seeds": self.seeds,
             "seconds": self.seconds,
             "points": self.points,

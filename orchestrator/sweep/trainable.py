@@ -18,6 +18,7 @@ from ray import tune
 
 from analysis.io.redaction import redact
 from analysis.io.run_folder import CHECKPOINTS_DIR
+from analysis.sweep.stored import epoch_loss
 from orchestrator.cluster.driver_sync import trial_folder
 from orchestrator.cluster.shipping import CodeSnapshot, SharedRef
 from orchestrator.config.schema import Config
@@ -45,6 +46,7 @@ class TrialSpec:
     data: "SharedRef[Data]"
     code: SharedRef[CodeSnapshot]
     rungs: list[int]
+    loss_keys: list[str]
     verbose: bool
 
 
@@ -73,7 +75,8 @@ class TrialRegistry:
 class _TuneReporter(Reporter):
     """Keeps the latest metrics. None is from the test split, which must not steer the search."""
 
-    def __init__(self) -> None:
+    def __init__(self, loss_keys: list[str]) -> None:
+        self._loss_keys = loss_keys
         self.latest = {
             "status": "running",
             "progress": 0,
@@ -89,9 +92,8 @@ class _TuneReporter(Reporter):
     def advance(self, step: int, total: int, epochs: int, latest: dict[str, Any] | None) -> None:
         metrics = {"progress": step / total}
         if latest:
-            metrics |= {
-                f"{split}_loss": latest[split]["ensemble"] for split in ("train", "validation")
-            }
+            metrics["train_loss"] = latest["train"]["ensemble"]
+            metrics[METRIC] = epoch_loss(latest, self._loss_keys)
             metrics["epoch"] = latest["epoch"]
         self.latest |= metrics
 
@@ -138,7 +140,7 @@ class EnsembleTrainable(tune.Trainable):
     def _start(self) -> None:
         (reference,) = ray.get(self._registry.take.remote(self.trial_id), timeout=TIMEOUT)
         self._spec: TrialSpec = ray.get(reference, timeout=TIMEOUT)
-        self._interrupts, self._reporter = Interrupts(), _TuneReporter()
+        self._interrupts, self._reporter = Interrupts(), _TuneReporter(self._spec.loss_keys)
         self._events: queue.SimpleQueue[str | BaseException] = queue.SimpleQueue()
         self._decided = threading.Semaphore(0)
         self._at_rung, self._pruned = False, False
@@ -186,7 +188,7 @@ class EnsembleTrainable(tune.Trainable):
         from orchestrator.run import Run
 
         def record_metrics(path: Path) -> None:
-            metrics = flat_metrics(run_metrics(path))
+            metrics = flat_metrics(run_metrics(path, self._spec.loss_keys))
             folder.update(results={f"final/{name}": value for name, value in metrics.items()})
             self._reporter.latest[METRIC] = metrics[METRIC]  # With patience, not the last epoch's.
 

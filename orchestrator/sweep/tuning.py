@@ -287,6 +287,7 @@ class SweepRunner(_NotStored, tune.Callback):
             self._data_refs[id(data)],
             self._code_ref,
             rungs if self._queue.may_prune(trial) else [],
+            self._state.loss_keys,
             self._verbose,
         )
 

@@ -80,6 +80,8 @@ def resolve(config: Config, data: Data) -> Config:
         chosen = _tabular_settings(config, data, [key for _, key in unset])
     if any(kind.backbone for kind in config.model_sections()):
         chosen = backbone_settings(config, data, [key for _, key in unset])
+    if "loss" in config.objective.own_functions():
+        chosen["diversity"] = 0.0  # A loss that grows linearly, minus a variance, has no minimum.
     for section, key in unset:  # Even those that keep their default now count as set.
         settings = getattr(config, section)
         setattr(settings, key, chosen.get(key, getattr(settings, key)))

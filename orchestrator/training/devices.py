@@ -45,15 +45,27 @@ def torch_settings(threads: int, settings: TrainSettings | None = None) -> Itera
         (cudnn, "deterministic", not autotunes),
         (cudnn, "benchmark", autotunes),
     ]
-    if settings is not None and settings.precision == "tf32":
-        wanted.append((torch.backends.cuda.matmul, "allow_tf32", True))
     with ExitStack() as stack, torch.inference_mode(False):
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(max(1, threads))
         for backend, name, value in wanted:
             stack.callback(setattr, backend, name, getattr(backend, name))
             setattr(backend, name, value)
+        if settings is not None and settings.precision == "tf32":
+            _allow_tf32(stack)
         yield
+
+
+def _allow_tf32(stack: ExitStack) -> None:
+    """From 2.9 torch has two switches, and refuses to read the older where they disagree."""
+    matmul = torch.backends.cuda.matmul
+    newer = getattr(matmul, "fp32_precision", None)
+    if newer == "tf32" or (newer is None and matmul.allow_tf32):
+        return
+    if newer is not None:
+        stack.callback(setattr, matmul, "fp32_precision", newer)
+    stack.callback(setattr, matmul, "allow_tf32", False)
+    matmul.allow_tf32 = True  # Sets both.
 
 
 @contextmanager

@@ -52,7 +52,7 @@ def export(spec: TrainingSpec, config: Config, data: Data, trainer: Trainer, fol
         spec.members,
         data.info,
         data.preprocessor,
-        "gaussian" if spec.task.kind == "gaussian" else "auto",
+        config.objective.task_name,
         trials,
     )
     if data.folds is not None:
@@ -78,10 +78,25 @@ def export(spec: TrainingSpec, config: Config, data: Data, trainer: Trainer, fol
             l2=config.objective.l2,
             provenance=data.provenance[name],
             input_distances=input_range.distances(split) if input_range else None,
+            sample_weights=split.weights,
+            class_weights=spec.class_weights,
+            own_losses=_own_losses(spec, trainer, name),
             target=", ".join(getattr(data.preprocessor.encoder, "targets", [])) or None,
         ) as writer:
             for part, outputs in trainer.predict(name):
                 writer.write(split.rows[part], split.targets[part], outputs)
+
+
+def _own_losses(spec: TrainingSpec, trainer: Trainer, split: str) -> np.ndarray | None:
+    """[N] the ensemble's loss by the user's function, which no analysis could call."""
+    task, own_loss = spec.task, spec.objective.own_loss
+    if own_loss is None or split == "train":
+        return None
+    losses = []
+    for part, outputs in trainer.predict(split):
+        targets = task.targets(spec.splits[split].targets[part])
+        losses.append(own_loss.of_ensemble(task.comparable(outputs).mean(0), targets, task))
+    return np.concatenate(losses)
 
 
 @preserved_globals(CPU)

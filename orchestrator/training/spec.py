@@ -1,11 +1,10 @@
 """Turns a config and its data into the spec that every worker receives."""
 
 import itertools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import numpy as np
 import torch
@@ -15,6 +14,7 @@ from members import references
 from members.backbones.preprocessing import BackbonePreprocessor
 from members.data.base import Split
 from members.data.batches import Batch, BatchLoader, BatchSampler, Shard
+from members.data.example_weights import BatchWeights, ExampleWeights
 from members.data.loading import Data
 from members.data.shuffled import ShuffledSplit
 from members.diversity import DiversityTerm
@@ -73,15 +73,13 @@ class TrainingSpec:
         count, classes = self.objective.term.unlabelled
         return replace(self.objective.term, unlabelled=(Shard(of=shards).size(count), classes))
 
-    def example_weights(self, members: Sequence[MemberSpec]) -> np.ndarray | None:
-        """[m or 1, N] for the training examples: 0 where a member's fold holds one out."""
+    def batch_weights(self, members: Sequence[MemberSpec]) -> BatchWeights | None:
+        """None where all training examples count alike for every member."""
         train = self.splits["train"]
-        factors: list[Any] = [] if train.weights is None else [train.weights / train.weights.mean()]
-        if self.class_weights is not None:
-            factors.append(self.class_weights[train.targets])
-        if self.folds is not None:
-            factors.append(self.folds != np.array([[member.config.fold] for member in members]))
-        return np.atleast_2d(math.prod(factors)).astype(np.float32) if factors else None
+        weights = ExampleWeights(train.targets, train.weights, self.class_weights, self.folds)
+        if weights.are_equal:
+            return None
+        return BatchWeights(weights, [member.config.fold for member in members])
 
 
 @torch.inference_mode(False)
@@ -96,7 +94,7 @@ def make_spec(
     config = resolve(config, data)
     _check_against_data(config, data)
     wanted, train, kinds = config.objective, data.splits["train"], config.ensemble.kinds()
-    task = make_task(data.info, wanted.loss, wanted.label_smoothing)
+    task = make_task(data.info, wanted.task_name, wanted.label_smoothing)
     folds = config.ensemble.folds or 1
     backbones = data.preprocessor if isinstance(data.preprocessor, BackbonePreprocessor) else None
     builder = ModelBuilder(
@@ -279,8 +277,11 @@ def _class_weights(config: Config, data: Data) -> np.ndarray | None:
     if not wanted:
         return None
     if wanted == "balanced":
-        counts = np.bincount(data.splits["train"].targets, minlength=data.info.outputs)
-        return counts.sum() / len(counts) / np.maximum(counts, 1)
+        train = data.splits["train"]
+        totals = np.bincount(train.targets, train.weights, data.info.outputs)
+        even = totals.sum() / len(totals)
+        # A class that training lacks must not outweigh the others in validation.
+        return even / np.where(totals > 0, totals, even)
     labels = [str(name) for name in data.info.names]
     weights = np.ones(len(labels))
     for label, weight in wanted.items():

@@ -80,9 +80,16 @@ class TrainState:
         }
 
 
+def validation_curve(history: list[dict[str, Any]]) -> list[float]:
+    """Each epoch's validation loss. A run whose first epoch has no `loss` goes on without it."""
+    epochs = [epoch["validation"] for epoch in history if "validation" in epoch]
+    key = "loss" if epochs and "loss" in epochs[0] else "ensemble"
+    return [epoch[key] for epoch in epochs]
+
+
 def overfitting_advice(history: list[dict[str, Any]]) -> str | None:
     """A warning for a run that keeps its last epoch, if that is clearly not its best."""
-    curve = [epoch["validation"]["ensemble"] for epoch in history if "validation" in epoch]
+    curve = validation_curve(history)
     if not curve or curve[-1] - min(curve) <= _CLEARLY_WORSE * abs(min(curve)):
         return None
     return (

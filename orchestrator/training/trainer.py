@@ -15,7 +15,8 @@ from orchestrator.training.checkpoint_writer import CheckpointWriter
 from orchestrator.training.checkpoints import load_checkpoint
 from orchestrator.training.schedule import lr_schedule
 from orchestrator.training.spec import TrainingSpec
-from orchestrator.training.state import LossMeter, TrainState
+from orchestrator.training.state import LossMeter, TrainState, validation_curve
+from orchestrator.training.validation import ValidationMeter
 from orchestrator.training.worker import ValidationResults, Worker
 from orchestrator.training.worker_group import Call, WorkerGroup
 
@@ -153,27 +154,24 @@ class Trainer:
         return losses
 
     def _validate(self, first: list[ValidationResults]) -> dict[str, Any]:
-        spec, split, meter, correct = self._spec, self._spec.splits["validation"], LossMeter(), []
+        meter = ValidationMeter(self._spec)
         for part in self._parts("validation"):
             results = self._workers.execute(Call(Worker.validate, part)) if part.start else first
             scores = self._workers.in_member_order([each.scores for each in results])
             self._check_evaluation(scores, "validation")
-            scores = spec.task.scores_in_own_units(self._of_one_fold(scores, part))
-            weights = None if split.weights is None else split.weights[part]
-            meter.add(scores, spec.objective.term.name, weights)
-            if sums := [each.probabilities for each in results if each.probabilities is not None]:
-                predicted = np.sum(self._workers.join_shards(sums), axis=0)[0].argmax(1)
-                correct.append(int((predicted == split.targets[part]).sum()))
-        return meter.means() | ({"accuracy": sum(correct) / len(split)} if correct else {})
+            sums = [each.probabilities for each in results if each.probabilities is not None]
+            probabilities = np.sum(self._workers.join_shards(sums), axis=0)[0] if sums else None
+            meter.add(part, self._of_one_fold(scores, part), probabilities)
+        return meter.means()
 
     def _keep_if_best(self) -> None:
         state = self.state
         if self._spec.settings.patience is None:
             return
-        latest, best = state.history[-1], state.history[(state.best_epoch or 1) - 1]
-        if latest is best or latest["validation"]["ensemble"] < best["validation"]["ensemble"]:
+        curve = validation_curve(state.history)
+        if state.best_epoch is None or curve[-1] < curve[state.best_epoch - 1]:
             self._workers.execute(Call(Worker.keep_as_best))
-            state.best_epoch = latest["epoch"]
+            state.best_epoch = len(curve)
 
     def _out_of_patience(self) -> bool:
         patience, best = self._spec.settings.patience, self.state.best_epoch

@@ -80,7 +80,7 @@ class Worker:
                 split,
                 self._task.targets(split.targets),
                 device,
-                spec.example_weights(members) if name == "train" else None,
+                spec.batch_weights(members) if name == "train" else None,
                 spec.unlabelled if name == "train" else None,
                 shard,
                 prefetcher,
