@@ -10,19 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from analysis import Analysis
-from analysis.api import analyze_run
 from analysis.io.run_folder import ANALYSIS_FILE, MODEL_DIR
 from members import references
 from members.data.tabular.encoder import DROPPED
 from orchestrator.config.files import flatten
+from orchestrator.lifecycle import open_lifecycle
 from orchestrator.predict import load
 from orchestrator.progress import ConsoleReporter, Reporter
-from orchestrator.run import Run
-from orchestrator.storage.run_folder import open_folder
-from orchestrator.tracking.target import find_target
-from orchestrator.tracking.tracker import tracking
-from orchestrator.train import load_and_tell, prepare
-from orchestrator.training.baselines import write_baselines
+from orchestrator.train import prepare
 
 
 @dataclass
@@ -69,27 +64,16 @@ class _Warner(Reporter):
 def fit_run(config: Mapping[str, Any], data: Any, verbose: bool) -> FittedRun:
     """Trains as `ensemblage.train` does, but analyses only a test split, and keeps no folder."""
     reporter = ConsoleReporter() if verbose else _Warner()
-    analyses: list[Analysis] = []
     with tempfile.TemporaryDirectory(prefix="ensemblage-") as scratch:
         settings, place = prepare(config, None, data, Path(scratch, "estimator"), resume=False)
-        target = find_target(settings.tracking)
         with (
             references.without_stored_code(),
-            open_folder(place, resume=False) as folder,
-            tracking(folder, target, reporter) as begin_logging,
+            open_lifecycle(settings, place, reporter, is_temporary=True) as lifecycle,
         ):
-            loaded = load_and_tell(settings, data, reporter)
-
-            def conclude(path: Path) -> None:
-                if len(loaded.splits["test"]):
-                    if settings.train.baselines:
-                        write_baselines(loaded, path)
-                    analyses.append(analyze_run(path, report=target is not None))
-
-            run = Run(settings, loaded, folder, reporter, conclude=conclude)
-            begin_logging()
-            epochs = len(list(run.epochs()))
+            analysis = lifecycle.train(settings, data)
+        folder = lifecycle.folder
+        epochs = folder.record()["epochs"]
         kept = [*(folder.path / MODEL_DIR).rglob("*"), folder.path / ANALYSIS_FILE]
         files = {f.relative_to(folder.path).as_posix(): f.read_bytes() for f in kept if f.is_file()}
     models = [value for value in flatten(config).values() if callable(value)]
-    return FittedRun(files, models, analyses[0] if analyses else None, epochs)
+    return FittedRun(files, models, analysis, epochs)

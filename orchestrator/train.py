@@ -1,33 +1,25 @@
 """Trains one ensemble: from a config to a finished, analysed and logged run folder."""
 
 import os
-import re
-import shlex
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from analysis.io.redaction import redact
 from analysis.io.run_folder import CONFIG_FILE, RUN_FILE
 from members import references
 from members.data.settings import MEMORY
 from orchestrator.cluster.jobs.missing_data import naming_the_cluster
 from orchestrator.config.files import ConfigSource, load_config, load_tracking_uri
-from orchestrator.config.resuming import with_stored_choices
 from orchestrator.config.schema import Config
 from orchestrator.errors import ConfigError
-from orchestrator.interrupts import Interrupts
+from orchestrator.lifecycle import open_lifecycle
 from orchestrator.progress import ConsoleReporter, Reporter
 from orchestrator.storage.earlier_run import inherited_settings
-from orchestrator.storage.run_folder import RunFolder, check_destination, open_folder
-from orchestrator.tracking.target import find_target
-from orchestrator.tracking.tracker import tracking
+from orchestrator.storage.run_folder import check_destination
 
 if TYPE_CHECKING:
     from analysis import Analysis
-    from members.data.loading import Data
 
 
 @dataclass(frozen=True)
@@ -77,38 +69,11 @@ def train(
         RuntimeError: The run failed.
     """
     settings, place = prepare(config, overrides, data, out, resume, start_from)
-    target = find_target(settings.tracking)
     reporter = Reporter() if quiet else ConsoleReporter()
-    interrupts = Interrupts()
-    with interrupts.handled(), open_folder(place, resume, name=default_name(settings)) as folder:
-        with tracking(folder, target, reporter, verbose) as begin_logging:
-            if "sweep" in folder.record():
-                raise ConfigError(f"{folder.location} holds a sweep. Use ensemblage sweep.")
-            from analysis import analyze
-            from analysis.api import analyze_run
-            from analysis.sources.source import stored_splits
-            from orchestrator.run import Run
-            from orchestrator.training.baselines import write_baselines
-
-            if folder.record():
-                settings = with_stored_choices(settings, load_config(folder.path / CONFIG_FILE))
-            loaded = load_and_tell(settings, data, reporter, folder.record().get("fingerprint"))
-            analyses: list[Analysis] = []
-
-            def conclude(path: Path) -> None:
-                for note in write_baselines(loaded, path) if settings.train.baselines else ():
-                    reporter.note(note)
-                analyses.append(analyze_run(path))
-
-            run = Run(settings, loaded, folder, reporter, verbose, conclude)
-            if run.is_trained:
-                reporter.note(f"{folder.location} is already trained.")
-                analyses.append(analyze(folder.path, stored_splits(folder.path)[-1]))
-            begin_logging()
-            with telling_how_to_resume(folder, reporter):
-                for _ in run.epochs(interrupts):
-                    pass
-        return Result(folder.location, analyses[0], folder.record().get("mlflow", {}).get("run_id"))
+    with open_lifecycle(settings, place, reporter, resume=resume, verbose=verbose) as lifecycle:
+        analysis = lifecycle.train(settings, data)
+    assert analysis is not None
+    return Result(lifecycle.folder.location, analysis, lifecycle.mlflow_run_id)
 
 
 def prepare(
@@ -139,30 +104,3 @@ def prepare(
     if place is not None:
         check_destination(place, resume)
     return settings, place
-
-
-def load_and_tell(
-    settings: Config, data: Any, reporter: Reporter, resumes: str | None = None
-) -> "Data":
-    from orchestrator.training.defaults import load_for
-
-    loaded = load_for(settings, data, resumes, tell=reporter.note)
-    for note in loaded.notes:
-        reporter.note(note)
-    for warning in loaded.warnings:
-        reporter.warn(warning)
-    return loaded
-
-
-def default_name(settings: Config) -> str:
-    stem = Path(redact(settings.data.source).partition("?")[0].rpartition(":")[2]).stem
-    return re.sub(r"[^\w-]+", "-", stem).strip("-")[:40] or "run"
-
-
-@contextmanager
-def telling_how_to_resume(folder: RunFolder, reporter: Reporter) -> Iterator[None]:
-    try:
-        yield
-    except KeyboardInterrupt:
-        reporter.note(f"Interrupted. To go on, add: --out {shlex.quote(folder.location)} --resume")
-        raise

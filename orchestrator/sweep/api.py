@@ -12,20 +12,18 @@ from members import references
 from orchestrator.cluster.resources import live_nodes, this_machine
 from orchestrator.cluster.session import is_embedded, ray_session, started_here
 from orchestrator.config.files import ConfigSource, load_config
-from orchestrator.config.resuming import check_continues, with_stored_choices
+from orchestrator.config.resuming import check_continues
 from orchestrator.config.schema import Config
 from orchestrator.errors import ConfigError
-from orchestrator.interrupts import Interrupts
+from orchestrator.lifecycle import Lifecycle, open_lifecycle
 from orchestrator.progress import ConsoleReporter, Reporter
-from orchestrator.storage.run_folder import RunFolder, open_folder
+from orchestrator.storage.run_folder import RunFolder
 from orchestrator.sweep.placement import Placement
 from orchestrator.sweep.progress import SweepProgress
 from orchestrator.sweep.queue import TrialQueue
 from orchestrator.sweep.space import DEFAULT_SPACE, Space
 from orchestrator.sweep.state import SweepState
-from orchestrator.tracking.target import find_target
-from orchestrator.tracking.tracker import tracking
-from orchestrator.train import Result, default_name, load_and_tell, prepare, telling_how_to_resume
+from orchestrator.train import Result, prepare
 
 if TYPE_CHECKING:
     from analysis.sweep.api import SweepAnalysis
@@ -60,40 +58,40 @@ def sweep(
     """
     settings, place = prepare(config, overrides, data, out, resume)
     settings, space = plan(settings)
-    target = find_target(settings.tracking)
     reporter = Reporter() if quiet else ConsoleReporter()
-    interrupts = Interrupts()
-    name = f"{default_name(settings)}-sweep"
-    with interrupts.handled(), open_folder(place, resume, name=name) as folder:
-        with tracking(folder, target, reporter, verbose) as begin_logging:
-            from orchestrator.sweep.datasets import DatasetCache
-            from orchestrator.sweep.outputs import finish
-            from orchestrator.training.defaults import resolve
+    with open_lifecycle(
+        settings, place, reporter, resume=resume, verbose=verbose, suffix="-sweep"
+    ) as lifecycle:
+        analysis = _run_trials(lifecycle, settings, space, data, quiet)
+    return SweepResult(lifecycle.folder.location, analysis, lifecycle.mlflow_run_id)
 
-            placement = place_trials(settings, space, verbose)
-            if folder.record():
-                settings = with_stored_choices(settings, load_config(folder.path / CONFIG_FILE))
-            loaded = load_and_tell(settings, data, reporter, folder.record().get("fingerprint"))
-            _check_continues(folder, settings, loaded)
-            datasets = DatasetCache(space, settings, loaded, data)
-            space = Space(settings, lambda each: resolve(each, datasets.data(each)))
-            state = SweepState(folder, space)
-            folder.start(settings, loaded.fingerprint, sweep=state.record())
-            queue, progress = TrialQueue(state), SweepProgress(state, quiet)
-            begin_logging()
-            with telling_how_to_resume(folder, reporter), folder.recording_end():
-                if queue.ready():
-                    with ray_session(settings.cluster, verbose):
-                        from orchestrator.sweep.tuning import SweepRunner
 
-                        with progress.showing(), interrupts.deferred():
-                            SweepRunner(
-                                state, queue, placement, datasets, progress, interrupts, verbose
-                            ).run()
-                analysis = finish(state, datasets)
-        return SweepResult(
-            folder.location, analysis, folder.record().get("mlflow", {}).get("run_id")
-        )
+def _run_trials(
+    lifecycle: Lifecycle, settings: Config, space: Space, source: Any, quiet: bool
+) -> "SweepAnalysis":
+    from orchestrator.sweep.datasets import DatasetCache
+    from orchestrator.sweep.outputs import finish
+    from orchestrator.training.defaults import resolve
+
+    folder, interrupts, verbose = lifecycle.folder, lifecycle.interrupts, lifecycle.verbose
+    placement = place_trials(settings, space, verbose)
+    settings, data = lifecycle.load(settings, source)
+    _check_continues(folder, settings, data)
+    datasets = DatasetCache(space, settings, data, source)
+    space = Space(settings, lambda each: resolve(each, datasets.data(each)))
+    state = SweepState(folder, space)
+    folder.start(settings, data.fingerprint, sweep=state.record())
+    queue, progress = TrialQueue(state), SweepProgress(state, quiet)
+    with lifecycle.training(), folder.recording_end():
+        if queue.ready():
+            with ray_session(settings.cluster, verbose):
+                from orchestrator.sweep.tuning import SweepRunner
+
+                with progress.showing(), interrupts.deferred():
+                    SweepRunner(
+                        state, queue, placement, datasets, progress, interrupts, verbose
+                    ).run()
+        return finish(state, datasets)
 
 
 def plan(config: Config) -> tuple[Config, Space]:

@@ -8,11 +8,11 @@ import safetensors.torch
 import ensemblage
 from analysis.storage import read_predictions
 from orchestrator.config.files import dump_config, load_config
+from orchestrator.lifecycle import load_and_tell
 from orchestrator.progress import Reporter
 from orchestrator.run import Run
 from orchestrator.storage.run_folder import open_folder
 from orchestrator.sweep.space import Space
-from orchestrator.train import load_and_tell
 from orchestrator.training.defaults import load_for
 from orchestrator.training.spec import make_spec
 

@@ -1,0 +1,147 @@
+"""What `train`, the estimators and `sweep` all do: open a folder, load data, log, and end."""
+
+import re
+import shlex
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from analysis.io.redaction import redact
+from analysis.io.run_folder import CONFIG_FILE
+from orchestrator.config.files import load_config
+from orchestrator.config.resuming import with_stored_choices
+from orchestrator.config.schema import Config
+from orchestrator.errors import ConfigError
+from orchestrator.interrupts import Interrupts
+from orchestrator.progress import Reporter
+from orchestrator.storage.run_folder import RunFolder, open_folder
+from orchestrator.tracking.target import find_target
+from orchestrator.tracking.tracker import tracking
+
+if TYPE_CHECKING:
+    from analysis import Analysis
+    from members.data.loading import Data
+
+
+@dataclass
+class Lifecycle:
+    """The open folder of a run or a sweep. Imports torch only once it is asked for data."""
+
+    folder: RunFolder
+    reporter: Reporter
+    interrupts: Interrupts
+    verbose: bool
+    is_temporary: bool
+    """The folder is deleted afterwards, so nobody resumes the run or opens its report there."""
+    is_tracked: bool
+    begin_logging: Callable[[], None]
+    mlflow_run_id: str | None = None
+    """Known once the folder is closed."""
+
+    def load(self, settings: Config, source: Any) -> tuple[Config, "Data"]:
+        """The settings with the choices that a resumed run began with, and their data."""
+        record = self.folder.record()
+        if record:
+            settings = with_stored_choices(settings, load_config(self.folder.path / CONFIG_FILE))
+        return settings, load_and_tell(settings, source, self.reporter, record.get("fingerprint"))
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        """Logs to MLflow from here on, and says how to resume if the block is interrupted."""
+        self.begin_logging()
+        try:
+            yield
+        except KeyboardInterrupt:
+            if not self.is_temporary:
+                place = shlex.quote(self.folder.location)
+                self.reporter.note(f"Interrupted. To go on, add: --out {place} --resume")
+            raise
+
+    def train(self, settings: Config, source: Any) -> "Analysis | None":
+        """Trains one run to its end. A temporary one is analysed only if it has a test split."""
+        if "sweep" in self.folder.record():
+            raise ConfigError(f"{self.folder.location} holds a sweep. Use ensemblage sweep.")
+        from analysis import analyze
+        from analysis.sources.source import stored_splits
+        from orchestrator.run import Run
+
+        settings, data = self.load(settings, source)
+        analysis: Analysis | None = None
+
+        def conclude(_: Path) -> None:
+            nonlocal analysis
+            analysis = self._conclude(settings, data)
+
+        run = Run(settings, data, self.folder, self.reporter, self.verbose, conclude)
+        if run.is_trained:
+            self.reporter.note(f"{self.folder.location} is already trained.")
+            analysis = analyze(self.folder.path, stored_splits(self.folder.path)[-1])
+        with self.training():
+            for _ in run.epochs(self.interrupts):
+                pass
+        return analysis
+
+    def _conclude(self, settings: Config, data: "Data") -> "Analysis | None":
+        from analysis.api import analyze_run
+        from orchestrator.training.baselines import write_baselines
+
+        if self.is_temporary and not len(data.splits["test"]):
+            return None
+        if settings.train.baselines:
+            for note in write_baselines(data, self.folder.path):
+                self.reporter.note(note)
+        return analyze_run(self.folder.path, report=self.is_tracked or not self.is_temporary)
+
+
+@contextmanager
+def open_lifecycle(
+    settings: Config,
+    place: str | None,
+    reporter: Reporter,
+    *,
+    resume: bool = False,
+    verbose: bool = False,
+    suffix: str = "",
+    is_temporary: bool = False,
+) -> Iterator[Lifecycle]:
+    """Locks the folder, takes over signals and starts MLflow's uploader.
+
+    Without a `place`, the folder is named after the data and the `suffix`.
+    """
+    target, interrupts = find_target(settings.tracking), Interrupts()
+    with (
+        nullcontext() if is_temporary else interrupts.handled(),
+        open_folder(place, resume, name=_default_name(settings) + suffix) as folder,
+    ):
+        with tracking(folder, target, reporter, verbose) as begin_logging:
+            lifecycle = Lifecycle(
+                folder,
+                reporter,
+                interrupts,
+                verbose=verbose,
+                is_temporary=is_temporary,
+                is_tracked=target is not None,
+                begin_logging=begin_logging,
+            )
+            yield lifecycle
+        lifecycle.mlflow_run_id = folder.record().get("mlflow", {}).get("run_id")
+
+
+def load_and_tell(
+    settings: Config, data: Any, reporter: Reporter, resumes: str | None = None
+) -> "Data":
+    from orchestrator.training.defaults import load_for
+
+    loaded = load_for(settings, data, resumes, tell=reporter.note)
+    for note in loaded.notes:
+        reporter.note(note)
+    for warning in loaded.warnings:
+        reporter.warn(warning)
+    return loaded
+
+
+def _default_name(settings: Config) -> str:
+    stem = Path(redact(settings.data.source).partition("?")[0].rpartition(":")[2]).stem
+    return re.sub(r"[^\w-]+", "-", stem).strip("-")[:40] or "run"
