@@ -40,6 +40,7 @@ def analyze(
     metric: str | None = None,
     costs: tuple[float, float] | None = None,
     positive: Any = None,
+    not_independent: bool = False,
     tracking_uri: str | None = None,
 ) -> Analysis:
     """Decomposes, certifies and explains an ensemble from its members' predictions.
@@ -68,13 +69,24 @@ def analyze(
             "balanced_accuracy" or "accuracy".
         costs: In place of a metric, the costs of (a false alarm, a miss) to minimise.
         positive: The class that is to be found; by default the second.
+        not_independent: The rows come in groups or in time order, so nothing is certified.
         tracking_uri: The MLflow store of a "runs:/" or "models:/" source.
 
     Raises:
         InputError: The predictions or options are wrong; the message names the cause.
     """
     options = Options(
-        delta, target_range, floor, tolerance, weights, coverage, abstain, metric, costs, positive
+        delta,
+        target_range,
+        floor,
+        tolerance,
+        weights,
+        coverage,
+        abstain,
+        metric,
+        costs,
+        positive,
+        not_independent=not_independent,
     )
 
     with tempfile.TemporaryDirectory() as scratch:

@@ -13,6 +13,9 @@ from analysis.sources.equal_outputs import match_outputs
 from analysis.sources.source import Source
 from analysis.uncertainty.calibration import Calibration
 
+# Beyond so many examples, a second search for copies would cost more than the analysis.
+_MOST_MATCHED = 500_000
+
 
 def analyze_new_examples(
     new: Source, run: Source, calibration: Calibration | None, options: Options
@@ -20,15 +23,11 @@ def analyze_new_examples(
     """Takes all but the predictions, name and notes from `run`, opened on its last split."""
     stored = run.predictions
     splits = {"train": run.train, "validation": run.validation, stored.split: stored}
-    predictions = new.predictions
-    if predictions.provenance.input_ids is None:
-        seen = [splits["train"]]
-        # Out-of-fold predictions are of fewer members, and their rows are in train as well.
-        if run.folds == 1:
-            seen.append(splits["validation"])
-        ids = match_outputs(predictions, list(filter(None, seen)))
-        matched = replace(predictions.provenance, input_ids=ids, found_by="outputs")
-        predictions = replace(predictions, provenance=matched)
+    seen = [splits["train"]]
+    # Out-of-fold predictions are of fewer members, and their rows are in train as well.
+    if run.folds == 1:
+        seen.append(splits["validation"])
+    predictions = _with_equal_outputs(new.predictions, list(filter(None, seen)))
     source = replace(
         run,
         name=new.name,
@@ -40,6 +39,20 @@ def analyze_new_examples(
     )
     drift = measure_drift(predictions, splits.get("test"), calibration, options.coverage)
     return analyze_source(source, options, drift)
+
+
+def _with_equal_outputs(new: Predictions, seen: list[Predictions]) -> Predictions:
+    """Outputs also show the copies that hashes miss, such as numbers that a file has rounded."""
+    provenance = new.provenance
+    examples = new.examples + sum(each.examples for each in seen)
+    if provenance.input_ids is not None and examples > _MOST_MATCHED:
+        return new
+    ids = match_outputs(new, seen)
+    if ids is None:
+        return new
+    if provenance.input_ids is None:
+        return replace(new, provenance=replace(provenance, input_ids=ids, found_by="outputs"))
+    return replace(new, provenance=provenance.also_seen(ids == SEEN))
 
 
 def _notes(new: Predictions, test: Predictions | None) -> list[str]:

@@ -28,6 +28,7 @@ class Options:
     metric: str | None = None
     costs: tuple[float, float] | None = None
     positive: Any = None
+    not_independent: bool = False
 
     def check(self, predictions: Predictions) -> None:
         if not 1e-100 <= self.delta <= 0.5:

@@ -28,6 +28,8 @@ def analyze_source(
     source: Source, options: Options, drift: Drift | None = None
 ) -> EnsembleAnalysis:
     predictions = source.predictions
+    if options.not_independent:
+        predictions = replace(predictions, provenance=predictions.provenance.dependent())
     options.check(predictions)
     seen, fit = fitting.scan_and_set_aside(predictions, source.validation)
     scores, loss = seen.scores, seen.scores.loss
@@ -44,16 +46,13 @@ def analyze_source(
     if cut is not None:
         predictors["threshold"] = replace(predictors["uniform"], threshold=cut)
     withheld = certificates.reason_to_withhold(predictions, options)
-    repeats = predictions.provenance.repeats if predictions.split == "test" else None
     claims = []
     if withheld is None:
         held_out = None if fit is None else fit.held_out
         claims = certificates.plan(
             scores.of_means, len(predictions.names), predictors, held_out, options
         )
-        if repeats is not None and repeats.are_many:
-            unseen = certificates.for_unseen_inputs(claims[0], predictions.provenance.input_ids)
-            claims = claims if unseen is None else [unseen, *claims]
+        claims = certificates.allowed(claims, predictions.provenance)
         predictors |= {claim.predictor_name: claim.predictor for claim in claims}
     outcomes = evaluate(predictors, predictions, scores, ranked=["uniform"])
     issued = certificates.issue(claims, outcomes, scores, options.delta)
@@ -67,7 +66,9 @@ def analyze_source(
     if predictions.split != "train":
         outcome = outcomes.get("uniform_clipped", outcomes["uniform"])
         fit_on = None if fit is None else fit.examples
-        calibration, uncertainty = calibrate(predictions, fit_on, sample, outcome, options)
+        calibration, uncertainty = calibrate(
+            predictions, fit_on, sample, outcome, options, source.train
+        )
 
     losses_at = {}
     if fit is not None and decided is not None:
@@ -101,7 +102,7 @@ def analyze_source(
         losses_at=losses_at,
         against_best_member=paired(outcomes["uniform"][loss], best),
         delta=options.delta,
-        certificates=certificates.summarise(issued, withheld, repeats),
+        certificates=certificates.summarise(issued, withheld, predictions),
         predictors={
             name: replace(each.repeated(trained), gaussian=loss == "nll")
             for name, each in predictors.items()

@@ -13,6 +13,10 @@ from analysis.io.text import counted, printable
 FEW_REPEATS = 0.05
 # The input id of a held-out row whose inputs the members were trained or chosen on.
 SEEN = -1
+# What is assumed of predictions from elsewhere.
+INDEPENDENT_ROWS = (
+    "the rows are independent (if they come in groups or in time order, add --not-independent)"
+)
 
 
 @dataclass(frozen=True)
@@ -132,6 +136,10 @@ class Provenance:
 
     def assuming(self, *clauses: str) -> Self:
         return replace(self, assumes=tuple(dict.fromkeys([*self.assumes, *clauses])))
+
+    def dependent(self) -> Self:
+        """As the user declares with --not-independent."""
+        return replace(self, not_held_out="the rows are not independent draws (--not-independent).")
 
     def also_seen(self, seen: np.ndarray) -> Self:
         """With the rows marked at which [N] booleans are true."""

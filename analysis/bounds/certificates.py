@@ -17,7 +17,7 @@ from analysis.options import Options
 from analysis.outcomes import Outcome
 from analysis.predictions import Predictions
 from analysis.predictor import Predictor, floored
-from analysis.provenance import Repeats, unseen_rows
+from analysis.provenance import Provenance, Repeats, unseen_rows
 from analysis.scores import ZERO_PROBABILITY, Scores
 
 UNSEEN = "test_set_unseen"
@@ -81,6 +81,7 @@ class Certificates:
     best: Certificate | None
     withheld: str | None
     repeats: Repeats | None
+    assumes: list[str]
 
     @property
     def many_repeats(self) -> Repeats | None:
@@ -102,6 +103,7 @@ class Certificates:
             "best_certificate": self.best,
             "certificate_details": self.details,
             "certificates_withheld": self.withheld,
+            "certificates_assume": self.assumes,
             "repeats": self.repeats,
         }
 
@@ -211,7 +213,17 @@ def issue(
     return details
 
 
-def for_unseen_inputs(lead: Claim, input_ids: np.ndarray | None) -> Claim | None:
+def allowed(claims: list[Claim], provenance: Provenance) -> list[Claim]:
+    """The claims that hold for rows of this provenance, led by one on unseen inputs if need be."""
+    if provenance.new_classes:  # A class without an output has an infinite cross-entropy.
+        claims = [claim for claim in claims if claim.loss == "zero_one"]
+    if provenance.repeats is None or not provenance.repeats.are_many:
+        return claims
+    unseen = _for_unseen_inputs(claims[0], provenance.input_ids)
+    return claims if unseen is None else [unseen, *claims]
+
+
+def _for_unseen_inputs(lead: Claim, input_ids: np.ndarray | None) -> Claim | None:
     """The lead claim on the test rows with unseen inputs, if enough of those are known."""
     if input_ids is None:
         return None
@@ -229,9 +241,11 @@ def for_unseen_inputs(lead: Claim, input_ids: np.ndarray | None) -> Claim | None
 
 
 def summarise(
-    details: list[Certificate], withheld: str | None, repeats: Repeats | None
+    details: list[Certificate], withheld: str | None, predictions: Predictions
 ) -> Certificates:
     """Picks the lead and the best. Among many repeats, only UNSEEN may be either."""
+    provenance = predictions.provenance
+    repeats = provenance.repeats if predictions.split == "test" else None
     eligible = details
     if details and repeats is not None and repeats.are_many:
         eligible = [each for each in details if each.name == UNSEEN]
@@ -247,7 +261,7 @@ def summarise(
         pool = [each for each in eligible if each.loss == lead.loss]
         best = min(pool, key=lambda each: each.simultaneous_bound)
         best = replace(best, bound=best.simultaneous_bound, chosen_among=len(pool))
-    return Certificates(details, lead, best, withheld, repeats)
+    return Certificates(details, lead, best, withheld, repeats, list(provenance.assumes))
 
 
 def _binomial(wrong: np.ndarray, delta: float) -> float:

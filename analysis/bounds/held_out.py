@@ -1,7 +1,7 @@
 """The examples that may calibrate and certify what was fixed on others."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,11 +19,13 @@ class HeldOut:
         distinct: Where many inputs repeat, `rows` are those that training did not have, and these
             are the first row of each.
         no_guarantee: Why nothing measured on them is guaranteed for new data, if it is not.
+        input_ids: With `distinct`, [N] for all the analysed examples.
     """
 
     rows: np.ndarray
     distinct: np.ndarray | None = None
     no_guarantee: str | None = None
+    input_ids: np.ndarray | None = None
 
     @classmethod
     def of(cls, predictions: Predictions, rows: np.ndarray) -> "HeldOut":
@@ -34,12 +36,30 @@ class HeldOut:
         if provenance.input_ids is not None:
             unseen, distinct = unseen_rows(provenance.input_ids[rows])
             if len(distinct) >= MIN_EXAMPLES:
-                return cls(rows[unseen], rows[distinct])
+                return cls(rows[unseen], rows[distinct], None, provenance.input_ids)
         return cls(rows, None, f"{repeats.in_words()}.")
 
     @property
     def unseen_only(self) -> bool:
         return self.distinct is not None
+
+    @property
+    def counted(self) -> np.ndarray:
+        """The rows, with each input once."""
+        return self.rows if self.distinct is None else self.distinct
+
+    def only(self, chosen: np.ndarray) -> "HeldOut":
+        """Those at which [N] booleans are true, which must not tell copies apart."""
+        distinct = None if self.distinct is None else self.distinct[chosen[self.distinct]]
+        return replace(self, rows=self.among(chosen), distinct=distinct)
+
+    def halves(self) -> tuple["HeldOut", "HeldOut"]:
+        """Two random halves that share no input."""
+        first, second = np.array_split(np.random.default_rng(0).permutation(self.counted), 2)
+        if self.input_ids is None:
+            return replace(self, rows=first), replace(self, rows=second)
+        in_first = np.isin(self.input_ids, self.input_ids[first])
+        return self.only(in_first), self.only(~in_first)
 
     def among(self, chosen: np.ndarray) -> np.ndarray:
         """The rows at which [N] booleans are true."""

@@ -14,6 +14,7 @@ from analysis.outcomes import Outcome
 from analysis.posthoc.subsets import leave_one_out, smallest_subset, subset_losses
 from analysis.predictions import MIN_FIT_EXAMPLES, Predictions
 from analysis.predictor import Predictor
+from analysis.provenance import FEW_REPEATS, SEEN
 from analysis.scores import Scan, Scores, pick, scan
 from analysis.scratch import take
 from analysis.simplex import minimise_over_weights
@@ -83,7 +84,7 @@ def scan_and_set_aside(
         return whole, FitSet(
             validation, other.scores, other.kept, validation.labels[keep], everything
         )
-    fifth = _shuffled(predictions)[: predictions.examples // 5].copy()  # Frees the rest.
+    fifth = _fifth(predictions)
     if predictions.split == "train" or len(fifth) < MIN_FIT_EXAMPLES:
         return scan(predictions), None
     keep = _sample(predictions, fifth)
@@ -91,6 +92,17 @@ def scan_and_set_aside(
     return whole, FitSet(
         fifth, whole.scores.take(fifth), whole.kept, predictions.labels[keep], rest
     )
+
+
+def _fifth(predictions: Predictions) -> np.ndarray:
+    """A random fifth of the inputs, each with all its copies."""
+    order, provenance = _shuffled(predictions), predictions.provenance
+    ids, repeats = provenance.input_ids, provenance.repeats
+    if ids is None or repeats is None or repeats.duplicates <= FEW_REPEATS * len(order):
+        return order[: len(order) // 5].copy()  # Frees the rest.
+    inputs = np.where(ids == SEEN, -1 - np.arange(len(ids)), ids)
+    distinct = np.random.default_rng(0).permutation(np.unique(inputs))
+    return order[np.isin(inputs[order], distinct[: len(distinct) // 5])]
 
 
 def fit(

@@ -88,6 +88,9 @@ def _risk(results: Results) -> str:
             f"{units.name(lead.loss)} {units.text(lead.loss, lead.constant_loss)} on "
             "these examples."
         )
+    if results.certificates.assumes:
+        assumed = ", and that ".join(map(printable, results.certificates.assumes))
+        sentence += f" The certificate assumes that {assumed}."
     return sentence
 
 
@@ -127,6 +130,8 @@ def _coverage(results: Results) -> str | None:
                 f"{'Calibrated again on these examples, ' * bool(results.drift)}{what} covered "
                 f"{percent(each.observed)} of {calibration.basis}, and {size}."
             )
+    if reason := calibration.why_out_of_reach(level):
+        sentence += f" That level is out of reach: {reason}"
     if calibration.no_guarantee:
         sentence += f" That is not guaranteed for new data, as {calibration.no_guarantee}"
     return sentence

@@ -18,6 +18,7 @@ from analysis.io.run_folder import (
     read_record,
 )
 from analysis.predictions import SPLITS, Predictions
+from analysis.provenance import INDEPENDENT_ROWS
 from analysis.scores import scan
 from analysis.sources.arrays import INPUT_KINDS, from_arrays, from_mapping, read_npz
 from analysis.sources.equal_outputs import find_repeats
@@ -67,6 +68,9 @@ def open_source(
     if split not in SPLITS:
         raise InputError(f"--split is {split!r}, but must be one of {', '.join(SPLITS)}.")
     opened = source if isinstance(source, Source) else _open(source, split, labels, kind)
+    if opened is not source and "fingerprint" not in opened.run:  # Training did not draw the split.
+        assumed = opened.predictions.provenance.assuming(INDEPENDENT_ROWS)
+        opened = replace(opened, predictions=replace(opened.predictions, provenance=assumed))
     if opened.predictions.split == "test" and split != "test":
         # The user may declare examples less untouched than their file says, but never more.
         opened = replace(opened, predictions=replace(opened.predictions, split=split))  # type: ignore[arg-type]
@@ -156,6 +160,9 @@ def open_run(folder: Path, split: str) -> Source:
     if split == "test" and splits[split].provenance.input_ids is None and "fingerprint" in run:
         matched = find_repeats(splits, run.get("warnings"))
         splits[split] = replace(splits[split], provenance=matched)
+    if split == "test" and "fingerprint" in run and (reason := _kept_rare_classes(splits)):
+        unlike = replace(splits[split].provenance, not_held_out=reason)
+        splits[split] = replace(splits[split], provenance=unlike)
     folds = run["folds"] if type(run.get("folds")) is int else 1
     if folds < 1 or splits[split].size % folds:
         raise InputError(f"{RUN_FILE} counts {folds} folds for {splits[split].size} members.")
@@ -171,6 +178,38 @@ def open_run(folder: Path, split: str) -> Source:
         history=read_history(folder, notes),
         run=run,
         notes=notes,
+    )
+
+
+def _kept_rare_classes(splits: Mapping[str, Predictions]) -> str | None:
+    """Why the test rows are unlike new ones, if the split kept every class's last row from them.
+
+    Released versions split so. The share of rows that are alone in their class estimates that of
+    new rows with an unknown class (Good 1953).
+    """
+    test, train = splits["test"], splits.get("train")
+    provenance = test.provenance
+    if train is None or test.task != "classification":
+        return None
+    if provenance.why_not_a_sample("test"):
+        return None
+    # With folds, validation repeats the training rows.
+    parts = [
+        each
+        for each in splits.values()
+        if each is train or not np.array_equal(each.rows, train.rows)
+    ]
+    counts = np.sum([np.bincount(each.labels, minlength=len(test.names)) for each in parts], 0)
+    alone = np.count_nonzero(counts == 1)
+    if np.any(counts[test.labels] == 1):
+        return None
+    share = alone / np.sum(counts)
+    # A fair split would have tested several of those, and a test file of its own may have none.
+    if share * test.examples < 5 or share < 0.01 or np.isin(test.rows, train.rows).any():
+        return None
+    return (
+        f"{alone:,} classes have one example each, and the split kept them all from test, so the "
+        "test rows are easier than new ones. Train again."
     )
 
 

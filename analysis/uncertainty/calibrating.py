@@ -11,7 +11,13 @@ from analysis.options import Options
 from analysis.outcomes import Outcome
 from analysis.predictions import CHUNK_VALUES, Predictions
 from analysis.scores import pick, probabilities
-from analysis.uncertainty.calibration import Abstention, Calibration, Scorer, class_scores
+from analysis.uncertainty.calibration import (
+    NEW_CLASS,
+    Abstention,
+    Calibration,
+    Scorer,
+    class_scores,
+)
 from analysis.uncertainty.curves import roc_auc
 from analysis.uncertainty.pooling import Pooled
 from analysis.uncertainty.ranks import RankedScores, examples_needed
@@ -74,12 +80,14 @@ def calibrate(
     held_out: HeldOut,
     outcome: Outcome,
     options: Options,
+    train: Predictions | None = None,
 ) -> tuple[Calibration, Uncertainty]:
     """Calibrates on the `held_out` examples.
 
     Args:
         fit_on: Other predictions, or positions among these, that fix the scores and the cuts.
         outcome: That of the equally weighted ensemble, clipped where a range is certified.
+        train: All members' outputs on the training examples.
     """
     fold_size = fit_on.size if isinstance(fit_on, Predictions) else predictions.size
     scorer = Scorer(predictions.kind, len(predictions.names), fold_size, [], None)
@@ -88,10 +96,16 @@ def calibrate(
     if fit_on is not None:
         fit = _read(fit_on, scorer)[0] if isinstance(fit_on, Predictions) else whole.take(fit_on)
     scorer = _fit_scorer(scorer, fit, whole)
+    if scorer.kind == "values" and fold_size == 1 < predictions.size and train is not None:
+        # One out-of-fold member has no spread. The cuts need no labels, so train can set them.
+        scorer = replace(scorer, across_folds=True)
+        fit = _read(train, scorer)[0]
 
     rows = held_out.rows
     scales = scorer.scale(whole.pooled) if scorer.is_regression else np.ones_like(whole.errors)
     scores, risk = whole.errors / scales, scorer.risk(whole.pooled, whole.distances)
+    if not scorer.is_regression:
+        scores[np.isin(predictions.labels, predictions.provenance.new_classes)] = NEW_CLASS
     losses = outcome["squared" if scorer.is_regression else "zero_one"]
     abstention = []
     if fit is not None:
@@ -99,28 +113,38 @@ def calibrate(
         abstention = _abstention(cuts, risk, losses, held_out, options)
     calibration = Calibration(
         split=predictions.split,
-        examples=len(rows),
+        examples=len(held_out.counted),
         confidence=1 - options.delta,
         no_guarantee=held_out.no_guarantee,
         unseen_only=held_out.unseen_only,
         uses_inputs=whole.distances is not None,
         scorer=scorer,
-        errors=[RankedScores.of(each, max(20, 400 // scores.shape[1])) for each in scores[rows].T],
-        novelty=RankedScores.of(scorer.novelty(whole.pooled, whole.distances)[rows]),
+        errors=[ranked(each, held_out, max(20, 400 // scores.shape[1])) for each in scores.T],
+        novelty=ranked(scorer.novelty(whole.pooled, whole.distances), held_out),
         abstention=abstention,
     )
     coverage = []
     for level in sorted({*LEVELS, options.coverage}):
-        if len(rows) // 2 >= examples_needed(level):
-            quantiles = _from_the_other_half(scores, rows, level)
+        if len(held_out.counted) // 2 >= examples_needed(level):
+            quantiles = _from_the_other_half(scores, held_out, level)
             if scorer.is_regression:
                 size = (2 * quantiles * scales)[rows].mean(axis=0).tolist()
             else:
                 size = [float((sample <= quantiles[sampled]).sum(axis=1).mean())]
-            coverage.append(Coverage(level, float((scores <= quantiles)[rows].mean()), size))
+            coverage.append(Coverage(level, float(covers(quantiles, scores)[rows].mean()), size))
     auroc = None if scorer.is_regression else roc_auc(risk[rows], losses[rows])
     asked = calibration.abstaining(options.abstain) if abstention else None
     return calibration, Uncertainty(options.coverage, coverage, asked, auroc)
+
+
+def ranked(scores: np.ndarray, held_out: HeldOut, exact: int = 400) -> RankedScores:
+    """Those of [N] scores that are held out."""
+    distinct = None if held_out.distinct is None else scores[held_out.distinct]
+    return RankedScores.of(scores[held_out.rows], exact, distinct)
+
+
+def covers(quantiles: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    return (scores <= quantiles) & (scores != NEW_CLASS)
 
 
 def _read(predictions: Predictions, scorer: Scorer) -> tuple[_Rows, np.ndarray, np.ndarray]:
@@ -169,15 +193,14 @@ def _abstention(
         accepted = losses[held_out.among(risk <= cut)]
         observed = float(accepted.mean()) if len(accepted) else None
         bound = held_out.bound(losses, risk <= cut, options.delta, options.target_range)
-        found.append(Abstention(fraction, cut, len(accepted), observed, bound))
+        count = int(np.count_nonzero(risk[held_out.counted] <= cut))
+        found.append(Abstention(fraction, cut, count, observed, bound))
     return found
 
 
-def _from_the_other_half(scores: np.ndarray, rows: np.ndarray, level: float) -> np.ndarray:
-    """[N, D] for each example, the quantile of the half of `rows` that it is not in."""
-    first, second = np.array_split(np.random.default_rng(0).permutation(rows), 2)
-    quantiles = np.tile(
-        [RankedScores.of(s).quantile(level) for s in scores[first].T], (len(scores), 1)
-    )
-    quantiles[first] = [RankedScores.of(each).quantile(level) for each in scores[second].T]
+def _from_the_other_half(scores: np.ndarray, held_out: HeldOut, level: float) -> np.ndarray:
+    """[N, D] for each example, the quantile of the held-out half that it is not in."""
+    first, second = held_out.halves()
+    quantiles = np.tile([ranked(s, first).quantile(level) for s in scores.T], (len(scores), 1))
+    quantiles[first.rows] = [ranked(each, second).quantile(level) for each in scores.T]
     return quantiles

@@ -5,6 +5,7 @@ The analysis stores a Calibration, and `predict` applies it with the code that c
 
 import math
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -22,6 +23,8 @@ NOT_CALIBRATED = "Intervals, sets, novelty and abstention need a test split to c
 # Inputs unlike any in training get scores from here up, which puts them above all others.
 _FAR = 1e100
 _LARGEST_LOSS = 1e30
+# The score of a class that training did not have, which no set for a new input can hold.
+NEW_CLASS = 1e60
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class Scorer:
         kind: That of the members' outputs; probabilities come as logs.
         scales: One for each regression target.
         extremity_limit: An input whose outputs are more extreme counts as far from training.
+        across_folds: A fold has one member, and abstention goes by the spread of all.
     """
 
     kind: str
@@ -39,6 +43,7 @@ class Scorer:
     fold_size: int
     scales: list[ErrorScale]
     extremity_limit: float | None
+    across_folds: bool = False
 
     @property
     def is_regression(self) -> bool:
@@ -66,7 +71,7 @@ class Scorer:
 
     def risk(self, pooled: Pooled, distances: np.ndarray | None) -> np.ndarray:
         """[N] what abstention goes by: the entropy, or the error to expect."""
-        scores = pooled.total
+        scores = pooled.epistemic if self.across_folds else pooled.total
         if self.is_regression:  # The spread orders inputs whose scale is the same.
             scores = np.sqrt((self.scale(pooled) ** 2 + 0.1 * scores**2).mean(axis=1))
         return self._far_inputs_first(scores, pooled, distances)
@@ -144,9 +149,33 @@ class Calibration:
             )
         if abstain is not None and not self.abstention:
             raise InputError("--abstain needs a validation split to choose its cut on.")
-        if self.no_guarantee:
-            message = f"No coverage, false-alarm rate or error is guaranteed: {self.no_guarantee}"
+        for message in self._caveats(coverage, abstain):
             warnings.warn(message, stacklevel=4)
+
+    def _caveats(self, coverage: float | None, abstain: float | None) -> Iterator[str]:
+        if self.no_guarantee:
+            yield f"No coverage, false-alarm rate or error is guaranteed: {self.no_guarantee}"
+        if coverage is not None and (reason := self.why_out_of_reach(coverage)):
+            yield f"--coverage {coverage:g} is out of reach: {reason}"
+        if abstain is not None:
+            chosen = self.abstaining(abstain)
+            count, expected = self.examples - chosen.accepted, chosen.fraction * self.examples
+            if abs(count - expected) > max(expected / 2, 3 * math.sqrt(expected), 3):
+                yield (
+                    f"--abstain {abstain:g} abstains on {count:,} of the {self.basis}: their "
+                    "scores tie, or are unlike those that the cut was chosen on."
+                )
+
+    def why_out_of_reach(self, coverage: float) -> str | None:
+        """Why even sets of every class fall short of this level, if they do."""
+        scores = self.errors[0]
+        if self.scorer.is_regression or not NEW_CLASS <= scores.quantile(coverage) < math.inf:
+            return None
+        share = float(scores.p_values(np.array([NEW_CLASS]))[0])
+        return (
+            f"about {share:.0%} of new examples have a class that training did not, so even sets "
+            f"of every class cover only about {1 - share:.0%}."
+        )
 
     def abstaining(self, fraction: float) -> Abstention:
         """The stored cut for the largest fraction up to this one, or else for the smallest."""

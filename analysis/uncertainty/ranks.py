@@ -25,9 +25,18 @@ class RankedScores:
     values: list[float]
 
     @classmethod
-    def of(cls, scores: np.ndarray, exact: int = 400) -> Self:
-        kept = np.sort(scores)[::-1][_ranks(len(scores), exact)[:-1] - 1] * (1 + _SLACK)
-        return cls(len(scores), exact, [float(f"{score:.6g}") for score in kept])
+    def of(cls, scores: np.ndarray, exact: int = 400, distinct: np.ndarray | None = None) -> Self:
+        """`distinct` are the scores of the first row with each input, where rows repeat.
+
+        Equal rows may be independent draws, which all count, or copies, which count once. Each
+        rank keeps the larger of its two scores, which holds either way.
+        """
+        examples = len(scores if distinct is None else distinct)
+        ranks = _ranks(examples, exact)[:-1]
+        kept = np.sort(scores)[::-1][ranks * (len(scores) + 1) // (examples + 1) - 1]
+        if distinct is not None:
+            kept = np.maximum(kept, np.sort(distinct)[::-1][ranks - 1])
+        return cls(examples, exact, [float(f"{score:.6g}") for score in kept * (1 + _SLACK)])
 
     def quantile(self, level: float) -> float:
         """The ceil((n + 1) * level)-th smallest, which a new score exceeds with at most 1 - level.

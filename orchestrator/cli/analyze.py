@@ -45,6 +45,10 @@ Costs = Annotated[
 Positive = Annotated[
     str | None, Option(metavar="LABEL", help="The class to find; by default the second.")
 ]
+NotIndependent = Annotated[
+    bool,
+    Option("--not-independent", help="The rows come in groups or in time order: certify nothing."),
+]
 TrackingUri = Annotated[
     str | None, Option(metavar="URI", help="The MLflow store of runs:/ID and models:/NAME/VERSION.")
 ]
@@ -86,6 +90,7 @@ def analyze(
     metric: Metric = None,
     costs: Costs = None,
     positive: Positive = None,
+    not_independent: NotIndependent = False,
     tracking_uri: TrackingUri = None,
 ) -> None:
     """Decompose, certify and explain an ensemble from its stored predictions, or compare runs."""
@@ -104,6 +109,7 @@ def analyze(
         "metric": metric,
         "costs": costs,
         "positive": positive,
+        "not_independent": not_independent,
         "tracking_uri": tracking_uri,
     }
 
