@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from members.backbones.loading import fingerprint_with
 from members.data.batches import BatchSampler
 from members.data.folds import with_folds
 from members.data.loading import Data, load_data
@@ -36,7 +37,8 @@ def load_for(
     """
     start_from = config.ensemble.start_from
     earlier = None if start_from is None else EarlierRun.read(start_from, config)
-    uses = load_backbones(config.absolute())
+    earlier_keys = earlier.description.get("backbones", ()) if earlier else ()
+    uses = load_backbones(config.absolute(), released, earlier_keys)
     data = load_data(
         config.data,
         source,
@@ -49,10 +51,10 @@ def load_for(
         released,
     )
     if any(uses):
+        if resumes not in (None, fingerprint_with(data, uses)) and not released:
+            return load_for(config, source, resumes, legacy, tell, released=True)
         fitted = earlier.description.get("inputs", {}) if earlier else None
         data = through_backbones(data, uses, config, tell, fitted)
-        if resumes not in (None, data.fingerprint) and not released:
-            return load_for(config, source, resumes, legacy, tell, released=True)
     data.warnings += refitting_warnings(config, data)
     folds = config.ensemble.folds
     if earlier is not None:

@@ -67,6 +67,22 @@ def test_a_sentence_model_gets_its_pooling_prompt_and_limit(own, declared, formu
     np.testing.assert_allclose(features(Backbone.pretrained(name, {}), TEXTS), expected, atol=1e-5)
 
 
+def test_a_run_goes_on_with_the_pooling_that_it_began_with(fit, on_text, own):
+    on_text |= {"ensemble.backbone": f"hf:{own}", "train.epochs": 1}
+    earlier = fit(on_text)
+    declare(own, {"pooling_mode": "cls"})
+    begun = load_for(load_config(on_text), released=True)
+
+    def pooling(settings, **arguments):
+        data = load_for(load_config(on_text, settings), **arguments)
+        (backbone,) = data.preprocessor.backbones.values()
+        return backbone.architecture.pooling
+
+    assert pooling({}) == "first"
+    assert pooling({}, resumes=begun.fingerprint) == "mean"
+    assert pooling({"ensemble.start_from": str(earlier.path)}) == "mean"
+
+
 @pytest.mark.parametrize(
     ("kind", "sizes", "args", "limit"),
     [
