@@ -9,6 +9,7 @@ from typing import Any, Self
 from pydantic import Field, ValidationError
 from torch import nn
 
+from analysis.io.diagnostics import Diagnostics
 from analysis.io.errors import InputError
 from analysis.io.text import counted
 from members import references
@@ -62,13 +63,17 @@ class BackbonePreprocessor(Preprocessor):
     """In training, the name of the inputs of each of the config's kinds of member."""
     _adapted: dict[tuple[str, LoraConfig], AdaptedBackbone] = field(default_factory=dict)
 
-    def prepare(self, raw: Any, settings: DataSettings | None = None) -> Prepared:
-        prepared, parts = super().prepare(raw, settings), {}
+    def prepare(
+        self, raw: Any, settings: DataSettings | None = None, diagnostics: Diagnostics | None = None
+    ) -> Prepared:
+        diagnostics = diagnostics or Diagnostics()
+        prepared, parts = super().prepare(raw, settings, diagnostics), {}
         for name, wanted in self.inputs.items():
             split = prepared.split
             if wanted is not None:
                 split = self.backbone_inputs(wanted, split)
-                prepared.warnings += truncation_warnings([split])
+                for warning in truncation_warnings([split]):
+                    diagnostics.warn(warning)
             if wanted is not None and wanted.mean and wanted.scale:
                 split = FeatureSplit(
                     split, self.backbones[wanted.backbone], wanted.mean, wanted.scale

@@ -68,7 +68,7 @@ def test_a_sentence_model_gets_its_pooling_prompt_and_limit(own, declared, formu
 
 
 def test_a_run_goes_on_with_the_pooling_that_it_began_with(fit, on_text, own):
-    on_text |= {"ensemble.backbone": f"hf:{own}", "train.epochs": 1}
+    on_text |= {"ensemble.backbone": f"hf:{own}", "ensemble.model": "head", "train.epochs": 1}
     earlier = fit(on_text)
     declare(own, {"pooling_mode": "cls"})
     begun = load_for(load_config(on_text), released=True)
