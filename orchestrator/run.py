@@ -23,6 +23,7 @@ from orchestrator.storage.run_folder import RunFolder
 from orchestrator.training.checkpoint_writer import CheckpointWriter
 from orchestrator.training.devices import local_device
 from orchestrator.training.export import check_saved_model, export
+from orchestrator.training.pinned import check_pins, pins_of
 from orchestrator.training.spec import make_spec
 from orchestrator.training.state import overfitting_advice
 from orchestrator.training.trainer import Trainer, WorkersAvailable
@@ -62,13 +63,23 @@ class Run:
         self.is_trained = record.get("status") in ("finished", "stopped")
         if self.is_trained:
             return
+        pins = pins_of(self.config, data)
+        doubts = check_pins(pins, record.get("pinned")) if stored is not None else []
+        for doubt in doubts:
+            reporter.warn(doubt)
         if self.config.cluster.workers:
             check_this_machine(self.config.cluster)
         else:
             local_device(self.config.cluster)
         with self._explaining_full_disk():
             driver = {"node": socket.gethostname(), "pid": os.getpid()}
-            folder.start(self.config, data.fingerprint, warnings=data.warnings, driver=driver)
+            folder.start(
+                self.config,
+                data.fingerprint,
+                warnings=data.warnings + doubts,
+                pinned=pins,
+                driver=driver,
+            )
 
     def prune(self) -> None:
         """Makes `epochs` write its outputs and end as "stopped", instead of training on."""

@@ -17,6 +17,7 @@ from analysis.provenance import Provenance
 from members.data import builtin
 from members.data.arrays import ArraySplit
 from members.data.base import SPLITS, DataInfo, Split
+from members.data.checksums import Checksums
 from members.data.choosing import check_rows, choose_rows
 from members.data.datasets import DatasetSplit
 from members.data.encoder import EncodedSplit, FitOptions
@@ -58,6 +59,8 @@ class Data:
     """The sorted hashes of all that training sees, and saw in the runs that it starts from."""
     trained: Sequence[TrainedMember] = ()
     """The members of the run whose preprocessing this is, if it starts from one."""
+    checksums: Checksums | None = None
+    """Of a Dataset's inputs, of which the fingerprint covers only the first few."""
 
     @property
     def is_table(self) -> bool:

@@ -15,7 +15,7 @@ from members.execution.choosing import settle_fusing
 from members.execution.modules import EnsembleModule, LoopedMembers, StackedMembers, TabularMembers
 from members.execution.sequential import FusibleSequential
 from members.models.building import ModelBuilder, move
-from members.models.weights import pack, unpack
+from members.models.weights import MEMBER, pack, unpack
 from members.randomness import CPU
 from members.specs import MemberConfig, MemberSpec
 
@@ -102,7 +102,7 @@ class MemberGroup:
         self.set_training(False)
         module = self.modules[member]
         norm = sum(float(p.detach().double().square().sum()) for p in module.parameters())
-        return pack(module.state_dict()), norm
+        return pack(module.state_dict(), MEMBER), norm
 
     def save_state(self, member: int) -> bytes:
         """Weights, optimiser and best weights. Random streams follow from the step alone."""

@@ -1,5 +1,6 @@
 """Reads and writes weights, never as a pickle that could run code."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -9,14 +10,18 @@ from torch import Tensor, nn
 
 from analysis.io.errors import InputError
 
+# Marks a trained member's file, which is then known for one wherever it is copied.
+MEMBER = {"ensemblage": "member"}
 
-def pack(tensors: Mapping[str, Tensor]) -> bytes:
+
+def pack(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
     # Copied, since safetensors refuses views and tied weights.
     return safetensors.torch.save(
         {
             name: tensor.detach().to("cpu", copy=True).contiguous()
             for name, tensor in tensors.items()
-        }
+        },
+        metadata,
     )
 
 
@@ -40,6 +45,16 @@ def read_starting_weights(path: Path) -> bytes:
             f"{path} holds no plain state dict. Save one with torch.save(model.state_dict(), FILE) "
             "or as .safetensors; a pickled model is not opened."
         ) from None
+
+
+def is_member_file(path: Path) -> bool:
+    """Whether a run wrote it. Released versions left no mark but the name."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            marked = file.metadata() == MEMBER
+    except (OSError, safetensors.SafetensorError):
+        return False
+    return marked or re.fullmatch(r"member-\d+\.safetensors", path.name) is not None
 
 
 def start_from(module: nn.Module, packed: bytes, origin: str) -> None:

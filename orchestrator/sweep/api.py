@@ -72,6 +72,7 @@ def _run_trials(
     from orchestrator.sweep.datasets import DatasetCache
     from orchestrator.sweep.outputs import finish
     from orchestrator.training.defaults import resolve
+    from orchestrator.training.pinned import check_pins
 
     folder, interrupts, verbose = lifecycle.folder, lifecycle.interrupts, lifecycle.verbose
     placement = place_trials(settings, space, verbose)
@@ -79,8 +80,11 @@ def _run_trials(
     _check_continues(folder, settings, data)
     datasets = DatasetCache(space, settings, data, source)
     space = Space(settings, lambda each: resolve(each, datasets.data(each)))
+    record = folder.record()
+    for doubt in check_pins(datasets.pins, record.get("pinned")) if record else ():
+        lifecycle.reporter.warn(doubt)
     state = SweepState(folder, space)
-    folder.start(settings, data.fingerprint, sweep=state.record())
+    folder.start(settings, data.fingerprint, sweep=state.record(), pinned=datasets.pins)
     queue, progress = TrialQueue(state), SweepProgress(state, quiet)
     with lifecycle.training(), folder.recording_end():
         if queue.ready():

@@ -12,7 +12,9 @@ from orchestrator.config.schema import Config
 from orchestrator.errors import ConfigError
 from orchestrator.sweep.space import Space
 from orchestrator.training.defaults import load_for
+from orchestrator.training.pinned import Pins, pins_of
 from orchestrator.training.spec import make_spec
+from orchestrator.training.start_from import check_keeps_members
 
 # No value of these that the schema accepts can make a model or the data unusable.
 _HARMLESS = (SIZE, DIVERSITY, L2, "train.lr", "train.epochs", "train.momentum")
@@ -27,15 +29,23 @@ class DatasetCache:
             raise ConfigError("A sweep chooses on validation data. Raise data.validation.")
         self._first, self._source = data, source
         self._loaded = {_key(config): data}
+        self.pins: Pins = {}
         distinct = {
             repr([value for key, value in point.items() if key not in _HARMLESS]): point
             for point in space.extremes
         }
-        for point in list(distinct.values())[:_MOST_CHECKS]:
+        # The smallest size is the one that may leave out members of a run that they start from.
+        smallest = min(space.extremes, key=lambda point: point.get(SIZE, 0))
+        points = list(distinct.values())[:_MOST_CHECKS]
+        if config.ensemble.start_from is not None:
+            points.append(smallest)
+        for point in points:
             try:
                 trial = space.config_at(point)
+                check_keeps_members(trial)
                 # What fails in a training step fails only its own trial.
                 make_spec(trial, self.data(trial), train_a_step=False)
+                self.pins |= pins_of(trial, self.data(trial))
             except (ConfigError, InputError) as error:
                 raise ConfigError(f"At {describe(point, space.keys)}: {error}") from None
 
@@ -57,4 +67,5 @@ def _key(config: Config) -> tuple[str, bool, str]:
     kinds = config.absolute().ensemble.kinds()
     backbones = [(k.backbone, k.backbone_args, k.finetune == "head") for k in kinds]
     uses = repr(backbones) if any(kind.backbone for kind in kinds) else ""
-    return config.data.model_dump_json(), config.prefers_tabular, uses
+    weights = repr([kind.weights for kind in kinds if kind.weights])  # They have seen examples.
+    return config.data.model_dump_json(), config.prefers_tabular, uses + weights

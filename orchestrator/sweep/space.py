@@ -30,9 +30,14 @@ _SPLIT_KEYS = (
 _FIXED = {
     "seed": "set sweep.seeds instead",
     **dict.fromkeys(("sweep", "tracking", "cluster.address"), "it belongs to the whole sweep"),
+    "ensemble.start_from": "all trials share its preprocessing. Set it outside the space",
     "ensemble.folds": "all trials share one validation split",
     **{f"data.{key}": "all trials share one split of the same examples" for key in _SPLIT_KEYS},
 }
+_FROM_THE_EARLIER_RUN = (
+    "ensemble.weights",
+    *(f"data.{key}" for key in ("scaling", "drop", "numeric", "categorical", "calendar")),
+)
 _MOST_CORNERS = 500
 
 
@@ -52,6 +57,10 @@ class Space:
             del self._base["ensemble"]["size"]
         for key in self.keys:
             _check_sweepable(key)
+            if config.ensemble.start_from is not None and key in _FROM_THE_EARLIER_RUN:
+                raise ConfigError(
+                    f"sweep.space cannot hold {key}: ensemble.start_from keeps that run's."
+                )
         if len({loss == "gaussian" for loss in self.dimensions.get("objective.loss", ())}) > 1:
             raise ConfigError(
                 "sweep.space cannot hold objective.loss=gaussian beside others: its losses cannot "

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from members.backbones.loading import fingerprint_with
 from members.data.batches import BatchSampler
+from members.data.checksums import checksums_of
 from members.data.folds import with_folds
 from members.data.loading import Data, load_data
 from members.models.builtin import is_one_tensor
@@ -18,7 +20,8 @@ from orchestrator.training.backbones import (
     load_backbones,
     through_backbones,
 )
-from orchestrator.training.start_from import EarlierRun, refitting_warnings
+from orchestrator.training.start_from import EarlierRun
+from orchestrator.training.starting_weights import with_starting_weights
 
 _UNLABELLED_DIVERSITY = 0.2
 
@@ -39,23 +42,28 @@ def load_for(
     earlier = None if start_from is None else EarlierRun.read(start_from, config)
     earlier_keys = earlier.description.get("backbones", ()) if earlier else ()
     uses = load_backbones(config.absolute(), released, earlier_keys)
-    data = load_data(
+    load = partial(
+        load_data,
         config.data,
         source,
         config.prefers_tabular,
         config.train.batch_size,
-        None if any(uses) else resumes,
-        legacy,
-        largest_image(config, uses),
-        earlier.fitted() if earlier else None,
-        released,
+        legacy=legacy,
+        backbone_size=largest_image(config, uses),
     )
+    data = load(
+        resumes=None if any(uses) else resumes,
+        fitted=earlier.fitted() if earlier else None,
+        released=released,
+    )
+    info, rules = data.info, data.preprocessor.released
+    data.checksums = checksums_of(data.splits.values())
     if any(uses):
         if resumes not in (None, fingerprint_with(data, uses)) and not released:
             return load_for(config, source, resumes, legacy, tell, released=True)
         fitted = earlier.description.get("inputs", {}) if earlier else None
         data = through_backbones(data, uses, config, tell, fitted)
-    data.warnings += refitting_warnings(config, data)
+    data = with_starting_weights(data, config, lambda its: load(fitted=(its, info), released=rules))
     folds = config.ensemble.folds
     if earlier is not None:
         data = earlier.added_to(data, folds is not None)

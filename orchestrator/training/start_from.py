@@ -1,9 +1,7 @@
 """Starts a run from an earlier one's members and preprocessing (docs/training.md)."""
 
 import hashlib
-import json
-from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
@@ -93,22 +91,6 @@ def continued(config: MemberConfig, member: TrainedMember, given: dict[str, Any]
     )
 
 
-def refitting_warnings(config: Config, data: Data) -> list[str]:
-    """For starting weights out of a run's folder, which suit only that run's preprocessing."""
-    now = json.loads(json.dumps([data.preprocessor.to_json(), asdict(data.info)]))
-    for weights in filter(None, (kind.weights for kind in config.ensemble.kinds())):
-        with suppress(InputError, KeyError, TypeError):
-            stored = read_description(Path(weights).expanduser().parent)
-            before = Preprocessor.from_json(stored["preprocessor"]), DataInfo(**stored["data"])
-            if json.loads(json.dumps([before[0].to_json(), asdict(before[1])])) != now:
-                return [
-                    f"{weights} was trained with its own run's scaling and classes, but this run "
-                    "fits new ones, which those weights do not suit. To keep them, use "
-                    f"--from {Path(weights).parent.parent} in place of ensemble.weights."
-                ]
-    return []
-
-
 def _member_weights(folder: Path, index: int) -> bytes:
     file = weights_file(folder / MODEL_DIR, index)
     try:
@@ -119,6 +101,13 @@ def _member_weights(folder: Path, index: int) -> bytes:
             f"--from: that run's {MODEL_DIR}/{file.name} is missing, truncated or damaged."
         ) from None
     return packed
+
+
+def check_keeps_members(config: Config) -> None:
+    """Refuses a config that would leave out a member of the run that it starts from."""
+    if config.ensemble.start_from is not None:
+        with records_of(config.ensemble.start_from, config.tracking.uri) as records:
+            _places(load_config(records / CONFIG_FILE), config)
 
 
 def _places(earlier: Config, config: Config) -> list[tuple[int, int]]:

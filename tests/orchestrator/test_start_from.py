@@ -5,6 +5,8 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+import torch
+from safetensors.torch import load_file
 
 import ensemblage
 from orchestrator.config.files import load_config
@@ -122,6 +124,58 @@ def test_a_runs_weight_file_gets_a_warning_where_the_scaling_is_refitted(fit, tm
 
     assert same == []
     assert f"--from {tmp_path / 'run-0'} in place" in other[0]
+
+
+def test_validation_rows_that_the_members_trained_on_get_a_warning(go_on):
+    def warned(run):
+        return [w["message"] for w in run.analysis.warnings if "validation ex" in w["message"]]
+
+    again = go_on(UNCHANGED | {"data.split_seed": 1})
+
+    assert "of the 75 validation examples" in warned(again)[0]
+    assert warned(go_on(UNCHANGED, start_from=again, out="third")) == warned(again)
+    assert not warned(go_on(UNCHANGED, out="same")) + warned(
+        go_on(UNCHANGED, table(99, 1), out="new")
+    )
+
+
+def test_starting_weights_are_checked_where_their_run_is_known(fit, tmp_path):
+    given = {"data.target": "kind", "train.epochs": 1}
+    member = fit(given, table(99, 0)).path / "model/member-0.safetensors"
+    copy, foreign = shutil.copy(member, tmp_path / "start.safetensors"), tmp_path / "foreign.pt"
+    torch.save(load_file(member), foreign)
+
+    def risk(weights, rows, **more):
+        run = fit(given | {"ensemble.weights": str(weights)} | more, rows)
+        return ensemblage.analyze(run.path).verdict["risk"]
+
+    assert "of the 15 test examples" in risk(member, table(99, 0), **{"data.split_seed": 1})
+    assert "at most" in risk(member, table(99, 1))
+    assert "may have trained on the test examples" in risk(copy, table(99, 0))
+    assert "assumes that the starting weights" in risk(foreign, table(99, 0))
+
+
+def test_a_truncated_member_file_is_named(first, go_on, tmp_path):
+    file = shutil.copytree(first, tmp_path / "cut") / "model/member-1.safetensors"
+    file.write_bytes(file.read_bytes()[:-9])
+
+    with pytest.raises(ValueError, match=r"member-1\.safetensors is missing, truncated"):
+        go_on(start_from=tmp_path / "cut")
+
+
+@pytest.mark.parametrize(
+    ("space", "cause"),
+    [
+        ({"ensemble.size": [1, 2]}, "at least 2 of tabular"),
+        ({"ensemble.start_from": ["a", "b"]}, "cannot hold ensemble.start_from"),
+        ({"data.scaling": ["none", "standard"]}, "start_from keeps that run's"),
+    ],
+)
+def test_a_sweep_refuses_points_that_would_not_start_from_the_run(first, tmp_path, space, cause):
+    given = {"data.target": "kind", "ensemble.start_from": first.folder, "sweep": {"space": space}}
+
+    with pytest.raises(ValueError, match=cause):
+        ensemblage.sweep(QUIET | given, data=table(99, 1), out=tmp_path / "sweep", quiet=True)
 
 
 def test_the_command_needs_nothing_but_the_run(first, ensemblage_command):
