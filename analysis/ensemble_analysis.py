@@ -25,6 +25,7 @@ class EnsembleAnalysis(Analysis):
     def __init__(self, results: Results, warnings: list[dict[str, str]], source: Source) -> None:
         super().__init__(to_json(results) | {"warnings": warnings, "verdict": verdict(results)})
         self.results, self._history, self._run = results, source.history, source.run
+        self.explanation = source.explanation
 
     def assess(
         self,
@@ -64,7 +65,8 @@ class EnsembleAnalysis(Analysis):
     def write_report(self, path: str | os.PathLike[str]) -> Path:
         from analysis.report.ensemble import report_page  # Matplotlib is slow to import.
 
-        return write_text(path, report_page(self.results, self.warnings, self._history, self._run))
+        page = report_page(self.results, self.explanation, self.warnings, self._history, self._run)
+        return write_text(path, page)
 
     def _summary(self) -> tuple[str, Table]:
         results = self.results

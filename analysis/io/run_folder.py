@@ -13,6 +13,7 @@ RUN_FILE = "run.json"
 CONFIG_FILE = "config.yaml"
 HISTORY_FILE = "history.jsonl"
 ANALYSIS_FILE = "analysis.json"
+EXPLANATION_FILE = "explanation.json"
 REPORT_FILE = "report.html"
 BASELINES_FILE, FOLDS_FILE = "baselines.parquet", "folds.parquet"
 SEEN_INPUTS_FILE = "seen_inputs.npy"
@@ -26,6 +27,7 @@ ANALYSIS_INPUTS = (
     PREDICTIONS_DIR,
     BASELINES_FILE,
     SEEN_INPUTS_FILE,
+    EXPLANATION_FILE,
 )
 
 SWEEP_FILE = "sweep.json"

@@ -2,76 +2,107 @@
 
 from typing import Any
 
-from analysis.io.text import printable
+from analysis.explanation.result import Explanation
+from analysis.io.text import counted, printable
 from analysis.report import plots, task_plots, uncertainty_plots, units
+from analysis.report.column_tables import drivers
+from analysis.report.explanation import explanation_section
 from analysis.report.page import Section, render_page
-from analysis.report.summary import every_table, subject
+from analysis.report.summary import every_table, headline, subject
 from analysis.report.tables import METRICS, Table, metric_text
 from analysis.report.task_tables import baseline_name
 from analysis.report.verdict import verdict
 from analysis.schema import Results
 from analysis.wording import confidence
 
+QUALITY, DRIVERS, FAILURES = "How good is it?", "What drives it?", "Where does it fail?"
+CERTAINTY, GAIN = "How sure is it?", "What did the ensemble gain?"
 QUESTIONS = {
     "runs": "Which run is best?",
     "union": "Is their union better?",
+    "quality": QUALITY,
+    "baselines": QUALITY,
+    "threshold": QUALITY,
     "drift": "Has it drifted?",
-    "baselines": "Does it beat simpler models?",
-    "risk": "How bad can it be?",
-    "threshold": "Where to set the threshold?",
-    "coverage": "How sure is a prediction?",
-    "abstention": "Does abstaining help?",
-    "gain": "Does it beat one model?",
-    "members": "Which members matter?",
+    "drivers": DRIVERS,
+    "segments": FAILURES,
+    "risk": CERTAINTY,
+    "coverage": CERTAINTY,
+    "abstention": CERTAINTY,
+    "gain": GAIN,
+    "members": GAIN,
 }
+"""For each sentence of the verdict, in the order in which the model's owner asks."""
 
 
 def report_page(
     results: Results,
+    explanation: Explanation | None,
     warnings: list[dict[str, str]],
     history: list[dict[str, Any]],
     run: dict[str, Any],
 ) -> str:
+    answers = verdict(results)
+    answers["quality"] = f"{headline(results)}, on {counted(results.examples, 'example')}."
+    if explanation is not None:
+        answers["drivers"] = drivers(explanation)
+    asked = sorted(answers, key=list(QUESTIONS).index)
+    return render_page(
+        title=printable(results.name, 120),
+        subtitle=f"{subject(results)}.",
+        figures=_key_figures(results),
+        verdict=[(QUESTIONS[key], answers[key]) for key in asked],
+        warnings=[warning["message"] for warning in warnings],
+        sections=_sections(results, explanation, history, run),
+        config=run.get("config", ""),
+    )
+
+
+def _sections(
+    results: Results,
+    explanation: Explanation | None,
+    history: list[dict[str, Any]],
+    run: dict[str, Any],
+) -> list[Section]:
     found = every_table(results)
 
     def tables(*names: str) -> list[Table | None]:
         return [found.get(name) for name in names]
 
-    sections = [
-        Section("How good it is", tables=tables("runs", "quality", "drift", "targets")),
+    return [
+        Section(QUALITY, tables=tables("runs", "quality", "drift", "targets", "threshold")),
+        Section(DRIVERS) if explanation is None else explanation_section(DRIVERS, explanation),
         Section(
-            "By class",
+            FAILURES,
             charts=[task_plots.confusion(results), task_plots.roc(results)],
-            tables=tables("classes", "threshold"),
+            tables=tables("classes"),
         ),
         Section(
-            "Certificates",
-            "Upper bounds on the loss on new data from the same source as the test examples.",
-            tables=tables("direct_certificates"),
-        ),
-        Section(
-            "When not to trust it",
+            CERTAINTY,
             charts=[
                 uncertainty_plots.abstention(results),
                 uncertainty_plots.reliability(results),
                 uncertainty_plots.error_by_spread(results),
             ],
-            tables=tables("coverage", "abstention"),
+            tables=tables("coverage", "direct_certificates"),
+            details=tables("abstention"),
         ),
         Section(
-            "Why the ensemble works",
-            charts=[plots.decomposition(results), plots.pairwise(results)],
-            tables=tables("decomposition"),
-        ),
-        Section(
-            "Members and size",
-            charts=[plots.size_curve(results), plots.contributions(results)],
-            tables=tables("members", "decisions"),
+            GAIN,
+            charts=[
+                plots.size_curve(results),
+                plots.contributions(results),
+                plots.decomposition(results),
+                plots.pairwise(results),
+            ],
+            tables=tables("members", "decomposition"),
+            details=tables("decisions"),
         ),
         Section(
             "Training",
             charts=plots.training(results, history, run.get("best_epoch")),
             tables=[_timing(run)],
+            folded=True,
         ),
         Section(
             "PAC-Bayes bounds and other detail",
@@ -83,15 +114,6 @@ def report_page(
             folded=True,
         ),
     ]
-    return render_page(
-        title=printable(results.name, 120),
-        subtitle=f"{subject(results)}.",
-        figures=_key_figures(results),
-        verdict=[(QUESTIONS[key], sentence) for key, sentence in verdict(results).items()],
-        warnings=[warning["message"] for warning in warnings],
-        sections=sections,
-        config=run.get("config", ""),
-    )
 
 
 def _key_figures(results: Results) -> list[tuple[str, str]]:
@@ -107,7 +129,7 @@ def _key_figures(results: Results) -> list[tuple[str, str]]:
         label = f"{METRICS[keys[0]]} of the best member by {units.name(results.loss)}"
         figures.append((metric_text(keys[0], member), label.removesuffix(" by RMSE")))
     if lead:
-        unseen = "on unseen inputs, " * bool(results.certificates.many_repeats)
+        unseen = "on unseen inputs, " if results.certificates.many_repeats else ""
         label = f"{units.name(lead.loss)}, {unseen}at {confidence(results.delta)} confidence"
         figures.append((f"≤ {units.text(lead.loss, lead.bound)}", label))
     what = "intervals" if results.task == "regression" else "sets"

@@ -23,13 +23,14 @@ class Chart:
 class Section:
     """Charts, two to a row, and then tables. Entries that are None are left out.
 
-    A `folded` section shows only its title until it is opened.
+    A `folded` section shows only its title until it is opened, and so does each of the `details`.
     """
 
     title: str
     intro: str = ""
     charts: list[Chart | None] = field(default_factory=list)
     tables: list[Table | None] = field(default_factory=list)
+    details: list[Table | None] = field(default_factory=list)
     folded: bool = False
 
 
@@ -43,16 +44,22 @@ def render_page(
     sections: list[Section],
     config: str = "",
 ) -> str:
-    """A whole report. `figures` are (value, label) and `verdict` is (question, answer)."""
+    """A whole report. `figures` are (value, label) and `verdict` is (question, answer).
+
+    Answers to the same question stand together.
+    """
+    answers: dict[str, list[str]] = {}
+    for question, answer in verdict:
+        answers.setdefault(question, []).append(answer)
     return render(
         "page.html",
         title=title,
         subtitle=subtitle,
         figures=figures,
-        verdict=verdict,
+        verdict=list(answers.items()),
         warnings=warnings,
         config=redact(config, mask="***"),
-        sections=[each for each in sections if any(each.charts) or any(each.tables)],
+        sections=[each for each in sections if any([*each.charts, *each.tables, *each.details])],
     )
 
 

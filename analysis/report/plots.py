@@ -22,7 +22,7 @@ from analysis.report.charts import (
     tick_format,
 )
 from analysis.report.page import Chart
-from analysis.report.tables import BOUND_NAMES
+from analysis.report.tables import BOUND_NAMES, capped
 from analysis.schema import Results
 from analysis.wording import confidence, loss_value
 
@@ -36,7 +36,7 @@ def decomposition(results: Results) -> Chart:
     start = 0 if loss == "squared" else mean - diversity  # Roots do not add up.
     bars = [("mean member", 0, mean, GREY), (term, start, diversity, GREEN)]
     if loss != "squared":
-        bars.append(("upper limit", 0, parts.bound_tight or parts.bound, ORANGE))
+        bars.append(("upper limit", 0, capped(loss, parts.bound_tight or parts.bound), ORANGE))
     best = parts.members[results.main.best]
     bars += [("ensemble", 0, whole, BLUE), ("best member", 0, best, GREY)]
     names, starts, lengths, colours = zip(*bars, strict=True)

@@ -54,13 +54,13 @@ def decomposition(results: Results) -> Table:
     rows = []
     for suffix, losses in groups.items():
         for loss, parts in losses.items():
-            values = parts.ensemble, parts.member_mean, parts.diversity, parts.bound
+            values = parts.ensemble, parts.member_mean, parts.diversity, capped(loss, parts.bound)
             rows.append([_loss_name(loss) + suffix, *(units.text(loss, each) for each in values)])
             if parts.diversity_tight is not None:
                 tight = [number(parts.diversity_tight), number(parts.bound_tight)]
                 rows.append(["  with the tight term", "", "", *tight])
     examples = counted(results.examples, f"{results.split} example")
-    times = ", times 4 for the error rate" if "zero_one" in results.losses else ""
+    times = ", times 4 and at most 100% for the error rate" if "zero_one" in results.losses else ""
     return Table(
         f"Decomposition: {counted(results.size, 'member')} on {examples}",
         ["loss", "ensemble", "mean member", "diversity", "upper limit"],
@@ -91,7 +91,7 @@ def training_expression(results: Results) -> Table | None:
     rows = []
     for loss, parts in train.losses.items():
         values = [parts.member_mean, parts.diversity, expression.complexity]
-        values.append(expression.values[loss])
+        values.append(capped(loss, expression.values[loss]))
         rows.append([units.name(loss), *(units.text(loss, value) for value in values)])
     return Table(
         "The paper's PAC-Bayes expression on train: no guarantee",
@@ -99,8 +99,7 @@ def training_expression(results: Results) -> Table | None:
         rows,
         "The L2 penalty stands in for a KL term that is infinite for trained networks, so the "
         "loss on new data can be higher than this."
-        + " Each figure is a square root."
-        * (results.task == "regression"),
+        + (" Each figure is a square root." if results.task == "regression" else ""),
     )
 
 
@@ -226,6 +225,11 @@ def members(results: Results) -> Table:
     return Table("Members", columns, rows, " ".join(notes))
 
 
+def capped(loss: str, limit: float) -> float:
+    """No error rate exceeds 100%, whatever a formula gives."""
+    return min(limit, 1.0) if loss == "zero_one" else limit
+
+
 def metric_text(key: str, metrics: dict[str, Any]) -> str:
     if key == "r2" and abs(metrics.get(key, 10)) < 10:
         return f"{metrics[key]:z.4f}"
@@ -237,6 +241,6 @@ def _loss_name(loss: str) -> str:
 
 
 def _roots(results: Results) -> str:
-    return " For RMSE, that holds for the squares of these figures." * (
-        results.task == "regression"
-    )
+    if results.task != "regression":
+        return ""
+    return " For RMSE, that holds for the squares of these figures."

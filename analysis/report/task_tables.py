@@ -3,6 +3,7 @@
 from typing import Any
 
 from analysis.io.text import counted, printable
+from analysis.posthoc.threshold import Threshold
 from analysis.report import units
 from analysis.report.tables import METRICS, Table, metric_text
 from analysis.schema import Results
@@ -69,20 +70,46 @@ def classes(results: Results) -> Table | None:
 
 
 def threshold(results: Results) -> Table | None:
-    if (found := results.threshold) is None:
+    found = results.threshold
+    if found is None:
         return None
     rates = {"precision": found.precision, "recall": found.recall, "specificity": found.specificity}
-    rows = [
-        [name, f"{rate.examples:,}", percent(rate.observed), percent(rate.at_least)]
-        for name, rate in rates.items()
-    ]
-    return Table(
-        f"Predicting {printable(found.positive, 40)} from probability {found.value:.3g} up",
-        ["rate", "examples", "observed", "at least"],
-        rows,
-        f"Each certificate holds on its own, at {confidence(results.delta)} confidence. Accuracy "
-        f"is {percent(found.accuracy)}. Use it with predict --predictor threshold, and choose "
-        "another with analyze --metric or --costs.",
+    columns = ["rate", "examples", "observed"]
+    rows = [[name, f"{rate.examples:,}", percent(rate.observed)] for name, rate in rates.items()]
+    notes = [f"Accuracy is {percent(found.accuracy)}."]
+    if found.costs:
+        notes.append(f"With {costs_text(found)}, {mean_cost_text(found)}.")
+    if any(rate.at_least is not None for rate in rates.values()):
+        columns.append("at least")
+        for row, rate in zip(rows, rates.values(), strict=True):
+            row.append(percent(rate.at_least))
+        notes.append(
+            f"Each certificate holds on its own, at {confidence(results.delta)} confidence."
+        )
+    notes.append(
+        "Use it with predict --predictor threshold, and choose another with analyze --metric or "
+        "--costs."
+    )
+    title = f"Predicting {printable(found.positive, 40)} from probability {found.value:.3g} up"
+    return Table(title, columns, rows, " ".join(notes))
+
+
+def costs_text(found: Threshold) -> str:
+    false_alarm, miss = found.costs or (1, 1)
+    return f"a cost of {false_alarm:g} for a false alarm and {miss:g} for a miss"
+
+
+def mean_cost_text(found: Threshold) -> str:
+    """The cost of an example at the threshold, and under the better of the two constant rules."""
+    rates = found.specificity, found.recall
+    examples = max(sum(rate.examples for rate in rates), 1)
+    own, constant = 0.0, []
+    for cost, rate in zip(found.costs or (1, 1), rates, strict=True):
+        constant.append(cost * rate.examples / examples)
+        own += constant[-1] * (1 - (rate.observed or 0))
+    return (
+        f"an example costs {number(own)} on average, against {number(min(constant))} for always "
+        "giving the cheaper answer"
     )
 
 

@@ -8,7 +8,7 @@ from analysis.predictions import MIN_FIT_EXAMPLES
 from analysis.report import units
 from analysis.report.drift import drift_verdict
 from analysis.report.runs import runs_verdict, union_verdict
-from analysis.report.task_tables import baseline_name
+from analysis.report.task_tables import baseline_name, costs_text, mean_cost_text
 from analysis.schema import Results
 from analysis.uncertainty.calibration import Abstention, Calibration
 from analysis.uncertainty.ranks import examples_needed
@@ -95,20 +95,21 @@ def _risk(results: Results) -> str:
 
 
 def _threshold(results: Results) -> str | None:
-    if (found := results.threshold) is None:
+    found = results.threshold
+    if found is None:
         return None
-    goal = {"f1": "F1", "cost": "your costs"}.get(found.metric, found.metric.replace("_", " "))
+    goal = "F1" if found.metric == "f1" else found.metric.replace("_", " ")
     precision, recall = found.precision, found.recall
     sentence = (
         f"Predicting {quoted(found.positive)} from probability {found.value:.3g} up was best for "
-        f"{goal} on {results.fitted_on}. On other examples its precision is "
-        f"{percent(precision.observed)} and its recall {percent(recall.observed)}"
+        f"{costs_text(found) if found.costs else goal} on {results.fitted_on}. On other examples "
+        f"its precision is {percent(precision.observed)} and its recall {percent(recall.observed)}"
     )
-    if recall.at_least is None:
-        return f"{sentence}."
-    return (
-        f"{sentence}; certified are {percent(precision.at_least)} and {percent(recall.at_least)}."
-    )
+    if recall.at_least is not None:
+        sentence += f"; certified are {percent(precision.at_least)} and {percent(recall.at_least)}"
+    if found.costs:
+        sentence += f". There, {mean_cost_text(found)}"
+    return f"{sentence}."
 
 
 def _coverage(results: Results) -> str | None:

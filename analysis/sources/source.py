@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from analysis.explanation.result import Explanation
 from analysis.io.errors import InputError
 from analysis.io.run_folder import (
     BASELINES_FILE,
@@ -40,6 +41,7 @@ class Source:
         run: A run's run.json, and under "config" the text of its config.yaml.
         notes: Warnings from reading.
         runs: For a union of runs, the positions of each one's members.
+        explanation: What training found about a table's columns.
     """
 
     name: str
@@ -52,6 +54,7 @@ class Source:
     run: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     runs: dict[str, list[int]] = field(default_factory=dict)
+    explanation: Explanation | None = None
 
 
 def is_run_folder(path: Path) -> bool:
@@ -178,6 +181,7 @@ def open_run(folder: Path, split: str) -> Source:
         history=read_history(folder, notes),
         run=run,
         notes=notes,
+        explanation=Explanation.read(folder, notes),
     )
 
 

@@ -26,7 +26,7 @@ def find_provenance(
         "validation": input_ids_of(validation, train),
         "test": input_ids_of(test, np.concatenate([train, validation])),
     }
-    _warn_of_repeats(ids, diagnostics)
+    _warn_of_repeats(ids, settings, diagnostics)
     found = {name: Provenance(grouped, ordered, input_ids=ids.get(name)) for name in SPLITS}
     for name in identities.keys() - SPLITS:
         found["test"] = found["test"].also_seen(np.isin(test, identities[name]))
@@ -52,7 +52,9 @@ def seen_inputs(identities: Mapping[str, np.ndarray]) -> np.ndarray | None:
     return hashes[is_first]
 
 
-def _warn_of_repeats(input_ids: dict[str, np.ndarray], diagnostics: Diagnostics) -> None:
+def _warn_of_repeats(
+    input_ids: dict[str, np.ndarray], settings: DataSettings, diagnostics: Diagnostics
+) -> None:
     earlier = {"validation": "training", "test": "training or validation"}
     repeats = []
     for name, ids in input_ids.items():
@@ -63,7 +65,9 @@ def _warn_of_repeats(input_ids: dict[str, np.ndarray], diagnostics: Diagnostics)
                 f"{earlier[name]} example"
             )
     if repeats:
+        can_group = settings.group is None and settings.time is None
+        remedy = "remove them, or set data.group" if can_group else "remove them"
         diagnostics.warn(
             f"{', and '.join(repeats)}. If they are copies, held-out results look too good: "
-            "remove them, or set data.group."
+            f"{remedy}."
         )

@@ -3,10 +3,12 @@ import json
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 
 from analysis import analyze
 from analysis.api import analyze_run
+from analysis.report.summary import every_table
 from tests.analysis.synthetic import classifiers, run_folder
 
 MARKUP = ["<script>x</script>", '"><b>&amp;', r"$\x$ {{7*7}}", "a\x1b[2J\x00b"]
@@ -87,9 +89,34 @@ def test_a_regression_report(tmp_path):
 def test_the_practical_parts_come_first_and_pac_bayes_is_folded(tmp_path):
     analyze_run(run_folder(tmp_path, classes=2, target="churned"))
     html = (tmp_path / "report.html").read_text(encoding="utf-8")
-    parts = ["churned", "ROC AUC", "Certificates on test", "Prediction sets", "Decomposition"]
-    places = [html.index(part) for part in [*parts, "<details>", "PAC-Bayes certificates"]]
+    parts = ["churned", "ROC AUC", "<h2>Where does it fail?", "Prediction sets"]
+    parts += ["Certificates on test", "Decomposition", "<details>", "PAC-Bayes certificates"]
+    places = [html.index(part) for part in parts]
     assert places == sorted(places) and "ROC curve" in Page(html).charts
+
+
+@pytest.fixture(scope="module")
+def uncertified():
+    """Of members that guess, on rows that cannot certify."""
+    rng = np.random.default_rng(0)
+    arrays = {"probs": rng.dirichlet([1, 1], (3, 400)), "labels": rng.integers(2, size=400)}
+    return analyze(arrays, "validation", costs=(1, 3))
+
+
+def test_no_limit_on_an_error_rate_exceeds_100_percent(uncertified):
+    assert uncertified.losses["zero_one"]["bound"] > 1
+    rows = every_table(uncertified.results)["decomposition"].rows
+    assert [row[-1] for row in rows if "error rate" in row[0]] == ["100.00%"]
+
+
+def test_a_threshold_states_its_costs_and_no_certificate_that_it_lacks(uncertified):
+    found, table = uncertified.results.threshold, every_table(uncertified.results)["threshold"]
+    assert "at least" not in table.columns and "certificate" not in table.note
+    alarms = found.specificity.examples * (1 - found.specificity.observed)
+    misses = found.recall.examples * (1 - found.recall.observed)
+    cost = (alarms + 3 * misses) / (found.specificity.examples + found.recall.examples)
+    for text in (table.note, uncertified.verdict["threshold"]):
+        assert "1 for a false alarm and 3 for a miss" in text and f"costs {cost:.4f}" in text
 
 
 @pytest.mark.parametrize(("size", "examples"), [(1, 1), (20, 60)])

@@ -1,0 +1,1 @@
+"""What drives a model: the importance, effect and contribution of each input column."""
