@@ -6,12 +6,11 @@ import tempfile
 import zipfile
 import zlib
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from analysis.io.columnar import ColumnarSource
 from analysis.io.delimited import ReadOptions
@@ -25,7 +24,7 @@ from analysis.io.source import Source
 from analysis.io.table import Table, from_columns, from_frame
 from analysis.io.text import counted, listed
 from members.data.images.folders import split_folders
-from members.data.images.sources import SUFFIXES, ImageBytes, ImageFiles, Images
+from members.data.images.sources import SUFFIXES, ImageBytes, ImageFiles, Images, holds_images
 from members.data.split_names import split_name
 
 _TABLE_SUFFIXES = tuple(
@@ -48,6 +47,15 @@ class LabelledImages:
     images: Images
     columns: Table
     """What else is known of each image."""
+
+    def as_table(self) -> Table:
+        """The columns, and then the images, for data.use_columns."""
+        if not isinstance(self.images, ImageBytes):
+            raise InputError(
+                f"data.use_columns needs a table, and {self.columns.source} holds only images."
+            )
+        images = {self.images.column: self.images.cells()}
+        return replace(self.columns, columns=self.columns.columns | images)
 
 
 class NamedArrays(dict[str, np.ndarray]):
@@ -223,26 +231,19 @@ def _open_shards(
 def _table_or_images(source: Source) -> Source | LabelledImages:
     if not isinstance(source, ColumnarSource):
         return source
-    image = next((column.name for column in source.schema if _holds_images(column)), None)
+    image = next((column.name for column in source.schema if holds_images(column)), None)
     if image is None:
         return source
     table = source.read_arrow()
     columns = from_frame(table.drop_columns([image]), source.name)
-    return LabelledImages(ImageBytes(table[image], source.name), columns)
+    return LabelledImages(ImageBytes(table, image, source.name), columns)
 
 
 def _holds_any_images(file: File) -> bool:
     try:
-        return any(map(_holds_images, ColumnarSource([file], file.name).schema))
+        return any(map(holds_images, ColumnarSource([file], file.name).schema))
     except InputError:
         return False
-
-
-def _holds_images(column: pa.Field) -> bool:
-    if pa.types.is_struct(column.type):
-        return bool(column.type.get_field_index("bytes") >= 0)
-    binary = pa.types.is_binary(column.type) or pa.types.is_large_binary(column.type)
-    return binary and column.name.lower() in ("image", "img")
 
 
 def _read_numpy(path: Path) -> np.ndarray | NamedArrays:

@@ -124,25 +124,35 @@ class ImageFiles(EncodedImages):
         return self.files[row]
 
     def read(self, row: int) -> bytes:
-        try:
-            return Path(self.files[row]).read_bytes()
-        except OSError as error:
-            raise InputError(f"Cannot read {self.files[row]}: {error.strerror}.") from None
+        return read_file(self.files[row])
+
+
+def read_file(file: str) -> bytes:
+    try:
+        return Path(file).read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {file}: {error.strerror}.") from None
+
+
+def holds_images(column: pa.Field) -> bool:
+    if pa.types.is_struct(column.type):
+        return bool(column.type.get_field_index("bytes") >= 0)
+    binary = pa.types.is_binary(column.type) or pa.types.is_large_binary(column.type)
+    return binary and column.name.lower() in ("image", "img")
 
 
 class ImageBytes(EncodedImages):
     """Held in NumPy arrays, so that the workers on a node share one copy."""
 
-    def __init__(self, column: pa.ChunkedArray, source: str) -> None:
-        if pa.types.is_struct(column.type):
-            column = column.flatten()[column.type.get_field_index("bytes")]
-        if column.null_count:
-            raise InputError(f"{source} has {column.null_count:,} rows without image bytes.")
-        cells = column.cast(pa.large_binary()).combine_chunks()
+    def __init__(self, table: pa.Table, column: str, source: str) -> None:
+        values = table[column]
+        if pa.types.is_struct(values.type):
+            values = values.flatten()[values.type.get_field_index("bytes")]
+        cells = values.cast(pa.large_binary()).fill_null(b"").combine_chunks()
         _, offsets, content = cells.buffers()
         self.offsets = np.frombuffer(offsets, np.int64)[cells.offset :][: len(cells) + 1]
         self.content = np.frombuffer(content, np.uint8)
-        self.source = source
+        self.column, self.source = column, source
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -151,7 +161,18 @@ class ImageBytes(EncodedImages):
         return f"the image in row {row + 1} of {self.source}"
 
     def read(self, row: int) -> bytes:
-        return self.content[self.offsets[row] : self.offsets[row + 1]].tobytes()
+        start, stop = self.offsets[row : row + 2]
+        if start == stop:
+            raise InputError(
+                f"Row {row + 1} of {self.source} has no image bytes. With data.use_columns, a "
+                "model takes rows without an image."
+            )
+        return self.content[start:stop].tobytes()
+
+    def cells(self) -> pa.Array:
+        """The images as a table's column, empty where missing."""
+        buffers = [None, pa.py_buffer(self.offsets), pa.py_buffer(self.content)]
+        return pa.Array.from_buffers(pa.large_binary(), len(self), buffers)
 
 
 class ImagePixels(Images):
