@@ -65,6 +65,8 @@ class Table:
     """How many rows its source has before it, where it is a chunk of one."""
     is_last: bool = True
     """Whether its source has no rows after it."""
+    row_numbers: np.ndarray | None = None
+    """Each row's position in its source, where they are a selection."""
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), ()))
@@ -104,9 +106,28 @@ class Table:
             columns={name: column.slice(start, count) for name, column in self.columns.items()},
             lines=None if self.lines is None else self.lines[start : start + count],
             first_row=self.first_row + start,
+            row_numbers=None if self.row_numbers is None else self.row_numbers[start:][:count],
             whole=None if self.whole is None else self.whole.slice(start, count),
             _parsed={},
         )
+
+    def take(self, rows: np.ndarray) -> Table:
+        """Some rows, which still know their place in the source."""
+        places = pa.array(rows)
+        return replace(
+            self,
+            columns={name: column.take(places) for name, column in self.columns.items()},
+            lines=None if self.lines is None else self.lines[rows],
+            row_numbers=self.positions()[rows],
+            whole=None,
+            _parsed={},
+        )
+
+    def positions(self) -> np.ndarray:
+        """[N] each row's position in its source."""
+        if self.row_numbers is not None:
+            return self.row_numbers
+        return np.arange(self.first_row, self.first_row + len(self))
 
     def is_text(self, name: str) -> bool:
         return self.columns[name].type in (pa.string(), pa.large_string())
@@ -119,7 +140,7 @@ class Table:
     def cell(self, name: str, row: int) -> str:
         """Where a cell is and what it holds, for a message."""
         place = (
-            f"row {self.first_row + row + 1}" if self.lines is None else f"line {self.lines[row]}"
+            f"row {self.positions()[row] + 1}" if self.lines is None else f"line {self.lines[row]}"
         )
         value = self.columns[name][int(row)].as_py()
         return f"{self.source}, {place}: column {quoted(name)} holds {quoted(value)}"
@@ -233,12 +254,14 @@ def concatenated(tables: Sequence[Table]) -> Table:
         if len({piece.type for piece in pieces}) > 1:  # Bytes that only some chunks could decode.
             pieces = [piece.cast(pa.large_binary()) for piece in pieces]
         columns[name] = _as_arrow(pa.chunked_array(pieces))
+    is_selection = first.row_numbers is not None
     lines = [table.lines for table in tables if table.lines is not None]
     return replace(
         last,
         columns=columns,
         lines=np.concatenate(lines) if lines else None,
         first_row=first.first_row,
+        row_numbers=np.concatenate([t.positions() for t in tables]) if is_selection else None,
         whole=None,
         _parsed={},
     )

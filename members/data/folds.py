@@ -11,6 +11,7 @@ from members.data.arrays import ArraySplit
 from members.data.base import Inputs, Split, to_device
 from members.data.batches import join_inputs, map_inputs
 from members.data.loading import Data
+from members.data.stored_split import StoredSplit
 from members.seeds import derive_seed
 
 
@@ -24,18 +25,21 @@ def with_folds(data: Data, count: int, seed: int) -> Data:
             "ensemble.folds would train on later rows than it validates on (data.time)."
         )
     pool = _join(data.splits["train"], data.splits["validation"])
-    units = np.arange(len(pool)) if pool.groups is None else pool.groups
-    distinct, codes = np.unique(units, return_inverse=True)
-    if len(distinct) < count:
-        what = "examples" if pool.groups is None else "groups"
-        raise InputError(f"ensemble.folds={count}, but there are only {len(distinct)} {what}.")
-    order = np.random.RandomState(derive_seed("folds", seed) % 2**32).permutation(len(distinct))
+    groups = None if pool.groups is None else np.unique(pool.groups)
+    units = len(pool if groups is None else groups)
+    if units < count:
+        what = "examples" if groups is None else "groups"
+        raise InputError(f"ensemble.folds={count}, but there are only {units} {what}.")
+    folds = np.random.RandomState(derive_seed("folds", seed) % 2**32).permutation(units)
+    folds %= count
+    if groups is not None and pool.groups is not None:
+        folds = folds[np.searchsorted(groups, pool.groups)]
     return dataclasses.replace(
         data,
         splits=data.splits | {"train": pool, "validation": pool},
         provenance=data.provenance
         | {"validation": dataclasses.replace(data.provenance["validation"], input_ids=None)},
-        folds=(order % count)[codes],
+        folds=folds,
         notes=[*data.notes, f"{count} folds over the {len(pool):,} train and validation examples."],
     )
 
@@ -64,6 +68,8 @@ class _JoinedSplit(Split):
 def _join(first: Split, second: Split) -> Split:
     if not len(second):
         return first
+    if isinstance(first, StoredSplit) and first.pool is not None:
+        return first.pool
     pool: Split = _JoinedSplit(first, second)
     if type(first) is type(second) is ArraySplit:
         pool = ArraySplit(np.concatenate([first.features, second.features]))

@@ -1,5 +1,8 @@
 """How far an input lies outside what training saw, which the members' outputs may not show."""
 
+import itertools
+import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
 
@@ -8,6 +11,7 @@ from pydantic import ValidationError
 
 from analysis.io.atomic import atomic_write
 from analysis.io.errors import InputError
+from analysis.io.progress import progress
 from members.data.arrays import ArrayEncoder, ArraySplit
 from members.data.base import Split
 from members.data.encoder import Stored
@@ -44,23 +48,26 @@ class InputRange(Stored):
         encoder = preprocessor.encoder
         if not isinstance(train, ArraySplit) or train.features.dtype.kind != "f":
             return None
-        features = train.features.reshape(len(train), -1)
-        low, high = features.min(axis=0), features.max(axis=0)
+        spans = []
+        if isinstance(encoder, TableEncoder):
+            stops = itertools.accumulate(column.width for column in encoder.columns)
+            spans = list(itertools.pairwise([0, *stops]))
+        columns = zip(getattr(encoder, "columns", ()), spans, strict=True)
+        categories = [span for column, span in columns if not isinstance(column, NumberColumn)]
+        low, high, unknown = _summarise(train, categories)
         if isinstance(encoder, ArrayEncoder):
             if len(low) > _MOST_RANGES:
                 low, high = low.min(keepdims=True), high.max(keepdims=True)
             return cls(numbers=None, low=low.tolist(), high=high.tolist(), categories=[])
         if not isinstance(encoder, TableEncoder):
             return None
-        numbers, categories, start = [], [], 0
-        for column in encoder.columns:
-            if isinstance(column, NumberColumn):
-                numbers.append(start)
-            elif _unknown_fraction(features[:, start : start + column.width]) <= _RARE:
-                categories.append((start, start + column.width))
-            start += column.width
-        low, high = low[numbers].tolist(), high[numbers].tolist()
-        return cls(numbers=numbers, low=low, high=high, categories=categories)
+        numbers = [start for start, _ in sorted(set(spans) - set(categories))]
+        return cls(
+            numbers=numbers,
+            low=low[numbers].tolist(),
+            high=high[numbers].tolist(),
+            categories=list(itertools.compress(categories, unknown <= _RARE)),
+        )
 
     def distances(self, split: Split) -> np.ndarray:
         """[N] 0 for ordinary inputs.
@@ -69,10 +76,9 @@ class InputRange(Stored):
         unknown category.
         """
         assert isinstance(split, ArraySplit)
-        features = split.features.reshape(len(split), -1)
         low, high = np.array(self.low), np.array(self.high)
         width, found = np.where(high > low, high - low, 1), []
-        for block in np.array_split(features, 1 + features.size // _BLOCK_VALUES):
+        for block in _blocks(split):
             numbers = block if self.numbers is None else block[:, self.numbers]
             far = (np.maximum(low - numbers, numbers - high) / width).max(axis=1, initial=0)
             unknown = sum(~block[:, start:end].any(axis=1) for start, end in self.categories)
@@ -93,7 +99,30 @@ class InputRange(Stored):
         return found
 
 
-def _unknown_fraction(block: np.ndarray) -> float:
-    """Of new rows: those unknown in training, and by Good and Turing those seen only once."""
-    once = (np.count_nonzero(block, axis=0) == 1).sum()
-    return float(((~block.any(axis=1)).sum() + once) / len(block))
+def _blocks(split: ArraySplit) -> Iterator[np.ndarray]:
+    """[n, features] at a time, since a split may be on disk."""
+    width = math.prod(split.features.shape[1:])
+    step = max(1, _BLOCK_VALUES // width)
+    for start in range(0, max(1, len(split)), step):
+        yield split.features[start : start + step].reshape(-1, width)
+
+
+def _summarise(
+    train: ArraySplit, categories: list[tuple[int, int]]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each feature's least and greatest value, and the unknown fraction of each category column.
+
+    That is, of new rows: those unknown in training, and by Good and Turing those seen only once.
+    """
+    width = math.prod(train.features.shape[1:])
+    low, high = np.full(width, np.inf), np.full(width, -np.inf)
+    filled = np.zeros(width, np.int64)
+    with progress("Measuring the range of the inputs", len(train)) as advance:
+        for block in _blocks(train):
+            low, high = np.minimum(low, block.min(axis=0)), np.maximum(high, block.max(axis=0))
+            filled += np.count_nonzero(block, axis=0)
+            advance(len(block))
+    # A row fills at most one of a category's features.
+    counts = [filled[start:stop] for start, stop in categories]
+    unknown = [len(train) - each.sum() + np.count_nonzero(each == 1) for each in counts]
+    return low, high, np.array(unknown) / len(train)

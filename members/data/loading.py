@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -20,6 +21,8 @@ from members.data.base import SPLITS, DataInfo, Split
 from members.data.checksums import Checksums
 from members.data.choosing import check_rows, choose_rows
 from members.data.datasets import DatasetSplit
+from members.data.disk.pieces import Mapper, map_here
+from members.data.disk.tables import TablesOnDisk
 from members.data.encoder import EncodedSplit, FitOptions
 from members.data.fitting import Encoded, describe, fit_encoder, known_targets, open_listed_images
 from members.data.images.encoder import ImageSplit
@@ -28,10 +31,12 @@ from members.data.preprocessing import AnyEncoder, Preprocessor
 from members.data.raw_split import RawSplit
 from members.data.repeats import find_provenance, new_classes, seen_inputs
 from members.data.settings import DataSettings
-from members.data.sources import UNLABELLED, read_splits
+from members.data.sources import UNLABELLED, as_raw_splits, open_splits
 from members.data.tabular.encoder import TableEncoder
 from members.data.targets import read_targets
 from members.specs import TrainedMember
+
+_FROM_DISK = "disk-"
 
 
 @dataclass
@@ -81,6 +86,8 @@ def load_data(
     backbone_size: tuple[int, int] | None = None,
     fitted: tuple[AnyEncoder, DataInfo] | None = None,
     released: bool = False,
+    on_disk: bool | None = None,
+    mapper: Mapper = map_here,
 ) -> Data:
     """Reads, splits and encodes the data, fitting everything on the training split alone.
 
@@ -95,13 +102,17 @@ def load_data(
         backbone_size: the height and width at which backbones will take the images.
         fitted: an earlier run's encoder, classes and scaling of targets, in place of new ones.
         released: reads and splits by the rules of preprocessing format 2. `legacy` implies it.
+        on_disk: whether a table goes to the store; by default if it exceeds data.memory_gb.
+        mapper: encodes the chunks of such a table.
     """
+    if resumes is not None:  # Their batches differ, so a run goes on the way that it began.
+        on_disk = resumes.startswith(_FROM_DISK)
     options = FitOptions(embed, batch_size, legacy, backbone_size, released or legacy)
     try:
-        data = _load(settings, source, options, fitted)
+        data = _load(settings, source, options, fitted, on_disk, mapper)
     except TableError as error:
         raise InputError(f"{error} {error.hint}".strip()) from None
-    if resumes in (None, data.fingerprint):
+    if resumes in (None, data.fingerprint) or on_disk:
         return data
     earlier_rules = [options._replace(released=True)]
     if fitted is None:
@@ -119,13 +130,26 @@ def _load(
     settings: DataSettings,
     source: Any,
     options: FitOptions,
-    fitted: tuple[AnyEncoder, DataInfo] | None = None,
+    fitted: tuple[AnyEncoder, DataInfo] | None,
+    on_disk: bool | None = False,
+    mapper: Mapper = map_here,
 ) -> Data:
     settings.check()
     settings = builtin.with_defaults(settings)
     diagnostics = Diagnostics()
-    raw, unlabelled = read_splits(settings, source, diagnostics)
-    encoder, info, splits = _encode_in_memory(raw, settings, options, fitted, diagnostics)
+    found, unlabelled = open_splits(settings, source, diagnostics)
+    tables = None
+    if on_disk is not False and not options.released:
+        tables = TablesOnDisk.of(found, settings, options, fitted, mapper)
+    encoded = None
+    if tables is None or not tables.are_needed(math.inf if on_disk else tables.nbytes):
+        raw = as_raw_splits(found if tables is None else tables.sources, settings)
+        encoded = _encode_in_memory(raw, settings, options, fitted, tables, diagnostics)
+        del raw
+    if encoded is None:
+        assert tables is not None
+        encoded = tables.load(diagnostics)
+    encoder, info, splits = encoded
     preprocessor = Preprocessor(encoder, options.legacy, options.released)
     if settings.unlabelled is not None:
         unlabelled = settings.places().get(UNLABELLED)
@@ -165,8 +189,10 @@ def _encode_in_memory(
     settings: DataSettings,
     options: FitOptions,
     fitted: tuple[AnyEncoder, DataInfo] | None,
+    tables: TablesOnDisk | None,
     diagnostics: Diagnostics,
-) -> Encoded:
+) -> Encoded | None:
+    """None if the tables' categories turn out so wide that they belong on disk after all."""
     open_listed_images(raw, settings, options.backbone_size is not None, diagnostics)
     for split in raw.values() if options.legacy else ():
         split.targets.categorical = set()
@@ -187,6 +213,10 @@ def _encode_in_memory(
         encoder = fit_encoder(raw["train"], rows, settings, diagnostics, options)
         encoder.identity = "stored" if options.released else "decoded"
         info = describe(targets, targets.values["train"][rows], encoder)
+    if tables is not None and isinstance(encoder, TableEncoder):
+        count = sum(len(rows) for _, rows in chosen.values())
+        if tables.are_needed(4 * count * encoder.input_shape()[0]):
+            return None
     splits: dict[str, EncodedSplit] = {}
     for name, (origin, rows) in chosen.items():
         # A rare category that the split left out of train is not the user's fault.
@@ -235,4 +265,4 @@ def _fingerprint(
             content.append(split.weights)
         for array in (split.rows, split.targets, *content):
             digest.update(np.asarray(array).tobytes())
-    return digest.hexdigest()
+    return (_FROM_DISK if splits["train"].is_on_disk else "") + digest.hexdigest()

@@ -32,10 +32,13 @@ _INPUT_NAMES = ("x", "inputs", "images", "features", "data", "arr_0")
 TARGET_NAMES = ("target", "targets", "label", "labels", "class", "y", "fine_label", "arr_1")
 
 
-def read_splits(
+def open_splits(
     settings: DataSettings, source: Any, diagnostics: Diagnostics
-) -> tuple[dict[str, RawSplit], Any]:
-    """The splits, among which is always "train", and the source's own unlabelled inputs if any."""
+) -> tuple[dict[str, Any], Any]:
+    """Each split as it comes, "train" first, and the source's own unlabelled inputs if any.
+
+    A table in files is left unread, as a Source.
+    """
     options = ReadOptions(
         **settings.model_dump(include={"header", "skip_lines", "separator", "encoding", "sheet"}),
         expected=[str(k) for k in target_keys(settings) if not str(k).lstrip("-").isdecimal()],
@@ -43,7 +46,7 @@ def read_splits(
     if source is None:
         if settings.source == MEMORY:
             raise InputError("This run's data was passed in from Python. Pass it again.")
-        source = open_place(settings.source, settings, options, diagnostics)
+        source = open_place(settings.source, settings, options, diagnostics, stream=True)
     unlabelled = None
     if isinstance(source, Mapping) and UNLABELLED in source:
         unlabelled = source[UNLABELLED]
@@ -54,16 +57,24 @@ def read_splits(
         raise InputError(f"The source has {listed(sources)} and no training split.")
     for split, place in (("validation", settings.validation), ("test", settings.test)):
         if isinstance(place, str):
-            found = by_split(open_place(place, settings, options, diagnostics))
+            found = by_split(open_place(place, settings, options, diagnostics, stream=True))
             if split not in found and len(found) > 1:
                 raise InputError(f"data.{split}: {place} holds several splits, and no {split}.")
             sources[split] = found[split] if split in found else next(iter(found.values()))
         elif place == 0:
             sources.pop(split, None)
-    raw = {"train": _as_raw_split(sources.pop("train"), settings, held_out=False)}
-    for split, value in sources.items():
-        raw[split] = _as_raw_split(value, _with_names(settings, raw["train"], value), held_out=True)
-    return raw, unlabelled
+    return {"train": sources.pop("train"), **sources}, unlabelled
+
+
+def as_raw_splits(sources: Mapping[str, Any], settings: DataSettings) -> dict[str, RawSplit]:
+    """Reads what `open_splits` found, and sets its targets and roles apart."""
+    raw = {"train": as_raw_split(read_whole(sources["train"]), settings)}
+    for split, found in sources.items():
+        if split != "train":
+            value = read_whole(found)
+            named = _with_names(settings, raw["train"], value)
+            raw[split] = as_raw_split(value, named, held_out=True)
+    return raw
 
 
 def open_place(
@@ -156,7 +167,7 @@ def _with_names(settings: DataSettings, train: RawSplit, other: Any) -> DataSett
     return settings.model_copy(update={"target": targets, **train.roles})
 
 
-def _as_raw_split(source: Any, settings: DataSettings, held_out: bool) -> RawSplit:
+def as_raw_split(source: Any, settings: DataSettings, held_out: bool = False) -> RawSplit:
     if isinstance(source, RawSplit):
         return source
     if isinstance(source, Table) or is_frame(source):

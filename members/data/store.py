@@ -19,7 +19,9 @@ from filelock import FileLock, Timeout
 
 from analysis.io.atomic import atomic_write
 from analysis.io.errors import InputError
+from analysis.io.memory import machine_memory
 from analysis.io.progress import progress
+from members.data.settings import DataSettings
 
 STORES_DIR, MANIFEST = "stores", "store.json"
 _PARTIAL = ".partial"
@@ -107,9 +109,12 @@ class StoreWriter:
         self.folder = folder
         self.arrays: dict[str, dict[str, Any]] = {}
 
+    def free(self) -> int:
+        return shutil.disk_usage(self.folder).free
+
     def require(self, size: int) -> None:
         """Refuses now what would fill the disk later."""
-        free = shutil.disk_usage(self.folder).free
+        free = self.free()
         if size > free:
             raise InputError(
                 f"The encoded data needs {size_text(size)} in {self.folder.parent}, which has "
@@ -231,6 +236,11 @@ def pickled_stores() -> Iterator[dict[Path, Store]]:
 def use_copy(original: Path, copy: Path) -> None:
     """Makes arrays that were pickled on another node open this node's copy."""
     _copies[original] = copy
+
+
+def memory_for(settings: DataSettings) -> float:
+    """The bytes beyond which data goes to a store. Loading holds several times as many."""
+    return machine_memory() / 8 if settings.memory_gb is None else settings.memory_gb * 1e9
 
 
 def size_text(size: int) -> str:

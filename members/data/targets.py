@@ -116,6 +116,12 @@ def match_targets(
     return rows, values[rows], int(unknown.sum())
 
 
+def amounts_like(raw: RawSplit, train: RawSplit, diagnostics: Diagnostics) -> np.ndarray:
+    """[N, D] regression targets of one chunk, in the units of `train`."""
+    units = [unit_of(train.targets, name) for name in train.targets.columns]
+    return _amounts(replace(raw, classes=raw.classes or train.classes), units, diagnostics)
+
+
 def _with_shared_classes(raw_splits: dict[str, RawSplit]) -> dict[str, RawSplit]:
     """Where only some splits name their class numbers, the others' numbers mean the same."""
     named = [raw.classes for raw in raw_splits.values() if raw.classes]

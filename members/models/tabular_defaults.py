@@ -29,7 +29,7 @@ class TabularDefaults:
     @classmethod
     def of(cls, data: Data) -> "TabularDefaults":
         rows, classes = len(data.splits["train"]), data.info.task == "classification"
-        numbers = _numbers(data, _features(data, _shuffled(rows)[:_SAMPLE_ROWS]))
+        numbers = _numbers(data, _features(data, _shuffled(data)[:_SAMPLE_ROWS]))
         inputs = math.prod(data.info.input_shape) + CATEGORY_DIM * len(data.info.embedded)
         # Few rows for each input call for more regularisation and smoother functions.
         load = min(100 * inputs / rows, 2.0)
@@ -61,7 +61,7 @@ class TabularDefaults:
 def draw_samples(data: Data, task: Task, folds: int) -> list[Sample]:
     """One for each fold, from the examples that its members train on."""
     train, samples = data.splits["train"], []
-    order = _shuffled(len(train))
+    order = _shuffled(data)
     if train.weights is not None:
         order = order[train.weights[order] > 0]
     for fold in range(folds):
@@ -78,7 +78,10 @@ def draw_samples(data: Data, task: Task, folds: int) -> list[Sample]:
     return samples
 
 
-def _shuffled(rows: int) -> np.ndarray:
+def _shuffled(data: Data) -> np.ndarray:
+    """The training rows in random order; of those that lie so on disk, only the first."""
+    train = data.splits["train"]
+    rows = min(len(train), 256 * _SAMPLE_ROWS) if train.is_shuffled else len(train)
     return np.random.RandomState(0).permutation(rows)
 
 

@@ -14,6 +14,7 @@ from members import references
 from members.backbones.preprocessing import BackbonePreprocessor
 from members.data.base import Split
 from members.data.batches import Batch, BatchLoader, BatchSampler, Shard
+from members.data.block_sampler import sampler_for
 from members.data.example_weights import BatchWeights, ExampleWeights
 from members.data.loading import Data
 from members.data.shuffled import ShuffledSplit
@@ -143,7 +144,7 @@ def make_spec(
     count = 0 if unlabelled is None else min(len(unlabelled), config.train.batch_size)
     objective = _objective(wanted, task, folds, count)
     _check_own_terms(objective, batch, config.ensemble.size)
-    sampler = BatchSampler(len(train), config.train.batch_size, config.train.epochs, config.seed)
+    sampler = sampler_for(train, config.train.batch_size, config.train.epochs, config.seed)
     weights = _class_weights(config, data)
     training = TrainingSpec(
         members,

@@ -1,0 +1,186 @@
+"""Encodes the chosen rows into a store's arrays, and opens those again as splits.
+
+Each array holds the training rows, then validation's, then test's.
+"""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from analysis.io.diagnostics import Diagnostics
+from analysis.io.progress import progress
+from analysis.io.source import Source, TableSource
+from members.data import block_sampler
+from members.data.base import SPLITS
+from members.data.choosing import Choice
+from members.data.disk.pieces import Mapper, Piece, map_here, piece_readers
+from members.data.disk.survey import chunk_rows
+from members.data.encoder import EncodedSplit
+from members.data.raw_split import RawSplit
+from members.data.settings import DataSettings
+from members.data.store import Store, StoreWriter
+from members.data.stored_split import OneHotLayout, Shuffle, StoredFeatures, StoredSplit
+from members.data.tabular.encoder import TableEncoder
+from members.data.targets import Targets
+from members.seeds import derive_seed
+
+_ROWS_AT_ONCE = 2**18
+
+
+class _EncodedPiece(NamedTuple):
+    split: str
+    first: int
+    arrays: dict[str, np.ndarray]
+    warnings: list[str]
+
+
+@dataclass
+class _PieceEncoder:
+    encoder: TableEncoder
+    settings: DataSettings
+    told: set[str]
+    """The splits whose warnings count. A category that the split left out of train has none."""
+    said: Diagnostics = field(default_factory=Diagnostics)
+
+    def __call__(self, piece: Piece) -> _EncodedPiece:
+        table = piece.table
+        table.decimal = self.settings.decimal
+        table.missing = table.missing if self.settings.missing is None else self.settings.missing
+        said = self.said if piece.split in self.told else Diagnostics()
+        encoded = self.encoder.encode(table, np.arange(len(table)), self.settings, said)
+        numbers, codes = one_hot_layout(self.encoder).compact(encoded.features)
+        hashes = self.encoder.identities(encoded)
+        assert hashes is not None
+        arrays = {"numbers": numbers, "codes": codes, "identities": hashes}
+        return _EncodedPiece(piece.split, piece.first, arrays, list(self.said.warnings))
+
+
+def one_hot_layout(encoder: TableEncoder) -> OneHotLayout:
+    stops = itertools.accumulate(column.width for column in encoder.columns)
+    spans = [
+        (stop - column.width, stop)
+        for column, stop in zip(encoder.columns, stops, strict=True)
+        if column.kind == "category"
+    ]
+    return OneHotLayout(encoder.input_shape()[0], spans)
+
+
+class SplitWriter:
+    """Makes room for all rows at once, and then takes them in any order."""
+
+    def __init__(
+        self,
+        writer: StoreWriter,
+        chosen: Choice,
+        raw: Mapping[str, RawSplit],
+        targets: Targets,
+        encoder: TableEncoder,
+        settings: DataSettings,
+    ) -> None:
+        self._chosen, self._raw, self._targets = chosen, raw, targets
+        self._encoder, self._settings = encoder, settings
+        self._sizes = {name: len(chosen[name][1]) for name in SPLITS}
+        self._spans = _spans(self._sizes)
+        # Rows that fit in one window stay in order, and so train exactly as they do in memory.
+        window = block_sampler.BLOCK_ROWS * block_sampler.WINDOW_BLOCKS
+        shuffled = SPLITS[:2] if self._sizes["train"] > window else ()
+        self._shuffles = {
+            name: Shuffle(self._sizes[name], derive_seed("shuffle", settings.split_seed, name))
+            for name in shuffled
+        }
+        layout, train = one_hot_layout(encoder), targets.values["train"]
+        rows: dict[str, np.ndarray] = {
+            "numbers": np.zeros(layout.numbers, np.float32),
+            "codes": np.zeros(len(layout.spans), layout.code_type),
+            "identities": np.zeros((), np.uint64),
+            "rows": np.zeros((), np.int64),
+            "targets": np.zeros(train.shape[1:], train.dtype),
+        }
+        if raw["train"].weights is not None:
+            rows["weights"] = np.zeros((), np.float64)
+        if raw["train"].groups is not None:
+            rows["groups"] = np.zeros((), np.uint64)
+        total = sum(self._sizes.values())
+        writer.require(total * sum(row.nbytes for row in rows.values()))
+        self._arrays = {
+            name: writer.create(name, (total, *row.shape), row.dtype) for name, row in rows.items()
+        }
+
+    def write(
+        self, sources: Mapping[str, Source], mapper: Mapper, diagnostics: Diagnostics
+    ) -> dict[str, Any]:
+        """Returns what `open_splits` needs to know."""
+        with progress("Encoding", sum(self._sizes.values())) as advance:
+            for origin, source in sources.items():
+                for piece in self._encoded_pieces(origin, source, mapper):
+                    self._put(piece.split, piece.first, piece.arrays)
+                    for warning in piece.warnings:
+                        diagnostics.warn(warning)
+                    advance(len(piece.arrays["numbers"]))
+        for name in SPLITS:
+            self._put_roles(name)
+        with progress("Shuffling", sum(self._sizes[name] for name in self._shuffles)) as advance:
+            for name, shuffle in self._shuffles.items():
+                own = slice(*self._spans[name])
+                shuffle.finish([array[own] for array in self._arrays.values()], advance)
+        origins = {name: self._raw[origin] for name, (origin, _) in self._chosen.items()}
+        weighted = [name for name, raw in origins.items() if raw.weights is not None]
+        return {"sizes": self._sizes, "shuffled": list(self._shuffles), "weighted": weighted}
+
+    def _encoded_pieces(self, origin: str, source: Source, mapper: Mapper) -> Any:
+        chosen = {name: rows for name, (own, rows) in self._chosen.items() if own == origin}
+        size = chunk_rows(max(len(source.names), self._encoder.input_shape()[0]))
+        count = len(self._targets.values[origin])
+        readers = piece_readers(source, count, chosen, self._encoder.needed(source), size)
+        encode = _PieceEncoder(self._encoder, self._settings, {origin})
+        if isinstance(source, TableSource):  # Sending it would copy all of it.
+            mapper = map_here
+        return mapper(encode, readers, any(file.filesystem is None for file in source.files))
+
+    def _put_roles(self, name: str) -> None:
+        origin, chosen = self._chosen[name]
+        raw = self._raw[origin]
+        columns = {"targets": self._targets.values[origin], "groups": raw.groups}
+        columns["weights"] = raw.weights
+        for first in range(0, len(chosen), _ROWS_AT_ONCE):
+            rows = chosen[first : first + _ROWS_AT_ONCE]
+            own = {key: column[rows] for key, column in columns.items() if column is not None}
+            self._put(name, first, own | {"rows": rows})
+        if raw.weights is None and "weights" in self._arrays:  # For when it trains too.
+            weights = self._arrays["weights"]
+            weights[slice(*self._spans[name])] = weights[slice(*self._spans["train"])].mean()
+
+    def _put(self, name: str, first: int, arrays: Mapping[str, np.ndarray]) -> None:
+        places = first + np.arange(len(next(iter(arrays.values()))))
+        if name in self._shuffles:
+            places = self._shuffles[name].places(places)
+        places += self._spans[name][0]
+        for key, values in arrays.items():
+            self._arrays[key][places] = values
+
+
+def open_splits(store: Store, encoder: TableEncoder) -> dict[str, EncodedSplit]:
+    about, layout = store.about["splits"], one_hot_layout(encoder)
+    arrays = {name: store[name] for name in store.sizes()}
+
+    def split_of(name: str, start: int, stop: int) -> StoredSplit:
+        own = {key: array.rows(start, stop) for key, array in arrays.items()}
+        features = StoredFeatures(own["numbers"], own["codes"], layout)
+        split = StoredSplit(features, own["identities"])
+        split.targets, split.rows, split.groups = own["targets"], own["rows"], own.get("groups")
+        split.weights = own["weights"] if name in about["weighted"] else None
+        split.is_shuffled = name in about["shuffled"]
+        return split
+
+    spans = _spans(about["sizes"])
+    splits = {name: split_of(name, *span) for name, span in spans.items()}
+    splits["train"].pool = split_of("train", 0, spans["validation"][1])
+    return dict(splits)
+
+
+def _spans(sizes: Mapping[str, int]) -> dict[str, tuple[int, int]]:
+    bounds = itertools.accumulate((sizes[name] for name in SPLITS), initial=0)
+    return dict(zip(SPLITS, itertools.pairwise(bounds), strict=True))

@@ -1,0 +1,172 @@
+"""What is learnt of a table before it is encoded: a sample, and each row's target and roles."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from analysis.io.diagnostics import Diagnostics
+from analysis.io.errors import InputError
+from analysis.io.progress import progress
+from analysis.io.source import Source
+from analysis.io.table import Table, concatenated
+from members.data.raw_split import RawSplit
+from members.data.settings import DataSettings
+from members.data.sources import as_raw_split
+from members.data.store import StoreWriter
+from members.data.targets import MAX_CLASSES, Targets, amounts_like
+
+SAMPLE_ROWS = 2**18
+_FEWEST_SAMPLE_ROWS, _SAMPLE_CELLS, _CHUNK_CELLS = 2**12, 2**23, 2**21
+
+
+@dataclass
+class Survey:
+    rows: int
+    sample: Table
+    """Rows drawn at random, in their order; all of a small table."""
+    labelled: Table
+    """The sample, and a row for each label that it lacks."""
+
+
+def chunk_rows(columns: int) -> int:
+    return int(np.clip(_CHUNK_CELLS // columns, 256, 2**16))
+
+
+def survey(source: Source, label: str | None) -> Survey:
+    """Reads the source once. `label` names a column that may hold classes."""
+    size = min(SAMPLE_ROWS, max(_FEWEST_SAMPLE_ROWS, _SAMPLE_CELLS // len(source.names)))
+    reservoir, labels = _Reservoir(size), _FirstLabels(label)
+    rows = 0
+    with progress(f"Reading {source.name}", source.rows) as advance:
+        for chunk in source.chunks(size=chunk_rows(len(source.names))):
+            reservoir.add(chunk)
+            labels.add(chunk)
+            rows += len(chunk)
+            advance(len(chunk))
+    sample = reservoir.table()
+    return Survey(rows, sample, labels.added_to(sample))
+
+
+class _Reservoir:
+    """Keeps the rows that draw the lowest keys, whatever the chunks that they come in."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._rng, self._highest = size, np.random.RandomState(0), 1.0
+        self._tables: list[Table] = []
+        self._keys: list[np.ndarray] = []
+
+    def add(self, chunk: Table) -> None:
+        keys = self._rng.random_sample(len(chunk))
+        rows = np.flatnonzero(keys <= self._highest)
+        self._tables.append(chunk.take(rows))
+        self._keys.append(keys[rows])
+        if sum(map(len, self._keys)) > 1.5 * self._size:
+            self.table()
+
+    def table(self) -> Table:
+        table, keys = concatenated(self._tables), np.concatenate(self._keys)
+        self._tables = []
+        if len(keys) > self._size:
+            self._highest = np.partition(keys, self._size - 1)[self._size - 1]
+            kept = np.flatnonzero(keys <= self._highest)
+            table, keys = table.take(kept), keys[kept]
+        self._tables, self._keys = [table], [keys]
+        return table
+
+
+class _FirstLabels:
+    """Keeps the first row with each value of a column, until they are too many for classes."""
+
+    def __init__(self, name: str | None) -> None:
+        self._name = name
+        self._table: Table | None = None
+
+    def add(self, chunk: Table) -> None:
+        if self._name is None or chunk.is_opaque(self._name):
+            return
+        if self._table is not None and len(self._table) > MAX_CLASSES + 100:
+            return
+        column = chunk.columns[self._name]
+        new = column.unique()
+        if self._table is not None:
+            new = new.filter(pc.invert(pc.is_in(new, self._table.columns[self._name])))
+        if len(new):
+            found = chunk.take(pc.index_in(new, column).to_numpy())
+            self._table = found if self._table is None else concatenated([self._table, found])
+
+    def added_to(self, sample: Table) -> Table:
+        if self._name is None or self._table is None:
+            return sample
+        known = pc.is_in(self._table.columns[self._name], sample.columns[self._name])
+        absent = np.flatnonzero(pc.invert(known))
+        return concatenated([sample, self._table.take(absent)]) if len(absent) else sample
+
+
+def read_roles(
+    source: Source,
+    origin: str,
+    samples: dict[str, RawSplit],
+    targets: Targets,
+    settings: DataSettings,
+    writer: StoreWriter,
+    diagnostics: Diagnostics,
+) -> tuple[RawSplit, np.ndarray]:
+    """The sample's RawSplit with the groups, weights and times of all rows, and all targets.
+
+    They are mapped from arrays of the writer's, whose names start with `origin`.
+
+    Args:
+        samples: By origin, with every label.
+        targets: Of those samples.
+    """
+    sample = samples[origin]
+    names = list(sample.targets.columns)
+    by_name = {key: sample.roles.get(key) for key in settings.roles()}
+    settings = settings.model_copy(update={"target": names, "categorical": [], **by_name})
+    if targets.task == "classification":
+        labels, classes = _classes_by_label(sample.targets, targets.values[origin])
+    with progress(f"Reading the targets of {source.name}", source.rows) as advance:
+        for chunk in source.chunks(list(dict.fromkeys(sample.reserved))):
+            raw = as_raw_split(chunk, settings)
+            if targets.task == "classification":
+                values = classes[_places(chunk, names[0], labels)]
+            else:
+                values = amounts_like(raw, samples["train"], diagnostics)
+            groups = None if raw.groups is None else _hashes(raw.groups)
+            found = {
+                "targets": values,
+                "groups": groups,
+                "weights": raw.weights,
+                "times": raw.times,
+            }
+            for key, column in found.items():
+                if column is not None:
+                    writer.append(f"{origin}_{key}", column)
+            advance(len(chunk))
+    whole = {key: writer[f"{origin}_{key}"] for key, column in found.items() if column is not None}
+    values = whole.pop("targets")
+    return replace(sample, **whole), values  # type: ignore[arg-type]
+
+
+def _classes_by_label(table: Table, classes: np.ndarray) -> tuple[pa.Array, np.ndarray]:
+    """The distinct cells and their classes, so that no chunk is read by rules of its own."""
+    (column,) = table.columns.values()
+    labels = column.unique()
+    return labels, classes[pc.index_in(labels, column).to_numpy()]
+
+
+def _places(chunk: Table, name: str, labels: pa.Array) -> np.ndarray:
+    places = pc.index_in(chunk.columns[name], labels)
+    if places.null_count:
+        cell = chunk.cell(name, int(np.argmax(places.is_null())))
+        raise InputError(f"{cell}: over {MAX_CLASSES:,} labels, or the file changed meanwhile.")
+    return np.asarray(places)
+
+
+def _hashes(words: np.ndarray) -> np.ndarray:
+    """[n] uint64, since the distinct groups alone may be too many for memory."""
+    from pandas.util import hash_array
+
+    return np.asarray(hash_array(words))
