@@ -36,7 +36,8 @@ class Forward:
 class Objective:
     task: Task
     term: DiversityTerm
-    diversity: float = 0.0
+    diversity: float | Tensor = 0.0
+    """One weight, or each member's as [m, 1, ...]."""
     unlabelled_diversity: float = 0.0
     own_loss: OwnLoss | None = None
     own_measure: OwnMeasure | None = None
@@ -80,10 +81,10 @@ class Objective:
             gradients.append(extra.reshape(unlabelled.shape) * (factor * scale))
         root, slope = self._loss_root(forward, batch)
         if gradient is not None and root is forward.coupled:
-            slope.sub_(gradient, alpha=self.diversity)
+            slope.sub_(gradient * self.diversity)
         elif gradient is not None:
             roots.append(forward.coupled)
-            gradients.append(gradient * (_mean_weights(batch.weights, gradient) * -self.diversity))
+            gradients.append(gradient * -self.diversity * _mean_weights(batch.weights, gradient))
         slope.mul_(_mean_weights(batch.weights, slope))
         torch.autograd.backward([root, *roots], [slope, *gradients])
 

@@ -4,7 +4,7 @@ import errno
 import os
 import socket
 from collections.abc import Callable, Generator, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +23,14 @@ from orchestrator.storage.run_folder import RunFolder
 from orchestrator.training.checkpoint_writer import CheckpointWriter
 from orchestrator.training.devices import local_device
 from orchestrator.training.export import check_saved_model, export
+from orchestrator.training.pack import Pack
 from orchestrator.training.pinned import check_pins, pins_of
 from orchestrator.training.spec import make_spec
 from orchestrator.training.state import overfitting_advice
-from orchestrator.training.trainer import Trainer, WorkersAvailable
+from orchestrator.training.trainer import Ready, Trainer, WorkersAvailable
 from orchestrator.training.worker_group import WorkerGroup, local_workers
 
+Event = Ready | dict[str, Any]
 StartWorkers = Callable[[bool], AbstractContextManager[WorkerGroup]]
 """Starts the workers, given whether an earlier one was lost."""
 
@@ -37,7 +39,8 @@ class Run:
     """Checks everything and fills in the folder when made; trains as `epochs` is iterated.
 
     A folder that already holds a run is continued. `conclude` is given the folder once the
-    predictions are in it, and before the run counts as finished.
+    predictions are in it, and before the run counts as finished. With a `pack`, it trains in one
+    stack with other runs, whose owner iterates `events`.
     """
 
     def __init__(
@@ -48,9 +51,10 @@ class Run:
         reporter: Reporter,
         verbose: bool = False,
         conclude: Callable[[Path], object] = lambda _: None,
+        pack: Pack | None = None,
     ) -> None:
         self._data, self._folder, self._reporter, self._verbose = data, folder, reporter, verbose
-        self._pruned, self._conclude = False, conclude
+        self._pruned, self._conclude, self._pack = False, conclude, pack
         record = folder.record()
         stored = load_config(folder.path / CONFIG_FILE) if record else None
         self._spec, self.config = make_spec(
@@ -87,6 +91,13 @@ class Run:
 
     def epochs(self, interrupts: Interrupts | None = None) -> Generator[dict[str, Any], None, None]:
         """Yields each epoch's losses once, then writes the model and its predictions."""
+        with closing(self.events(interrupts)) as events:
+            for event in events:
+                if not isinstance(event, Ready):
+                    yield event
+
+    def events(self, interrupts: Interrupts | None = None) -> Generator[Event, None, None]:
+        """As `epochs`, and also yields whenever the workers are about to train."""
         if self.is_trained:
             return
         interrupts = interrupts or Interrupts()
@@ -101,7 +112,10 @@ class Run:
 
     @contextmanager
     def _worker_groups(self) -> Iterator[StartWorkers]:
-        cluster = self.config.cluster
+        cluster, pack = self.config.cluster, self._pack
+        if pack is not None:
+            yield lambda _: pack.workers(self._spec)
+            return
         if not cluster.workers:
             yield lambda _: local_workers(self._spec, cluster)
             return
@@ -111,7 +125,7 @@ class Run:
 
             yield ray_workers(self._spec, cluster, self._reporter)
 
-    def _attempts(self, start: StartWorkers, interrupts: Interrupts) -> Iterator[dict[str, Any]]:
+    def _attempts(self, start: StartWorkers, interrupts: Interrupts) -> Iterator[Event]:
         failures, yielded, restarts = 0, 0, 0
         saving, folder, reporter = self.config.checkpoint, self._folder, self._reporter
         while True:
@@ -125,11 +139,14 @@ class Run:
                     trainer = Trainer(self._spec, workers, folder, writer, saving.every, reporter)
                     stopped_here = self._pruned and len(trainer.state.history) == yielded
                     with self._reporter.training(), interrupts.deferred():
-                        for losses in () if stopped_here else trainer.epochs(interrupts):
-                            if losses["epoch"] > yielded:
-                                yielded = losses["epoch"]
-                                yield losses
-                            if self._pruned and losses["epoch"] == yielded:
+                        for event in () if stopped_here else trainer.epochs(interrupts):
+                            if isinstance(event, Ready):
+                                yield event
+                                continue
+                            if event["epoch"] > yielded:
+                                yielded = event["epoch"]
+                                yield event
+                            if self._pruned and event["epoch"] == yielded:
                                 break
                         trainer.checkpoint()
                     self._export(trainer)

@@ -13,13 +13,15 @@ from members.seeds import derive_seed
 
 _OFFSETS = 65_536
 DrawMasks = Callable[[Sequence[int], float, Tensor], Tensor]
+Rates = Sequence[float] | None
+"""Each member's own rate, in place of the one that a layer asks for."""
 
 
 class DropoutMasks:
     """For fused members on a CPU, the masks that each would have drawn running alone."""
 
-    def __init__(self, seeds: Iterable[int]) -> None:
-        self._seeds = seeds
+    def __init__(self, seeds: Iterable[int], rates: Rates = None) -> None:
+        self._seeds, self._rates = seeds, rates
         self._states: dict[int, Tensor] = {}
 
     def draw(self, shape: Sequence[int], rate: float, like: Tensor) -> Tensor:
@@ -33,7 +35,8 @@ class DropoutMasks:
                 generator.set_state(self._states[member])
             else:
                 generator.manual_seed(seed)
-            masks.append(torch.dropout(ones, rate, True))
+            own_rate = rate if self._rates is None else self._rates[member]
+            masks.append(torch.dropout(ones, own_rate, True))
             self._states[member] = generator.get_state()
         return torch.stack(masks)
 
@@ -41,8 +44,8 @@ class DropoutMasks:
 class MaskWindows:
     """Masks that are windows into one long mask of each member, drawn once, and so only views."""
 
-    def __init__(self, seeds: Sequence[int]) -> None:
-        self._seeds = seeds
+    def __init__(self, seeds: Sequence[int], rates: Rates = None) -> None:
+        self._seeds, self._rates = seeds, rates
         self._long: dict[float, Tensor] = {}
 
     def at(self, step: int) -> DrawMasks:
@@ -61,5 +64,10 @@ class MaskWindows:
     def _draw_long(self, size: int, rate: float, device: torch.device) -> Tensor:
         # A longer draw from the same seed begins alike, so a restart gets the same masks.
         length = size + size // 4 + _OFFSETS
-        kept = [np.random.RandomState(s % 2**32).rand(length) >= rate for s in self._seeds]
-        return to_device(np.stack(kept), device).float() / (1 - rate or 1)
+        rates = self._rates or [rate] * len(self._seeds)
+        kept = [
+            np.random.RandomState(seed % 2**32).rand(length) >= own
+            for seed, own in zip(self._seeds, rates, strict=True)
+        ]
+        fractions = np.array([[1 - own or 1] for own in rates], np.float32)
+        return to_device(np.stack(kept), device).float() / to_device(fractions, device)

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from contextlib import nullcontext
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -23,8 +24,21 @@ from members.specs import MemberConfig, MemberSpec
 _LIGHT_WORK = 10_000_000
 
 
+class Computation(Protocol):
+    """Members that run and step together."""
+
+    config: MemberConfig
+
+    def forward(self, batch: Batch) -> Tensor: ...
+
+    def step(self, step: int, lr_factor: float) -> None: ...
+
+
 class MemberGroup:
     """An EnsembleModule for each kind of member. `member` counts within this group."""
+
+    ensembles = 1
+    """How many ensembles the members belong to."""
 
     def __init__(
         self,
@@ -36,53 +50,58 @@ class MemberGroup:
     ) -> None:
         if device.type == "cuda":
             specs = settle_fusing(specs, builder, example, device, mixed_precision)
-        self.specs, self._device, self._mixed_precision = specs, device, mixed_precision
-        self._kinds: list[EnsembleModule] = []
+        self.specs, self.device, self.mixed_precision = specs, device, mixed_precision
+        self.kinds: list[EnsembleModule] = []
         for (config, _), run in itertools.groupby(specs, key=_computation):
             alike = list(run)
             modules = (move(builder.build_member(s, example), device) for s in alike)
             usual = StackedMembers if config.fuse else LoopedMembers
             execution = TabularMembers if config.model == "tabular" else usual
             seeds = [spec.stream_seed for spec in alike]
-            self._kinds.append(execution(modules, seeds, config, builder.task))
+            self.kinds.append(execution(modules, seeds, config, builder.task))
+        self._computations: Sequence[Computation] = self.kinds
         self._shares_blocks = sum(spec.config.finetune == "lora" for spec in specs) > 1
-        self._places = [(kind, k) for kind in self._kinds for k in range(len(kind.modules))]
+        self._places = [(kind, k) for kind in self.kinds for k in range(len(kind.modules))]
         self.modules = [kind.modules[k] for kind, k in self._places]
         self._best: list[dict[str, Tensor]] = [{} for _ in specs]
 
     def is_light(self, batch_size: int) -> bool:
         """Whether these are dense networks so small that one thread runs them fastest."""
-        if all(isinstance(kind, TabularMembers) for kind in self._kinds):
-            largest = max(sum(p.numel() for p in k.optimizer.parameters) for k in self._kinds)
+        if all(isinstance(kind, TabularMembers) for kind in self.kinds):
+            largest = max(sum(p.numel() for p in k.optimizer.parameters) for k in self.kinds)
             return largest * batch_size < 10 * _LIGHT_WORK
-        layers = [FusibleSequential.of(kind.modules[0]) for kind in self._kinds]
+        layers = [FusibleSequential.of(kind.modules[0]) for kind in self.kinds]
         weights = sum(p.numel() for module in self.modules for p in module.parameters())
         return all(s and not s.spatial for s in layers) and weights * batch_size < _LIGHT_WORK
 
     def forward(self, batch: Batch, fold: int | None = None) -> Tensor:
         """[m, n, width] raw outputs of all members, or of those that hold out `fold`."""
-        kinds = self._kinds if fold is None else [k for k in self._kinds if k.config.fold == fold]
+        kinds = [kind for kind in self._computations if fold in (None, kind.config.fold)]
         with one_batch() if self._shares_blocks else nullcontext():
-            if self._mixed_precision and batch.step is not None:
-                with torch.autocast(self._device.type, torch.bfloat16):
+            if self.mixed_precision and batch.step is not None:
+                with torch.autocast(self.device.type, torch.bfloat16):
                     outputs = [kind.forward(batch) for kind in kinds]
             else:
                 outputs = [kind.forward(batch) for kind in kinds]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
+    def sum_by_ensemble(self, values: Tensor, fold: int) -> Tensor:
+        """[ensembles, ...] from [m, ...] values of the members that hold out `fold`."""
+        return values.sum(0, keepdim=True)
+
     def parameters(self) -> list[Tensor]:
         """Those that train."""
-        return [parameter for kind in self._kinds for parameter in kind.optimizer.parameters]
+        return [parameter for kind in self.kinds for parameter in kind.optimizer.parameters]
 
     def buffers(self) -> list[Tensor]:
         return [buffer for module in self.modules for buffer in module.buffers()]
 
     def step(self, step: int, lr_factor: float) -> None:
-        for kind in self._kinds:
+        for kind in self._computations:
             kind.step(step, lr_factor)
 
     def set_training(self, training: bool) -> None:
-        for kind in self._kinds:
+        for kind in self.kinds:
             kind.set_training(training)
 
     def keep_as_best(self) -> None:

@@ -1,20 +1,21 @@
 """Members of one kind on one device: run one after another, or as one batched computation."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from members.data.batches import Batch
-from members.execution.dropout import DropoutMasks, MaskWindows
+from members.execution.dropout import DrawMasks, DropoutMasks, MaskWindows, Rates
 from members.execution.optimizer import Optimizer
 from members.execution.vmap import batched_forward
 from members.models.building import use_channels_last
 from members.models.calling import call_model, input_dtype, private_copy
 from members.models.tabular import TabularMember
 from members.randomness import seed_globals
+from members.references import is_reference
 from members.specs import MemberConfig
 from members.task import Task
 
@@ -45,20 +46,20 @@ class EnsembleModule(ABC):
                 own[name].data = tensor.data
             self.modules.append(module)
         self._frozen = [part for own in self.modules for part in own.modules() if not part.training]
-        self.config, self._seeds, self._training = config, seeds, True
+        self.config, self.seeds, self._training = config, seeds, True
+        self._switched = self.modules
 
     def forward(self, batch: Batch) -> Tensor:
         """[m, n, width] raw outputs, in training mode if the batch has a step."""
         self.set_training(batch.step is not None)
-        offset = (batch.step or 0) * _STEP_STRIDE
-        return self._forward(batch, ((seed + offset) % 2**63 for seed in self._seeds))
+        return self._forward(batch)
 
     def set_training(self, training: bool) -> None:
         """In evaluation mode, the modules hold the moving average of their weights, if any."""
         if training != self._training:
             self._training = training
             self.optimizer.swap_average()
-            for module in self.modules:
+            for module in self._switched:
                 module.train(training)
             for part in self._frozen:
                 part.training = False
@@ -73,8 +74,8 @@ class EnsembleModule(ABC):
         """Views of one member's part of it, named alike however the members run."""
 
     @abstractmethod
-    def _forward(self, batch: Batch, seeds: Iterable[int]) -> Tensor:
-        """Each member draws its random numbers from its seed."""
+    def _forward(self, batch: Batch) -> Tensor:
+        """Each member draws its random numbers from its seed and the step."""
 
     @abstractmethod
     def _clip(self, limit: float) -> None:
@@ -108,9 +109,9 @@ class LoopedMembers(EnsembleModule):
             for k, name in enumerate(self._trained[member])
         }
 
-    def _forward(self, batch: Batch, seeds: Iterable[int]) -> Tensor:
+    def _forward(self, batch: Batch) -> Tensor:
         outputs = []
-        for call, seed in zip(self._calls, seeds, strict=True):
+        for call, seed in zip(self._calls, _step_seeds(self.seeds, batch), strict=True):
             seed_globals(seed, self._device)
             inputs = private_copy(batch.inputs, self._dtype, self.config.channels_last)
             outputs.append(call_model(call, inputs, self._task))
@@ -128,22 +129,55 @@ class StackedMembers(EnsembleModule):
         self, modules: Iterable[nn.Module], seeds: Sequence[int], config: MemberConfig, task: Task
     ) -> None:
         super().__init__(modules, seeds, config)
-        own = [dict(m.named_parameters()) | dict(m.named_buffers()) for m in self.modules]
-        stacked = {}
-        for name, first in own[0].items():
-            if name in self.shared:
-                continue
-            stacked[name] = torch.stack([tensors[name].detach() for tensors in own])
-            for tensors, view in zip(own, stacked[name], strict=True):
-                tensors[name].data = view
-            stacked[name].requires_grad_(first.requires_grad)
+        self._task = task
+        self._own = [dict(m.named_parameters()) | dict(m.named_buffers()) for m in self.modules]
+        self._stacked: dict[str, Tensor] = {}
+        for name, first in self._own[0].items():
+            if name not in self.shared:
+                stacked = torch.stack([tensors[name].detach() for tensors in self._own])
+                self._stacked[name] = stacked.requires_grad_(first.requires_grad)
+                self.store_in(name, stacked.detach())
         self._names = list(_trainable(self.modules[0]))
         self.optimizer = Optimizer(
-            config.optimizer, [(name, stacked[name]) for name in self._names]
+            config.optimizer, [(name, self._stacked[name]) for name in self._names]
         )
-        self._windows, self._on_cpu = MaskWindows(seeds), self.optimizer.parameters[0].is_cpu
-        forward = self._batched(stacked, task)
-        self._call = _compiled(forward) if config.compile else forward
+        self._call = self.forward_over(self._stacked, seeds)
+        if not is_reference(config.model):
+            # Only the first one runs, and only a user's `train` method may change weights.
+            self._switched = self.modules[:1]
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Each of a member's tensors as [m, ...], the shared ones too."""
+        count = len(self.modules)
+        return {
+            name: own.expand(count, *own.shape) if name in self.shared else self._stacked[name]
+            for name, own in self._own[0].items()
+        }
+
+    def store_in(self, name: str, memory: Tensor) -> None:
+        """Makes this tensor of the stack and of each module a view of [m, ...] equal values."""
+        self._stacked[name].data = memory
+        for tensors, view in zip(self._own, memory, strict=True):
+            tensors[name].data = view
+
+    def forward_over(
+        self, stacked: dict[str, Tensor], seeds: Sequence[int], rates: Rates = None
+    ) -> Callable[[Batch], Tensor]:
+        """Runs any stack of such members, in the mode that this one is in."""
+        compiles, on_cpu = self.config.compile, self.optimizer.parameters[0].is_cpu
+        call = batched_forward(self.modules[0], stacked, len(seeds), self._task)
+        call = _compiled(call) if compiles else call
+        windows = MaskWindows(seeds, rates)
+
+        def forward(batch: Batch) -> Tensor:
+            draw: DrawMasks
+            if on_cpu:
+                draw = DropoutMasks(_step_seeds(seeds, batch), rates).draw
+            else:  # On a GPU, each member's own draw would be an operation of its own.
+                draw = windows.at(batch.step or 0)
+            return call(batch.inputs, torch.compiler.disable(draw) if compiles else draw)
+
+        return forward
 
     def optimizer_state(self, member: int) -> dict[str, Tensor]:
         return {
@@ -152,41 +186,46 @@ class StackedMembers(EnsembleModule):
             for name, tensor in zip(self._names, tensors, strict=True)
         }
 
-    def _batched(self, stacked: dict[str, Tensor], task: Task) -> Callable[..., Tensor]:
-        return batched_forward(self.modules[0], stacked, len(self.modules), task)
-
-    def _forward(self, batch: Batch, seeds: Iterable[int]) -> Tensor:
-        # On a GPU, each member's own draw would be an operation of its own.
-        draw = DropoutMasks(seeds).draw if self._on_cpu else self._windows.at(batch.step or 0)
-        if self.config.compile:
-            draw = torch.compiler.disable(draw)
-        outputs: Tensor = self._call(batch.inputs, draw)
-        return outputs
+    def _forward(self, batch: Batch) -> Tensor:
+        return self._call(batch)
 
     def _clip(self, limit: float) -> None:
-        gradients = [p.grad for p in self.optimizer.parameters if p.grad is not None]
-        norms = torch.stack([g.reshape(len(g), -1).norm(dim=1) for g in gradients]).norm(dim=0)
-        factors = (limit / (norms + 1e-6)).clamp_(max=1)
-        for gradient in gradients:
-            gradient.mul_(factors.view(-1, *[1] * (gradient.ndim - 1)))
+        clip_stacked(self.optimizer.parameters, limit)
 
 
 class TabularMembers(StackedMembers):
     """Stacked by the model's own code, with dropout masks that take no time to draw."""
 
-    def _batched(self, stacked: dict[str, Tensor], task: Task) -> Callable[..., Tensor]:
-        model = self.modules[0]
+    def forward_over(
+        self, stacked: dict[str, Tensor], seeds: Sequence[int], rates: Rates = None
+    ) -> Callable[[Batch], Tensor]:
+        model, windows = self.modules[0], MaskWindows(seeds, rates)
         assert isinstance(model, TabularMember)
-        return lambda x, masks: model.run_stacked(stacked, x.to(model.center.dtype), masks)
+        call = _compiled(model.run_stacked) if self.config.compile else model.run_stacked
 
-    def _forward(self, batch: Batch, seeds: Iterable[int]) -> Tensor:
-        model, x, masks = self.modules[0], batch.inputs, []
-        assert isinstance(model, TabularMember) and isinstance(x, Tensor)
-        if batch.step is not None and model.dropout:
-            draw = self._windows.at(batch.step)
-            masks = [draw((model.width, len(x)), model.dropout, x) for _ in range(model.depth)]
-        outputs: Tensor = self._call(x, masks)
-        return outputs
+        def forward(batch: Batch) -> Tensor:
+            x, masks = batch.inputs, []
+            assert isinstance(x, Tensor)
+            if batch.step is not None and model.dropout:
+                draw = windows.at(batch.step)
+                masks = [draw((model.width, len(x)), model.dropout, x) for _ in range(model.depth)]
+            return call(stacked, x.to(model.center.dtype), masks)
+
+        return forward
+
+
+def clip_stacked(parameters: Sequence[Tensor], limit: float) -> None:
+    """Scales each member's part of the [m, ...] gradients to a norm of at most `limit`."""
+    gradients = [p.grad for p in parameters if p.grad is not None]
+    norms = torch.stack([g.reshape(len(g), -1).norm(dim=1) for g in gradients]).norm(dim=0)
+    factors = (limit / (norms + 1e-6)).clamp_(max=1)
+    for gradient in gradients:
+        gradient.mul_(factors.view(-1, *[1] * (gradient.ndim - 1)))
+
+
+def _step_seeds(seeds: Sequence[int], batch: Batch) -> Iterator[int]:
+    offset = (batch.step or 0) * _STEP_STRIDE
+    return ((seed + offset) % 2**63 for seed in seeds)
 
 
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:

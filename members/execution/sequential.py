@@ -8,6 +8,7 @@ copy. The first layer of either kind reads the one batch that all members share.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +21,7 @@ Layers = list[tuple[str, nn.Module]]
 _ELEMENTWISE = (nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.Identity)
 _SPATIAL = (nn.Conv2d, nn.BatchNorm2d, nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d)
 _DENSE = (nn.Linear, nn.BatchNorm1d, nn.Dropout)
+_FEW_INPUTS = 16
 
 
 @dataclass(frozen=True)
@@ -138,9 +140,32 @@ def _convolve(
 def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if x.ndim == 3:
         return weight @ x if bias is None else torch.baddbmm(bias[..., None], weight, x)
+    if bias is not None and x.is_cpu and len(x) < _FEW_INPUTS:
+        outputs: Tensor = _NarrowLinear.apply(x, weight, bias)  # type: ignore[no-untyped-call]
+        return outputs
     flat = weight.flatten(0, 1)
     product = flat @ x if bias is None else torch.addmm(bias.reshape(-1, 1), flat, x)
     return product.view(len(weight), -1, x.shape[1])
+
+
+class _NarrowLinear(torch.autograd.Function):
+    """The first layer on few inputs: [m, units, n] from [inputs, n] examples.
+
+    Its weights' gradient is tall and narrow, and BLAS computes the transpose four times as fast.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        product = torch.addmm(bias.reshape(-1, 1), weight.flatten(0, 1), x)
+        # Detached, or autograd would refuse an activation that works in place on this view.
+        return product.view(*bias.shape, -1).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor, Tensor]:
+        (x,) = ctx.saved_tensors
+        transposed = x.to(gradient.dtype) @ gradient.flatten(0, 1).T
+        return None, transposed.T.contiguous().view(*gradient.shape[:2], -1), gradient.sum(2)
 
 
 def _batch_norm(

@@ -1,6 +1,6 @@
 """Ways to turn one worker's scores into its answer: its part of the diversity gradient."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from typing import Protocol
@@ -48,6 +48,25 @@ class LocalExchange:
 
     def receive(self) -> Tensor:
         return _answers(self._scores, self._term, 1)[0]
+
+
+class PackedExchange:
+    """For a worker that holds several ensembles. Each term couples the members that it lists."""
+
+    def __init__(
+        self, terms: Sequence[tuple[DiversityTerm, np.ndarray]], device: torch.device
+    ) -> None:
+        self._terms = [(term, to_device(members, device)) for term, members in terms]
+
+    def send(self, scores: Tensor) -> None:
+        self._scores = scores
+
+    def receive(self) -> Tensor:
+        gradient = torch.zeros_like(self._scores)
+        for term, members in self._terms:
+            (answer,) = _answers(self._scores.index_select(0, members), term, 1)
+            gradient.index_copy_(0, members, answer)
+        return gradient
 
 
 class ServerExchange:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,17 +19,23 @@ from orchestrator.training.spec import TrainingSpec
 from orchestrator.training.state import LossMeter, TrainState, validation_curve
 from orchestrator.training.validation import ValidationMeter
 from orchestrator.training.worker import ValidationResults, Worker
-from orchestrator.training.worker_group import Call, WorkerGroup
+from orchestrator.training.worker_group import OUTPUTS_PER_CALL, Call, WorkerGroup
 
-# Workers run this long undisturbed; it bounds how late a NaN or Ctrl-C is noticed.
-_SECONDS_PER_CALL = 1.0
-_OUTPUTS_PER_CALL = 4_000_000
 # The square of a larger error overflows float32.
 _LARGEST_SCORE = 1e19
 
 
 class WorkersAvailable(Exception):
     """A checkpoint is taken, from which the run can go on with more workers."""
+
+
+@dataclass(frozen=True, eq=False)
+class Ready:
+    """These workers are about to train on from `step`. Runs that share a stack meet here."""
+
+    workers: WorkerGroup
+    step: int
+    epoch_end: int
 
 
 class Trainer:
@@ -53,21 +60,23 @@ class Trainer:
         folder.set_history(self.state.history)
         self.first_step = self.saved_step = self.state.step
         self._saved_at = time.monotonic()
-        self._steps_per_call = 1
 
-    def epochs(self, interrupts: Interrupts) -> Iterator[dict[str, Any]]:
-        """Trains to the end, yielding each epoch's line of the history."""
+    def epochs(self, interrupts: Interrupts) -> Iterator[Ready | dict[str, Any]]:
+        """Trains to the end, yielding before each call, and each epoch's line of the history."""
         state, spec = self.state, self._spec
         while state.step < spec.sampler.total_steps and not self._out_of_patience():
             if self.first_step < self.saved_step == state.step and self._workers.can_grow():
                 raise WorkersAvailable
             self._writer.raise_if_failed()
-            began = time.perf_counter()
-            validated = self._train_some_steps()
+            per_epoch = spec.sampler.steps_per_epoch
+            epoch_end = (state.step // per_epoch + 1) * per_epoch
+            yield Ready(self._workers, state.step, epoch_end)
+            began = self._workers.clock()
+            validated = self._train_some_steps(epoch_end)
             losses = (
                 None if state.step % spec.sampler.steps_per_epoch else self._end_epoch(validated)
             )
-            state.seconds["all"] += time.perf_counter() - began
+            state.seconds["all"] += self._workers.clock() - began
             if losses is not None:
                 losses["seconds"] = state.seconds["all"]
                 self._folder.add_to_history(losses)
@@ -108,17 +117,11 @@ class Trainer:
                 outputs = np.tile(own, (self._spec.objective.term.folds, 1, 1))
             yield part, self._spec.task.outputs_in_own_units(outputs)
 
-    def _train_some_steps(self) -> list[ValidationResults]:
+    def _train_some_steps(self, epoch_end: int) -> list[ValidationResults]:
         """At the end of an epoch, also gives each worker's first part of the validation split."""
         state, spec, start = self.state, self._spec, self.state.step
-        per_epoch = spec.sampler.steps_per_epoch
-        steps = min(self._steps_per_call, per_epoch - start % per_epoch)
-        call = Call(Worker.train, start, start + steps)
-        if (start + steps) % per_epoch == 0 and (part := next(self._parts("validation"), None)):
-            call = Call(Worker.train_and_validate, start, start + steps, part)
-        results = self._workers.execute(call)
-        fitting = int(_SECONDS_PER_CALL * steps / max(1e-6, *(each.seconds for each in results)))
-        self._steps_per_call = max(1, min(fitting, 16 * self._steps_per_call))
+        results = self._workers.train(start, epoch_end, next(self._parts("validation"), None))
+        steps = len(results[0].rows)
         for each in results:
             state.seconds["steps"] += each.seconds
             state.seconds["data"] += each.data_seconds
@@ -190,7 +193,7 @@ class Trainer:
 
     def _parts(self, split: str) -> Iterator[slice]:
         count = len(self._spec.splits[split])
-        size = max(1, _OUTPUTS_PER_CALL // (self._workers.size * self._spec.task.width))
+        size = max(1, OUTPUTS_PER_CALL // (self._workers.size * self._spec.task.width))
         return (slice(start, min(start + size, count)) for start in range(0, count, size))
 
     def _check_evaluation(self, values: np.ndarray, split: str) -> None:

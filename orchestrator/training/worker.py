@@ -32,7 +32,7 @@ class ValidationResults:
     scores: np.ndarray
     """[m, n, ...], and 0 where a member trains on the example."""
     probabilities: np.ndarray | None
-    """[1, n, C] summed over the worker's members, where there are classes."""
+    """[ensembles, n, C] summed over the worker's members, where there are classes."""
 
 
 @dataclass
@@ -51,6 +51,7 @@ class Worker:
     """Holds members rank, rank + stride, and so on. `k` counts within those.
 
     With `data_parallel`, other workers hold the same members, and each takes its shard of all rows.
+    A `group` holds members that are already built.
     """
 
     def __init__(
@@ -63,6 +64,7 @@ class Worker:
         heartbeat: Callable[[], None] = lambda: None,
         data_parallel: DataParallel | None = None,
         device_fraction: float = 1.0,
+        group: MemberGroup | None = None,
     ) -> None:
         self._spec, self._task, self._device = spec, spec.task, device
         self._exchange, self._data_parallel, self._heartbeat = exchange, data_parallel, heartbeat
@@ -74,29 +76,17 @@ class Worker:
             members = [
                 replace(m, stream_seed=derive_seed(m.stream_seed, shard.rank)) for m in members
             ]
-        prefetcher = Prefetcher(spec.loader_workers, torch.get_num_threads(), device.type == "cuda")
-        self._loaders = {
-            name: BatchLoader(
-                split,
-                self._task.targets(split.targets),
-                device,
-                spec.batch_weights(members) if name == "train" else None,
-                spec.unlabelled if name == "train" else None,
-                shard,
-                prefetcher,
-                device_fraction,
-            )
-            for name, split in spec.splits.items()
-        }
-        self._check_on_device(members)
-        self._group = MemberGroup(
-            members,
-            spec.builder,
-            spec.splits["train"].inputs(np.arange(2)),
-            device,
-            mixed_precision=settings.precision == "bfloat16",
-        )
-        is_light = self._group.is_light(settings.batch_size)
+        self._members, self._device_fraction = members, device_fraction
+        cores = torch.get_num_threads()
+        self._prefetcher = Prefetcher(spec.loader_workers, cores, device.type == "cuda")
+        self._loaders: dict[str, BatchLoader] = {}
+        if group is None:
+            self._check_on_device(members)
+            example = spec.splits["train"].inputs(np.arange(2))
+            mixed_precision = settings.precision == "bfloat16"
+            group = MemberGroup(members, spec.builder, example, device, mixed_precision)
+        self.group = group
+        is_light = self.group.is_light(settings.batch_size)
         if is_light:
             torch.set_num_threads(1)
         batches = _EVALUATION_BATCHES if is_light or device.type != "cpu" else 1
@@ -104,10 +94,10 @@ class Worker:
 
     def train(self, start: int, stop: int) -> StepResults:
         """Runs steps start to stop - 1. Only the exchange may read a value back from the device."""
-        spec, objective, group, exchange = self._spec, self._objective, self._group, self._exchange
+        spec, objective, group, exchange = self._spec, self._objective, self.group, self._exchange
         kept, rows, began, timer = [], [], perf_counter(), Timer(self._device)
         with preserved_globals(self._device), torch.enable_grad():
-            batches = self._loaders["train"].training(spec.sampler, start, stop)
+            batches = self._loader("train").training(spec.sampler, start, stop)
             batch = next(batches)
             timer.mark()
             for step in range(start, stop):
@@ -149,10 +139,11 @@ class Worker:
     def validate(self, part: slice) -> ValidationResults:
         """Runs each member on those of the examples that it does not train on."""
         task, rows, folds = self._task, self._own_rows(part), self._spec.folds
-        held_out = np.array([member.config.fold for member in self._group.specs])
+        held_out = np.array([member.config.fold for member in self.group.specs])
         scores = np.zeros((len(held_out), len(rows), *task.score_shape), np.float32)
         has_classes = task.kind == "log_probs"
-        summed = np.zeros((1, len(rows), task.width), np.float32) if has_classes else None
+        shape = (self.group.ensembles, len(rows), task.width)
+        summed = np.zeros(shape, np.float32) if has_classes else None
         for fold in dict.fromkeys(held_out.tolist()):
             own = rows if folds is None else rows[folds[rows] == fold]
             for batch, outputs in self._evaluate("validation", own, fold):
@@ -161,33 +152,50 @@ class Worker:
                     task.scores(outputs, batch.targets).cpu().numpy()
                 )
                 if summed is not None:
-                    summed[0, at] = outputs.exp().sum(0).cpu().numpy()
+                    summed[:, at] = self.group.sum_by_ensemble(outputs.exp(), fold).cpu().numpy()
         return ValidationResults(scores, summed)
 
     def predict(self, split: str, part: slice) -> np.ndarray:
         """[m, n, width] outputs, in standardised units."""
         parts = [outputs for _, outputs in self._evaluate(split, self._own_rows(part))]
         if not parts:
-            return np.zeros((len(self._group.specs), 0, self._task.width), np.float32)
+            return np.zeros((len(self.group.specs), 0, self._task.width), np.float32)
         return torch.cat(parts, dim=1).cpu().numpy()
 
     def keep_as_best(self) -> None:
-        self._group.keep_as_best()
+        self.group.keep_as_best()
 
     def return_to_best(self) -> None:
-        self._group.return_to_best()
+        self.group.return_to_best()
 
     def save_state(self, k: int) -> bytes:
-        return self._group.save_state(k)
+        return self.group.save_state(k)
 
     def load_state(self, k: int, packed: bytes) -> None:
-        self._group.load_state(k, packed)
+        self.group.load_state(k, packed)
 
     def export(self, k: int) -> tuple[bytes, float]:
-        return self._group.export(k)
+        return self.group.export(k)
 
     def close(self) -> None:
-        self._loaders["train"].close()
+        for loader in self._loaders.values():
+            loader.close()
+
+    def _loader(self, name: str) -> BatchLoader:
+        """Made on first use, so that runs which train in one stack hold no copy of the data."""
+        if name not in self._loaders:
+            spec, is_train = self._spec, name == "train"
+            self._loaders[name] = BatchLoader(
+                spec.splits[name],
+                self._task.targets(spec.splits[name].targets),
+                self._device,
+                weights=spec.batch_weights(self._members) if is_train else None,
+                unlabelled=spec.unlabelled if is_train else None,
+                shard=self._shard,
+                prefetcher=self._prefetcher,
+                device_fraction=self._device_fraction,
+            )
+        return self._loaders[name]
 
     def _own_rows(self, part: slice) -> np.ndarray:
         return np.array_split(np.arange(part.start, part.stop), self._shard.of)[self._shard.rank]
@@ -196,7 +204,7 @@ class Worker:
         """The checks that the driver could not run on its CPU."""
         builder, size = self._spec.builder, self._spec.settings.batch_size
         for config in {repr(m.config): m.config for m in members if m.config.needs_gpu}.values():
-            (batch,) = self._loaders["train"].evaluation(np.arange(2), 2)
+            (batch,) = self._loader("train").evaluation(np.arange(2), 2)
             with preserved_globals(self._device), torch.enable_grad():
                 module = move(builder.build(config, 0, batch.inputs), self._device)
                 check_module(module, config.model, self._task, batch.inputs, size)
@@ -206,6 +214,6 @@ class Worker:
         self, split: str, rows: np.ndarray, fold: int | None = None
     ) -> Iterator[tuple[Batch, Tensor]]:
         with preserved_globals(self._device), torch.no_grad():
-            for batch in self._loaders[split].evaluation(rows, self._evaluation_size):
-                yield batch, self._task.outputs(self._group.forward(batch, fold))
+            for batch in self._loader(split).evaluation(rows, self._evaluation_size):
+                yield batch, self._task.outputs(self.group.forward(batch, fold))
                 self._heartbeat()

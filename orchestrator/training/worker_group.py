@@ -1,23 +1,42 @@
 """The workers of one run, as the trainer sees them."""
 
 import os
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from functools import cached_property
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import numpy as np
 import torch
 
-from orchestrator.config.schema import ClusterSettings
+from orchestrator.config.schema import ClusterSettings, TrainSettings
 from orchestrator.machine import available_cpus
 from orchestrator.training.devices import explaining_device_errors, local_device, torch_settings
 from orchestrator.training.exchange import LocalExchange
 from orchestrator.training.spec import TrainingSpec
-from orchestrator.training.worker import Worker
+from orchestrator.training.worker import StepResults, Worker
 
 P = ParamSpec("P")
 R = TypeVar("R")
+OUTPUTS_PER_CALL = 4_000_000
+# Workers run this long undisturbed; it bounds how late a NaN or Ctrl-C is noticed.
+_SECONDS_PER_CALL = 1.0
+
+
+class Pace:
+    """Learns how many steps fit into one call."""
+
+    def __init__(self) -> None:
+        self._steps = 1
+
+    def stop(self, start: int, latest: int) -> int:
+        return min(start + self._steps, latest)
+
+    def record(self, steps: int, seconds: float) -> None:
+        fitting = int(_SECONDS_PER_CALL * steps / max(1e-6, seconds))
+        self._steps = max(1, min(fitting, 16 * self._steps))
 
 
 class Call(Generic[R]):
@@ -48,6 +67,24 @@ class WorkerGroup(ABC):
     def can_grow(self) -> bool:
         """Whether a restart would bring back workers that were lost."""
         return False
+
+    def train(self, start: int, stop: int, validation: slice | None) -> list[StepResults]:
+        """About a second of these steps. With the last of them, it validates on those examples."""
+        reached = self._pace.stop(start, stop)
+        call = Call(Worker.train, start, reached)
+        if reached == stop and validation is not None:
+            call = Call(Worker.train_and_validate, start, stop, validation)
+        results = self.execute(call)
+        self._pace.record(reached - start, max(each.seconds for each in results))
+        return results
+
+    def clock(self) -> float:
+        """Seconds, of which differences are the time spent on this run."""
+        return time.perf_counter()
+
+    @cached_property
+    def _pace(self) -> Pace:
+        return Pace()
 
     def execute(self, call: Call[R]) -> list[R]:
         """Runs the call on every worker."""
@@ -87,7 +124,7 @@ class WorkerGroup(ABC):
 class LocalWorkerGroup(WorkerGroup):
     def __init__(self, spec: TrainingSpec, device: torch.device, fraction: float = 1.0) -> None:
         exchange = LocalExchange(spec.objective.term) if spec.is_joint else None
-        self._worker = Worker(spec, 0, 1, device, exchange, device_fraction=fraction)
+        self.worker = Worker(spec, 0, 1, device, exchange, device_fraction=fraction)
         self.size = len(spec.members)
         members = list(range(self.size))
         self.places = [
@@ -95,19 +132,25 @@ class LocalWorkerGroup(WorkerGroup):
         ]
 
     def execute_each(self, calls: Mapping[int, Call[R]]) -> list[R]:
-        return [call(self._worker) for call in calls.values()]
+        return [call(self.worker) for call in calls.values()]
 
     def close(self) -> None:
-        self._worker.close()
+        self.worker.close()
 
 
 @contextmanager
 def local_workers(spec: TrainingSpec, cluster: ClusterSettings) -> Iterator[WorkerGroup]:
-    threads = cluster.cpus_per_worker or min(torch.get_num_threads(), available_cpus())
     device, fraction = local_device(cluster), cluster.gpus_per_worker or 1.0
     with (
-        torch_settings(int(threads), spec.settings),
-        explaining_device_errors(),
+        local_settings(cluster, spec.settings),
         closing(LocalWorkerGroup(spec, device, fraction)) as workers,
     ):
         yield workers
+
+
+@contextmanager
+def local_settings(cluster: ClusterSettings, settings: TrainSettings) -> Iterator[None]:
+    """Sets up this process for training."""
+    threads = cluster.cpus_per_worker or min(torch.get_num_threads(), available_cpus())
+    with torch_settings(int(threads), settings), explaining_device_errors():
+        yield
