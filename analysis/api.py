@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from analysis.io.atomic import finish_replacing, replacing_together
 from analysis.io.errors import InputError
 from analysis.io.mlflow_store import in_mlflow
 from analysis.io.redaction import redact
 from analysis.io.run_folder import ANALYSIS_FILE, REPORT_FILE, is_sweep, read_record
+from analysis.io.temporary import TemporaryFolder
 from analysis.io.text import quoted
 from analysis.io.uris import is_uri
 from analysis.options import Options
@@ -89,14 +91,14 @@ def analyze(
         not_independent=not_independent,
     )
 
-    with tempfile.TemporaryDirectory() as scratch:
+    with TemporaryFolder() as scratch:
         run = None
         if _are_runs(source):
             if labels is not None or kind is not None or validation is not None:
                 raise InputError("Several runs take no --labels, --kind or --validation.")
-            source = _join(source, split, Path(scratch), tracking_uri)
+            source = _join(source, split, scratch, tracking_uri)
         elif isinstance(source, str | os.PathLike):
-            source, run = _fetch(os.fsdecode(source), Path(scratch), tracking_uri)
+            source, run = _fetch(os.fsdecode(source), scratch, tracking_uri)
         if not (isinstance(source, Path) and is_sweep(source)):
             result: Analysis = analyze_source(
                 open_source(source, split, labels, kind, validation), options
@@ -120,7 +122,11 @@ def _fetch(place: str, scratch: Path, tracking_uri: str | None) -> tuple[Path, T
     if in_mlflow(place):
         run = TrackedRun(place, tracking_uri)
         return run.download(scratch), run
-    return download_run(place, scratch) if is_uri(place) else Path(place).expanduser(), None
+    if is_uri(place):
+        return download_run(place, scratch), None
+    folder = Path(place).expanduser()
+    finish_replacing(folder)
+    return folder, None
 
 
 def _are_runs(source: Any) -> bool:
@@ -165,7 +171,13 @@ def analyze_run(folder: str | os.PathLike[str], report: bool = True, **options: 
     if not splits:
         raise InputError(f"{folder} is not the folder of a finished run: it has no predictions.")
     result = analyze(folder, splits[-1], **options)
-    result.write_json(folder / ANALYSIS_FILE)
-    if report:
-        result.write_report(folder / REPORT_FILE)
+    save_analysis(result, folder, report)
     return result
+
+
+def save_analysis(result: Analysis, folder: Path, report: bool = True) -> None:
+    """Replaces a run's analysis.json and report.html, both or neither."""
+    with replacing_together(folder) as staging:
+        result.write_json(staging / ANALYSIS_FILE)
+        if report:
+            result.write_report(staging / REPORT_FILE)

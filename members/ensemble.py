@@ -15,6 +15,7 @@ from torch import nn
 
 from analysis.io.atomic import atomic_write
 from analysis.io.errors import InputError
+from analysis.io.redaction import redact_values
 from analysis.io.run_folder import MODEL_FILE
 from members import references
 from members.backbones.finetuned import FinetunedMember
@@ -61,7 +62,7 @@ def describe_model(
             {
                 "name": s.name,
                 "model": stored[s.config.model],
-                "model_args": s.config.model_args,
+                "model_args": redact_values(s.config.model_args),
                 "seed": s.init_seed,
                 "dtype": s.config.dtype,
             }

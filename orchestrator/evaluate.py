@@ -4,7 +4,6 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from analysis.evaluation import analyze_new_examples
 from analysis.io.errors import InputError
 from analysis.io.redaction import redact
 from analysis.io.run_folder import CONFIG_FILE, SEEN_INPUTS_FILE
+from analysis.io.temporary import TemporaryFolder, explaining_full_folder
 from analysis.options import Options
 from analysis.predictions import Predictions
 from analysis.provenance import Provenance, input_ids_of
@@ -67,7 +67,7 @@ def evaluate(
     ensemble = load(
         source, models=models, device=device, tracking_uri=tracking_uri, trust_code=trust_code
     )
-    with ensemble.stored_predictions() as (folder, split), TemporaryDirectory() as scratch:
+    with ensemble.stored_predictions() as (folder, split), TemporaryFolder() as scratch:
         run, config = open_run(folder, split), load_config(folder / CONFIG_FILE)
         if isinstance(labels, str | os.PathLike):
             labels = read_labels(Path(labels).expanduser(), None)
@@ -77,7 +77,9 @@ def evaluate(
         provenance = run.predictions.provenance.for_new_rows(ids, examples.unknown_labels)
         new = _predictions(ensemble, examples, run.predictions, provenance)
         options.check(new)  # Before the members run.
-        write_predictions(file := Path(scratch, "new.parquet"), new)
+        file = scratch / "new.parquet"
+        with explaining_full_folder():
+            write_predictions(file, new)
         new = replace(read_predictions(file), provenance=provenance)
 
         notes = examples.warnings + _caveats(config, run.run, device, ids is None)

@@ -13,6 +13,7 @@ from analysis.io.run_folder import CONFIG_FILE
 from orchestrator.config.files import load_config
 from orchestrator.config.resuming import with_stored_choices
 from orchestrator.config.schema import Config
+from orchestrator.config.unused import secret_warnings, unused_key_warnings
 from orchestrator.errors import ConfigError
 from orchestrator.interrupts import Interrupts
 from orchestrator.progress import Reporter
@@ -40,12 +41,19 @@ class Lifecycle:
     mlflow_run_id: str | None = None
     """Known once the folder is closed."""
 
-    def load(self, settings: Config, source: Any) -> tuple[Config, "Data"]:
+    def load(self, settings: Config, source: Any, is_sweep: bool = False) -> tuple[Config, "Data"]:
         """The settings with the choices that a resumed run began with, and their data."""
+        from orchestrator.training.defaults import resolve
+
         record = self.folder.record()
         if record:
             settings = with_stored_choices(settings, load_config(self.folder.path / CONFIG_FILE))
-        return settings, load_and_tell(settings, source, self.reporter, record.get("fingerprint"))
+        data = load_and_tell(settings, source, self.reporter, record.get("fingerprint"))
+        unused = unused_key_warnings(resolve(settings, data), data.info.task, is_sweep)
+        for warning in unused + secret_warnings(settings):
+            self.reporter.warn(warning)
+            data.warnings.append(warning)
+        return settings, data
 
     @contextmanager
     def training(self) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """Removes passwords and tokens from the URIs in a text."""
 
 import re
+from typing import Any
 
 _SCHEME = r"(?<![\w+.-])[\w+.-]+://"
 # From the user's name to the end of the word, or to the next URI in it.
@@ -25,6 +26,15 @@ def redact(text: str, mask: str = "") -> str:
     """
     text = _WITH_COLON.sub(lambda found: _redact_password(found, mask), text)
     return _QUERY.sub(lambda found: _redact_query(found[1], mask), text)
+
+
+def redact_values(tree: Any) -> Any:
+    """A copy of nested dicts and lists, with `redact` applied to each text that holds a URI."""
+    if isinstance(tree, dict):
+        return {key: redact_values(value) for key, value in tree.items()}
+    if isinstance(tree, list | tuple):
+        return [redact_values(value) for value in tree]
+    return redact(tree) if isinstance(tree, str) and "://" in tree else tree
 
 
 def _redact_password(found: re.Match[str], mask: str) -> str:

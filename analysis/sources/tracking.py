@@ -33,6 +33,7 @@ from analysis.io.run_folder import (
     TRIALS_DIR,
     is_sweep,
 )
+from analysis.sources.logged_models import LoggedModels
 
 if TYPE_CHECKING:
     from analysis.result import Analysis
@@ -117,6 +118,7 @@ class TrackedRun(_Stored):
         super().__init__(f"MLflow run {self.run_id}", tracking_uri)
         with self._explained("open"):
             self.run = self._client.get_run(self.run_id)
+        self.models = LoggedModels(self._client, self.run_id)
 
     def download(self, scratch: Path) -> Path:
         """Fetches what an analysis reads into a new run folder under `scratch`."""
@@ -147,6 +149,8 @@ class TrackedRun(_Stored):
             with self._explained("log to"):
                 self._client.log_artifacts(self.run_id, scratch, subfolder)
                 self._client.log_batch(self.run_id, metrics)
+                if subfolder is None and not of_sweep:
+                    self.models.recalibrate(results)
 
     def fetch(self, names: Iterable[str], folder: Path, run_id: str | None = None) -> set[str]:
         """Downloads those of the named artifacts that exist, and returns the names of all."""

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow.parquet as pq
 
-from analysis.io.atomic import replacing, write_text
+from analysis.io.atomic import replacing, replacing_together, write_text
 from analysis.io.run_folder import (
     CONFIG_FILE,
     POINTS_TABLE,
@@ -68,10 +68,11 @@ class SweepAnalysis(Analysis):
         return write_text(path, report_page(self.results, self.verdict, warnings, self._config))
 
     def save(self, folder: Path) -> None:
-        self.write_json(folder / SWEEP_FILE)
-        write_table(folder / TRIALS_TABLE, self.results.trials)
-        write_table(folder / POINTS_TABLE, list(tables.point_rows(self.results)))
-        self.write_report(folder / REPORT_FILE)
+        with replacing_together(folder) as staging:
+            self.write_json(staging / SWEEP_FILE)
+            write_table(staging / TRIALS_TABLE, self.results.trials)
+            write_table(staging / POINTS_TABLE, list(tables.point_rows(self.results)))
+            self.write_report(staging / REPORT_FILE)
 
     def _summary(self) -> tuple[str, Table]:
         winner = describe(self.results.point(self.results.winner).settings, self.results.keys)

@@ -2,7 +2,6 @@
 
 import os
 import re
-import tempfile
 import zipfile
 import zlib
 from collections import defaultdict
@@ -22,6 +21,7 @@ from analysis.io.memory import require_memory
 from analysis.io.remote_folder import RemoteFolder
 from analysis.io.source import Source
 from analysis.io.table import Table, from_columns, from_frame
+from analysis.io.temporary import TemporaryFolder
 from analysis.io.text import counted, listed
 from members.data.images.folders import split_folders
 from members.data.images.sources import SUFFIXES, ImageBytes, ImageFiles, Images, holds_images
@@ -38,7 +38,7 @@ _VERSIONED = {
     r"metadata/[^/]*\.metadata\.json$": "an Iceberg",
     r"\.hoodie(/|$)": "a Hudi",
 }
-_DOWNLOADS: list[tempfile.TemporaryDirectory] = []
+_DOWNLOADS: list[TemporaryFolder] = []
 """Image files may be read at any time, so their copies last until the process ends."""
 
 
@@ -103,10 +103,10 @@ def open_uri(uri: str, options: ReadOptions, diagnostics: Diagnostics) -> Any:
         visible = [name for name in sorted(names) if not re.search(r"(^|/)(\.|__MACOSX)", name)]
         files = [remote.file(name) for name in visible]
         return _open_tables(files, root.path, remote.uri, options, diagnostics)
-    scratch = tempfile.TemporaryDirectory(prefix="ensemblage-data-")
+    scratch = TemporaryFolder()
     _DOWNLOADS.append(scratch)
-    remote.download(names, Path(scratch.name, remote.name))
-    return open_path(Path(scratch.name, remote.name), options, diagnostics)
+    remote.download(names, scratch.path / remote.name)
+    return open_path(scratch.path / remote.name, options, diagnostics)
 
 
 def _open_file(file: File, options: ReadOptions, diagnostics: Diagnostics) -> Any:

@@ -9,6 +9,7 @@ import typer
 
 from analysis.io.errors import InputError
 from analysis.io.redaction import redact
+from analysis.io.temporary import FULL_DISK
 from orchestrator.cli.analyze import analyze
 from orchestrator.cli.cache import cache
 from orchestrator.cli.evaluate import evaluate
@@ -48,6 +49,10 @@ def _with_exit_status(command: Callable[..., None]) -> Callable[..., None]:
             _fail(error, 2)
         except RunError as error:
             _fail(error, 1)
+        except OSError as error:
+            if error.errno not in FULL_DISK:
+                raise
+            _fail(RunError(f"A disk is full, perhaps that of TMPDIR: {error}"), 1)
         except KeyboardInterrupt as interrupt:
             raise typer.Exit(getattr(interrupt, "exit_status", 130)) from None
 

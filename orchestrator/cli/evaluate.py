@@ -5,7 +5,6 @@ from typing import Annotated
 import typer
 
 from analysis.io.errors import InputError
-from analysis.io.run_folder import ANALYSIS_FILE, REPORT_FILE
 from orchestrator.cli import analyze as flags
 from orchestrator.cli.predict import Device, RunArgument, TrustCode, showing_warnings
 
@@ -46,6 +45,7 @@ def evaluate(
         raise InputError("--save takes a run's folder.")
     folder = None if fetching.is_remote(run) else fetching.find_run(run)  # Before torch's import.
 
+    from analysis.api import save_analysis
     from orchestrator.evaluate import evaluate
 
     with showing_warnings():
@@ -68,6 +68,5 @@ def evaluate(
             trust_code=trust_code,
         )
     if save and folder is not None:
-        result.write_json(folder / ANALYSIS_FILE)
-        result.write_report(folder / REPORT_FILE)
+        save_analysis(result, folder)
     flags.show(result, as_json, report)

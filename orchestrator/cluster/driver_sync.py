@@ -1,6 +1,5 @@
 """Syncs the folder of a trial on another node with the sweep's folder on the driver's node."""
 
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,6 +9,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from analysis.io.atomic import atomic_write
+from analysis.io.temporary import TemporaryFolder
 from orchestrator.errors import RunError
 from orchestrator.storage.remote_sync import RemoteSync, file_versions
 from orchestrator.storage.run_folder import RunFolder
@@ -21,8 +21,8 @@ def trial_folder(path: Path, node: str, timeout: float) -> Iterator[RunFolder]:
     if ray.get_runtime_context().get_node_id() == node:
         yield RunFolder(path)
         return
-    with tempfile.TemporaryDirectory(prefix="ensemblage-") as staging:
-        yield RunFolder(Path(staging), RemoteSync(DriverFolder(path, node, timeout), Path(staging)))
+    with TemporaryFolder() as staging:
+        yield RunFolder(staging, RemoteSync(DriverFolder(path, node, timeout), staging))
 
 
 class DriverFolder:

@@ -17,7 +17,7 @@ from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
 from analysis.io.decoding import decode
 from analysis.io.errors import InputError
-from analysis.io.redaction import redact
+from analysis.io.redaction import redact, redact_values
 from members import references
 from orchestrator.config.messages import explain
 from orchestrator.config.schema import Config
@@ -96,26 +96,28 @@ def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
     return overrides
 
 
-def public_settings(config: Config) -> dict[str, Any]:
+def public_settings(config: Config, keep_arguments: bool = False) -> dict[str, Any]:
     """The config without the secrets in its URIs, and without a sweep that is none.
 
-    The arguments of the user's own functions stay whole, since a resumed run passes them again.
+    `keep_arguments` leaves those of the user's own functions whole, for a job that must call them.
     """
     tree = config.model_dump(exclude={"sweep"} if config.sweep == SweepSettings() else None)
     tree["tracking"]["uri"] = config.tracking.uri and redact(config.tracking.uri)
     tree["ensemble"]["start_from"] = (earlier := config.ensemble.start_from) and redact(earlier)
     for key, place in config.data.places().items():
         tree["data"][key] = redact(place)
+    if not keep_arguments:
+        tree |= {section: redact_values(tree[section]) for section in ("data", "ensemble")}
     return tree
 
 
-def dump_config(config: Config) -> str:
+def dump_config(config: Config, keep_arguments: bool = False) -> str:
     """YAML that `load_config` reads back."""
     yaml, text = YAML(typ="safe", pure=True), io.StringIO()
     yaml.default_flow_style = False
     yaml.representer.sort_base_mapping_type_on_output = False
     yaml.representer.ignore_aliases = lambda _: True
-    yaml.dump(_plain(public_settings(config), "The config"), text)
+    yaml.dump(_plain(public_settings(config, keep_arguments), "The config"), text)
     return text.getvalue()
 
 

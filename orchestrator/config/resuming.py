@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from analysis.io.redaction import redact
+from analysis.io.redaction import redact, redact_values
 from members.data.settings import DataSettings
 from orchestrator.config.files import flatten
 from orchestrator.config.schema import Config
@@ -39,7 +39,7 @@ def with_stored_choices(config: Config, stored: Config) -> Config:
 
 
 def check_continues(config: Config, stored: Config, same_data: bool) -> None:
-    now, before = flatten(config.model_dump()), flatten(stored.model_dump())
+    now, before = (flatten(redact_values(each.model_dump())) for each in (config, stored))
     for key in now | before:
         value, old = now.get(key), before.get(key)
         if key.startswith(_MAY_CHANGE) or key.endswith(".fuse") or _same(key, value, old):

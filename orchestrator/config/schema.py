@@ -44,8 +44,8 @@ def _section(kind: Callable[[], Section]) -> Any:
     return Field(default_factory=kind)
 
 
-_LORA_KEYS = ("lora_rank", "lora_blocks", "lora_targets")
-_BACKBONE_KEYS = ("backbone", "backbone_args", "finetune", *_LORA_KEYS)
+LORA_KEYS = ("lora_rank", "lora_blocks", "lora_targets")
+_BACKBONE_KEYS = ("backbone", "backbone_args", "finetune", *LORA_KEYS)
 
 
 def _check_backbone(section: "MemberSettings") -> None:

@@ -1,6 +1,5 @@
 """What prediction takes from a run's analysis: the predictors and the calibration."""
 
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from analysis.io.errors import InputError
 from analysis.io.run_folder import ANALYSIS_FILE
+from analysis.io.temporary import TemporaryFolder
 from analysis.predictor import Predictor, named_predictor, stored_analysis
 from members.data.base import TaskName
 from orchestrator.storage.fetching import download_predictions
@@ -56,10 +56,10 @@ class RunAnalysis:
         from analysis.sources.source import stored_splits
         from analysis.sweep.stored import run_or_winner
 
-        with tempfile.TemporaryDirectory() as scratch:
+        with TemporaryFolder() as scratch:
             folder = self._folder
             if self.remote is not None:
-                folder = download_predictions(self.remote[0], Path(scratch), self.remote[1])
+                folder = download_predictions(self.remote[0], scratch, self.remote[1])
             folder = run_or_winner(folder)
             splits = stored_splits(folder)
             if not splits:

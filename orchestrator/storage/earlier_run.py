@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from analysis.io.redaction import redact
 from analysis.io.run_folder import BEST_DIR, CONFIG_FILE, is_sweep, read_record
+from analysis.io.temporary import TemporaryFolder
 from orchestrator.config.files import load_config
+from orchestrator.config.schema import ObjectiveSettings
 from orchestrator.errors import ConfigError
 from orchestrator.storage.fetching import download_predictions, find_run, is_remote
 
@@ -16,9 +17,9 @@ from orchestrator.storage.fetching import download_predictions, find_run, is_rem
 @contextmanager
 def records_of(source: str, tracking_uri: str | None) -> Iterator[Path]:
     """A folder with all of the run that an analysis reads. A sweep gives its winner."""
-    with TemporaryDirectory() as scratch:
+    with TemporaryFolder() as scratch:
         if is_remote(source):
-            folder = download_predictions(source, Path(scratch), tracking_uri)
+            folder = download_predictions(source, scratch, tracking_uri)
             folder = folder / BEST_DIR if is_sweep(folder) else folder
         else:
             folder = find_run(source)
@@ -41,5 +42,8 @@ def inherited_settings(source: str, tracking_uri: str | None) -> dict[str, Any]:
     }
     if config.ensemble.members:
         exclude["ensemble"]["size"] = True
+    usual = ObjectiveSettings()
+    if (config.objective.loss, config.objective.diversity) == (usual.loss, usual.diversity):
+        exclude["objective"] = {"diversity"}  # Its default depends on the new run's loss.
     sections = {"seed", "data", "ensemble", "objective", "train"}
     return config.model_dump(include=sections, exclude=exclude)

@@ -1,8 +1,6 @@
 """The folder of a run: on this machine, or staged here and synced to an object store."""
 
 import json
-import shutil
-import tempfile
 import time
 import uuid
 from collections.abc import Iterator
@@ -12,7 +10,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from analysis.io.atomic import atomic_write
+from analysis.io.atomic import atomic_write, finish_replacing, remove_partials
 from analysis.io.redaction import redact
 from analysis.io.run_folder import (
     CONFIG_FILE,
@@ -22,6 +20,7 @@ from analysis.io.run_folder import (
     read_history,
     read_record,
 )
+from analysis.io.temporary import TemporaryFolder
 from analysis.io.uris import is_uri
 from orchestrator.config.files import dump_config
 from orchestrator.config.schema import Config
@@ -135,14 +134,16 @@ def _staged(uri: str, resume: bool, existing: bool) -> Iterator[RunFolder]:
     if existing and not remote.files(RUN_FILE):
         raise ConfigError(f"{remote.uri} holds no run.")
     _check_contents(remote.uri, remote.files(), resume)
-    staging = Path(tempfile.mkdtemp(prefix="ensemblage-"))
+    staging = TemporaryFolder()
     try:
-        sync = RemoteSync(remote, staging)
-        yield RunFolder(staging, sync)
+        sync = RemoteSync(remote, staging.path)
+        yield RunFolder(staging.path, sync)
     finally:
         # Results that never reached the store must not vanish with the staging folder.
-        if not (sync and sync.is_behind):
-            shutil.rmtree(staging, ignore_errors=True)
+        if sync and sync.is_behind:
+            staging.keep()
+        else:
+            staging.remove()
 
 
 @contextmanager
@@ -160,6 +161,9 @@ def _locked(out: str | Path, resume: bool, existing: bool) -> Iterator[RunFolder
     except OSError as error:
         raise ConfigError(f"Cannot write to {out}: {error.strerror}.") from None
     try:
+        if (path / CONFIG_FILE).is_file():  # Any other folder's files are not ours to delete.
+            finish_replacing(path)
+            remove_partials(path)
         yield RunFolder(path)
     finally:
         # Input that was refused leaves no folder behind.

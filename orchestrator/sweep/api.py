@@ -76,7 +76,7 @@ def _run_trials(
 
     folder, interrupts, verbose = lifecycle.folder, lifecycle.interrupts, lifecycle.verbose
     placement = place_trials(settings, space, verbose)
-    settings, data = lifecycle.load(settings, source)
+    settings, data = lifecycle.load(settings, source, is_sweep=True)
     _check_continues(folder, settings, data)
     datasets = DatasetCache(space, settings, data, source)
     space = Space(settings, lambda each: resolve(each, datasets.data(each)))

@@ -26,6 +26,7 @@ from analysis.io.run_folder import (
     TRIALS_DIR,
     TRIALS_TABLE,
 )
+from analysis.sources.logged_models import LoggedModels
 from analysis.sources.tracking import TEST_LOSS, analysis_metrics
 from orchestrator.config.files import flatten, load_config, public_settings
 from orchestrator.storage.run_folder import RunFolder
@@ -202,7 +203,7 @@ class RunLog:
 
         with tempfile.TemporaryDirectory() as scratch:
             save_mlflow_model(trained, Path(scratch, MODEL_DIR))
-            self._client.log_artifacts(self.run_id, str(Path(scratch, MODEL_DIR)), MODEL_DIR)
+            LoggedModels(self._client, self.run_id).add(Path(scratch, MODEL_DIR))
 
 
 def _curves(epoch: dict[str, Any], each_member: bool) -> Iterator[tuple[str, float]]:

@@ -7,13 +7,13 @@ import shlex
 import shutil
 import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from analysis.io.redaction import redact
+from analysis.io.temporary import TemporaryFolder
 from members.references import OUR_PACKAGES
 from orchestrator.errors import RunError
 from orchestrator.machine import in_temporary_copy
@@ -43,9 +43,9 @@ class MlflowUploader:
     ) -> None:
         self._folder, self._target = folder, target
         self._verbose, self._again, self._warn = verbose, again, warn
-        self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-        self._printed = Path(self._scratch.name, "printed.txt")
-        self._packages = _lasting_packages(Path(self._scratch.name))
+        self._scratch = TemporaryFolder()
+        self._printed = self._scratch.path / "printed.txt"
+        self._packages = _lasting_packages(self._scratch.path)
         self._start()
 
     def begin(self) -> None:
@@ -84,7 +84,7 @@ class MlflowUploader:
             "verbose": self._verbose,
             "again": self._again,
             "folder": str(self._folder.path),
-            "scratch": self._scratch.name,
+            "scratch": str(self._scratch.path),
             "trainer": os.getpid(),
         }
         with self._printed.open("w") as printed:
@@ -93,12 +93,13 @@ class MlflowUploader:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=None if self._verbose else printed,
+                pass_fds=[self._scratch.lock],  # It may outlive this process.
                 process_group=0,  # So that Ctrl-C does not keep it from logging the status.
                 cwd=self._folder.path if in_temporary_copy(Path.cwd()) else None,
                 text=True,
                 env=_ENVIRONMENT
                 | os.environ
-                | {"OMP_NUM_THREADS": "1", "TMPDIR": self._scratch.name},
+                | {"OMP_NUM_THREADS": "1", "TMPDIR": str(self._scratch.path)},
             )
         self.has_begun = False
         self._answer: dict[str, str] | None = None

@@ -125,7 +125,8 @@ def check_saved_model(folder: Path, spec: TrainingSpec, reporter: Reporter) -> N
         device = torch.device("cuda") if spec.members[index].config.needs_gpu else CPU
         if device != CPU and not torch.cuda.is_available():
             continue  # Its worker has saved and loaded it, before training.
-        module = move(load_member(folder / MODEL_DIR, index, entry, builder), device)
+        whole = entry | {"model_args": spec.members[index].config.model_args}  # With any secrets.
+        module = move(load_member(folder / MODEL_DIR, index, whole, builder), device)
         found = outputs_of(module, rows, device)
         if agree(found, stored[index, rows], _TOLERANCE):
             continue

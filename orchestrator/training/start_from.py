@@ -3,7 +3,6 @@
 import hashlib
 from dataclasses import dataclass, replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, Self
 
 import safetensors
@@ -13,6 +12,7 @@ from analysis.io.run_folder import (
     CONFIG_FILE,
     MODEL_DIR,
 )
+from analysis.io.temporary import TemporaryFolder
 from analysis.io.text import counted
 from members.data.base import DataInfo
 from members.data.loading import Data
@@ -42,8 +42,8 @@ class EarlierRun:
     def read(cls, source: str, config: Config) -> Self:
         """Refuses a config that would leave out any of its members."""
         uri = config.tracking.uri
-        with records_of(source, uri) as records, TemporaryDirectory() as scratch:
-            folder = download_run(source, Path(scratch), uri) if is_remote(source) else records
+        with records_of(source, uri) as records, TemporaryFolder() as scratch:
+            folder = download_run(source, scratch, uri) if is_remote(source) else records
             description = read_description(folder / MODEL_DIR)
             places = _places(load_config(records / CONFIG_FILE), config)
             members = [

@@ -81,7 +81,7 @@ def submit(
         if config.tracking.uri and _means_the_same_there(config.tracking.uri):
             # As a variable, since a stored config holds no password.
             env_vars[_STORE], config.tracking.uri = config.tracking.uri, None
-        text, arguments = dump_config(_for_the_cluster(config, files)), []
+        text, arguments = dump_config(_for_the_cluster(config, files), keep_arguments=True), []
     with tempfile.TemporaryDirectory() as scratch:
         archive = Path(scratch, "job.zip")
         write_bundle(archive, files.files, command.words(arguments), text)
