@@ -81,14 +81,20 @@ class ColumnarSource(Source):
         if self.rows == 0:
             raise InputError(f"{name} has no rows.")
 
-    def parts(self) -> Sequence[Source]:
+    def parts(self, rows: int = 1) -> Sequence[Source]:
         parts, first_row = [], self._first_row
+        groups, held = [], 0
         for group in self._groups:
-            part = copy.copy(self)
-            part.files, part._first_row = [group.file], first_row
-            part._hold([group])
-            parts.append(part)
-            first_row += group.rows
+            groups.append(group)
+            held += group.rows
+            if held >= rows or group is self._groups[-1]:
+                part = copy.copy(self)
+                part.files = list({each.file.path: each.file for each in groups}.values())
+                part._first_row = first_row
+                part._hold(groups)
+                parts.append(part)
+                first_row += held
+                groups, held = [], 0
         return parts
 
     def read(self, columns: Columns = None) -> Table:

@@ -37,3 +37,10 @@ class Diagnostics:
         text = self.warn(text, rows, topic)
         if text not in self.doubts:
             self.doubts.append(text)
+
+    def merge(self, other: "Diagnostics") -> None:
+        """Adds the warnings of another process's chunks of the same source."""
+        topics = {text: topic for topic, text in other._topics.items()}
+        for text in list(other.warnings):
+            tell = self.doubt if text in other.doubts else self.warn
+            tell(text, topic=topics.get(text))

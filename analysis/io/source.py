@@ -67,8 +67,11 @@ class Source(ABC):
         whole.folder = whole.folder or self.folder
         return whole
 
-    def parts(self) -> Sequence[Source]:
-        """Sources that hold its rows in order, and that other processes can read side by side."""
+    def parts(self, rows: int = 1) -> Sequence[Source]:
+        """Sources that hold its rows in order, and that other processes can read side by side.
+
+        All but the last have at least so many `rows`.
+        """
         return [self]
 
 

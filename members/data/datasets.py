@@ -179,7 +179,7 @@ class DatasetSplit(EncodedSplit):
             if encoder.collated and len({tuple(t.shape for t in i.values()) for i in items}) > 1:
                 raise InputError("Give the Dataset the collate_fn that the model was trained with.")
             batch = {key: torch.stack([item[key] for item in items]) for key in encoder.shapes}
-        return {key: batch[key].to(getattr(torch, dtype)) for key, dtype in encoder.dtypes.items()}
+        return {key: _cast(batch[key], dtype) for key, dtype in encoder.dtypes.items()}
 
     def digests(self) -> None:
         return None
@@ -269,6 +269,14 @@ def _tensor(value: Any) -> torch.Tensor:
             f"A Dataset's inputs must be numeric, not {type(value).__name__}."
         ) from None
     return tensor.detach().float() if tensor.is_floating_point() else tensor
+
+
+def _cast(values: torch.Tensor, dtype: str) -> torch.Tensor:
+    cast = values.to(getattr(torch, dtype))
+    may_differ = cast.dtype != values.dtype and not cast.is_floating_point()
+    if may_differ and not torch.equal(cast.to(values.dtype), values):
+        raise InputError(f"The model takes {dtype} values, and an input has others, or fractions.")
+    return cast
 
 
 def _same(first: dict[str, torch.Tensor], second: dict[str, torch.Tensor]) -> bool:

@@ -1,8 +1,9 @@
 """The preprocessing that travels with a model, and turns new inputs into batches."""
 
+import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self, get_args
 
@@ -12,7 +13,7 @@ from pydantic import ValidationError
 from analysis.io.delimited import ReadOptions
 from analysis.io.diagnostics import Diagnostics
 from analysis.io.errors import InputError
-from analysis.io.source import CHUNK_ROWS, Source, TableSource
+from analysis.io.source import Source
 from analysis.io.table import Table, from_array, from_columns, from_records, is_frame
 from analysis.io.text import counted, listed, quoted
 from members.data import datasets
@@ -34,6 +35,28 @@ from members.data.text import TextEncoder
 FORMAT = 2
 AnyEncoder = TableEncoder | ArrayEncoder | ImageEncoder | TextEncoder | datasets.DatasetEncoder
 _ENCODERS = {kind.model_fields["kind"].default: kind for kind in get_args(AnyEncoder)}
+
+
+@dataclass
+class Examples:
+    """Inputs in the form that the encoder takes, and the `rows` of them that are meant."""
+
+    inputs: Any
+    rows: range
+    columns: Table | None = None
+    files: list[str] | None = None
+    """This and `columns` are as in Prepared, and hold only the rows that are meant."""
+
+    def part(self, rows: range) -> "Examples":
+        """Some rows, of examples that are not a part themselves."""
+        if rows == self.rows:
+            return self
+        columns = None if self.columns is None else self.columns.slice(rows.start, len(rows))
+        if columns is not None and self.inputs is self.columns:
+            columns.is_last = columns.is_last and rows.stop == self.rows.stop
+            return Examples(columns, range(len(rows)), columns)
+        files = None if self.files is None else self.files[rows.start : rows.stop]
+        return replace(self, rows=rows, columns=columns, files=files)
 
 
 @dataclass
@@ -59,7 +82,7 @@ class Prepared:
             if self.columns is None:
                 raise InputError(f"Cannot keep {quoted(key)}: this input has no columns.")
             name = self.columns.find(key, "keep")
-            found[name] = self.columns.columns[name].to_pandas(integer_object_nulls=True)
+            found[name] = self.columns.columns[name]
         return found
 
 
@@ -98,10 +121,26 @@ class Preprocessor:
         """
         diagnostics = Diagnostics() if diagnostics is None else diagnostics
         diagnostics.rows = {}
-        # Images are decoded batch by batch, so that any number of them can be predicted.
-        settings = settings or DataSettings(source=MEMORY, memory_gb=0)
+        settings = settings or _for_predicting()
         if isinstance(raw, str | os.PathLike):
             raw = self.open(os.fspath(raw), settings, diagnostics)
+        examples = raw if isinstance(raw, Examples) else self.examples(raw, diagnostics)
+        rows = np.arange(examples.rows.start, examples.rows.stop)
+        if settings.limit is not None:
+            rows = subsample(rows, np.zeros_like(rows), settings.limit, settings.split_seed)
+        split = self.encoder.encode(examples.inputs, rows, settings, diagnostics)
+        return Prepared(
+            split=split,
+            encoded=split,
+            warnings=diagnostics.warnings,
+            columns=examples.columns,
+            files=examples.files,
+            doubts=diagnostics.doubts,
+            warned_rows=diagnostics.rows,
+        )
+
+    def examples(self, raw: Any, diagnostics: Diagnostics) -> Examples:
+        """Finds the inputs in what `open` returned, or in what was given in Python."""
         raw = read_whole(raw)
         if isinstance(raw, Table):
             self._warn_of_reading(raw, diagnostics)
@@ -136,32 +175,18 @@ class Preprocessor:
             inputs = _as_dataset(raw, self.encoder)
         if len(inputs) == 0:
             raise InputError("The input has no rows.")
-        rows = np.arange(len(inputs))
-        rows = subsample(rows, np.zeros_like(rows), settings.limit, settings.split_seed)
-        split = self.encoder.encode(inputs, rows, settings, diagnostics)
-        warnings, doubts = diagnostics.warnings, diagnostics.doubts
-        return Prepared(split, split, warnings, columns, files, doubts, diagnostics.rows)
+        return Examples(inputs, range(len(inputs)), columns, files)
 
-    def chunks(
-        self, source: Source, keep: Sequence[str] = (), size: int = CHUNK_ROWS
-    ) -> Iterator[Table]:
-        """For `prepare`: only the columns that the model uses, and those to `keep`."""
+    def needed(self, source: Source, keep: Sequence[str] = ()) -> list[str] | None:
+        """The columns that the model uses, and those to `keep`. None for all."""
         needed = self.encoder.needed(source) if isinstance(self.encoder, TableEncoder) else None
-        if needed is not None:
-            names = source.header()
-            kept = [names.find(key, "keep") for key in keep]
-            # A position among fewer columns would be another column.
-            by_name = all(names.match(str(key)) for key in keep)
-            needed = list(dict.fromkeys([*needed, *kept])) if by_name else None
-        return source.chunks(needed, size)
-
-    def source(self, raw: Any) -> Source | None:
-        """The rows of what `open` found, or of a DataFrame. None for what is no table."""
-        if is_frame(raw):
-            raw = _as_table(raw)
-        if isinstance(raw, Table):
-            return TableSource(raw)
-        return raw if isinstance(raw, Source) else None
+        if needed is None:
+            return None
+        names = source.header()
+        kept = [names.find(key, "keep") for key in keep]
+        # A position among fewer columns would be another column.
+        by_name = all(names.match(str(key)) for key in keep)
+        return list(dict.fromkeys([*needed, *kept])) if by_name else None
 
     def open(
         self, place: str, settings: DataSettings, diagnostics: Diagnostics, stream: bool = False
@@ -198,6 +223,12 @@ class Preprocessor:
                 f"{table.source}: skipped {counted(table.empty_rows, 'empty row')}. To match "
                 "predictions to rows, keep a column that tells them apart."
             )
+
+
+@functools.cache
+def _for_predicting() -> DataSettings:
+    """Images are decoded batch by batch, so that any number of them can be predicted."""
+    return DataSettings(source=MEMORY, memory_gb=0)
 
 
 def _as_in_training(encoder: TableEncoder | TextEncoder) -> ReadOptions:

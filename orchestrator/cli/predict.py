@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -32,7 +31,11 @@ def predict(
         ),
     ],
     out: Annotated[
-        Path, typer.Option(metavar="FILE", help="The .csv, .tsv or .parquet file to write.")
+        str,
+        typer.Option(
+            metavar="PLACE",
+            help="A .csv, .tsv or .parquet file, or a folder for Parquet parts; or a URI of one.",
+        ),
     ],
     predictor: Annotated[
         str,
@@ -57,41 +60,63 @@ def predict(
         float | None,
         typer.Option(help="Mark the least certain inputs: about this fraction of ordinary ones."),
     ] = None,
+    workers: Annotated[
+        int, typer.Option(metavar="N", min=0, help="Predict in so many processes, on Ray Data.")
+    ] = 0,
+    address: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT", help="The Ray cluster of the workers; else RAY_ADDRESS, or here."
+        ),
+    ] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Finish the folder --out, keeping the parts it has.")
+    ] = False,
     device: Device = "cpu",
     tracking_uri: TrackingUri = None,
     trust_code: TrustCode = True,
 ) -> None:
     """Apply a trained ensemble to new inputs."""
+    from analysis.io.redaction import redact
     from analysis.io.text import counted
+    from orchestrator.cluster.jobs.missing_data import naming_the_cluster
+    from orchestrator.interrupts import Interrupts
+    from orchestrator.machine import keep_freed_memory
     from orchestrator.progress import ConsoleReporter
     from orchestrator.storage import fetching
-    from orchestrator.storage import prediction_table as writing
+    from orchestrator.storage.prediction_table import check_destination
 
-    writing.check_destination(out, inputs)
+    # These answer before the slow import of torch.
+    check_destination(out, inputs, resume)
     if not fetching.is_remote(run):
-        fetching.find_run(run)  # Answers before the slow import of torch.
+        with naming_the_cluster():
+            fetching.find_run(run)
 
     from orchestrator.predict import load
+    from orchestrator.predict.chunks import Request
+    from orchestrator.predict.streaming import Execution
 
+    keep_freed_memory()
     reporter = ConsoleReporter()
-    with showing_warnings():
-        ensemble = load(run, device=device, tracking_uri=tracking_uri, trust_code=trust_code)
-        table = ensemble.predict(
-            inputs,
-            predictor,
-            keep=keep or (),
-            coverage=coverage,
-            uncertainty=uncertainty,
-            abstain=abstain,
-        )
-    writing.write_table(table, out)
+    request = Request(
+        predictor=predictor,
+        keep=keep or (),
+        coverage=coverage,
+        uncertainty=uncertainty,
+        abstain=abstain,
+    )
+    with showing_warnings(), Interrupts().handled():
+        here = "cpu" if workers else device
+        ensemble = load(run, device=here, tracking_uri=tracking_uri, trust_code=trust_code)
+        written = ensemble.run(inputs, request, Execution(out, resume, workers, address, device))
     if abstain is not None:
         from analysis.report.verdict import on_accepted_inputs
 
-        calibration = ensemble.calibration
+        calibration, predicted = ensemble.calibration, written.rows - written.resumed
         accepted = on_accepted_inputs(calibration.abstaining(abstain), calibration)
-        reporter.note(f"Abstained on {table['abstained'].sum():,} of {len(table):,}. {accepted}")
-    reporter.note(f"Wrote {counted(len(table), 'prediction')} to {out}.")
+        reporter.note(f"Abstained on {written.abstained:,} of {predicted:,}. {accepted}")
+    earlier = f" An earlier attempt had made {written.resumed:,}." if written.resumed else ""
+    reporter.note(f"Wrote {counted(written.rows, 'prediction')} to {redact(written.out)}.{earlier}")
 
 
 @contextmanager

@@ -1,13 +1,14 @@
 """`ensemblage.predict`."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
-import pandas as pd
-
 from analysis.predictor import Predictor
+from orchestrator.predict.chunks import Request
 from orchestrator.predict.ensemble import Source, load
 from orchestrator.predict.model import Models
+from orchestrator.predict.streaming import Execution
 
 
 def predict(
@@ -19,15 +20,28 @@ def predict(
     coverage: float | None = None,
     uncertainty: bool = False,
     abstain: float | None = None,
+    out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    workers: int | None = None,
+    address: str | None = None,
     models: Models = (),
     device: str = "cpu",
     tracking_uri: str | None = None,
     trust_code: bool = True,
-) -> pd.DataFrame:
-    """Does what `ensemblage predict` does: `load`, then `Ensemble.predict`."""
+) -> Any:
+    """Does what `ensemblage predict` does: `load`, then `Ensemble.predict`.
+
+    With `workers`, only they need the `device`.
+    """
+    request = Request(
+        predictor=predictor,
+        keep=keep,
+        coverage=coverage,
+        uncertainty=uncertainty,
+        abstain=abstain,
+    )
+    here = "cpu" if workers else device
     ensemble = load(
-        source, models=models, device=device, tracking_uri=tracking_uri, trust_code=trust_code
+        source, models=models, device=here, tracking_uri=tracking_uri, trust_code=trust_code
     )
-    return ensemble.predict(
-        inputs, predictor, keep=keep, coverage=coverage, uncertainty=uncertainty, abstain=abstain
-    )
+    return ensemble.run(inputs, request, Execution(out, resume, workers, address, device))

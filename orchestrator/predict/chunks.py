@@ -2,19 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
 
+from analysis.io.diagnostics import Diagnostics
 from analysis.io.errors import InputError
 from analysis.predictor import Combined, Predictor
-from members.data.preprocessing import Prepared
+from members.data.chunked import Chunk, prepare_chunk, rows_of
+from members.data.preprocessing import Examples, Prepared
 from orchestrator.predict.model import LoadedModel
 from orchestrator.predict.run_analysis import RunAnalysis
+from orchestrator.storage.prediction_output import Columns, Pack
 from orchestrator.storage.prediction_table import for_each_target, prediction_columns
-
-Columns = dict[str, Any]
-"""By name, in the output's order. Each is an array or a list with one value for each row."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class ChunkPredictor:
     """Refuses a bad request when it is made. A row's columns then depend on that row alone."""
 
     def __init__(self, model: LoadedModel, analysis: RunAnalysis, request: Request) -> None:
-        self.model, self.request = model, request
+        self.model, self.analysis, self.request = model, analysis, request
         chosen = analysis.predictor(request.predictor)
         self.calibration = analysis.calibration if request.needs_calibration else None
         if self.calibration is None:
@@ -49,7 +50,7 @@ class ChunkPredictor:
         else:
             self.calibration.check(request.coverage, request.abstain)
             self._used = list(range(len(chosen.weights)))
-        self._predictor = replace(
+        self.predictor = replace(
             chosen,
             weights=tuple(chosen.weights[index] for index in self._used),
             gaussian=model.trained.task.kind == "gaussian",
@@ -64,7 +65,7 @@ class ChunkPredictor:
             distances = self.model.input_distances(chunk.split)
         combined, assessed = [], []
         for rows, outputs in self.model.batches(chunk.split, used=self._used, first_row=first_row):
-            combined.append(self._predictor.combine(outputs))
+            combined.append(self.predictor.combine(outputs))
             if calibration is not None:
                 own = None if distances is None else distances[rows]
                 assessed.append(
@@ -95,9 +96,47 @@ class ChunkPredictor:
         for name in parts[0] if parts else ():
             values = np.concatenate([part[name] for part in parts])
             if name == "set":
-                columns[name] = [[names[i] for i in np.flatnonzero(row)] for row in values]
+                columns[name] = _label_sets(values, names)
             elif values.ndim == 1:
                 columns[name] = values
             else:
                 columns |= zip(for_each_target(name, names), values.T, strict=True)
         return columns
+
+
+@dataclass(frozen=True)
+class ChunkResult:
+    """A chunk's columns as its output takes them; None if that has them already."""
+
+    rows: range
+    packed: Any
+    abstained: int
+    said: Diagnostics
+
+    @classmethod
+    def of(cls, rows: range, columns: Columns, pack: Pack, said: Diagnostics) -> Self:
+        flags = np.asarray(columns.get("abstained", ()))
+        abstained = int(flags.sum()) if flags.dtype == bool else 0
+        return cls(rows, pack(rows, columns), abstained, said)
+
+
+@dataclass(frozen=True)
+class ChunkTask:
+    """What is done with each chunk of one input, for one output. It travels to the workers."""
+
+    examples: Examples | None
+    pack: Pack
+    stored: frozenset[range]
+
+    def run(self, predictor: ChunkPredictor, chunk: Chunk, said: Diagnostics) -> ChunkResult:
+        rows = rows_of(chunk)
+        if rows in self.stored:
+            return ChunkResult(rows, None, 0, said)
+        prepared = prepare_chunk(predictor.model.trained.preprocessor, self.examples, chunk, said)
+        return ChunkResult.of(rows, predictor(prepared, rows.start), self.pack, said)
+
+
+def _label_sets(chosen: np.ndarray, labels: list[Any]) -> pa.Array:
+    """For each row of [N, C] booleans, the list of its labels."""
+    offsets = np.append(0, chosen.sum(axis=1).cumsum()).astype(np.int32)
+    return pa.ListArray.from_arrays(offsets, pa.array(labels).take(np.nonzero(chosen)[1]))

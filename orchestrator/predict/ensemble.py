@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 import tempfile
 import warnings
 import weakref
@@ -18,6 +19,7 @@ from members.data.preprocessing import Prepared
 from orchestrator.predict.chunks import ChunkPredictor, Request
 from orchestrator.predict.model import LoadedModel, Models
 from orchestrator.predict.run_analysis import RunAnalysis
+from orchestrator.predict.streaming import Execution, predict_all
 from orchestrator.storage.fetching import download_run, find_run, is_remote
 
 if TYPE_CHECKING:
@@ -50,20 +52,33 @@ class Ensemble(LoadedModel):
         coverage: float | None = None,
         uncertainty: bool = False,
         abstain: float | None = None,
-    ) -> pd.DataFrame:
+        out: str | os.PathLike[str] | None = None,
+        resume: bool = False,
+        workers: int | None = None,
+        address: str | None = None,
+    ) -> Any:
         """One row per example: `prediction`, `probability_<label>` and `disagreement`.
 
-        The last three options describe the equally weighted ensemble, whatever the predictor.
+        `coverage`, `uncertainty` and `abstain` describe the equally weighted ensemble, whatever
+        the predictor.
 
         Args:
             inputs: What the ensemble was trained on, with or without targets: a file or folder,
-                a DataFrame, a dict for one row, an array, images or a Dataset.
+                a DataFrame, a dict for one row, an array, images, or a Dataset of torch or Ray.
             predictor: How to combine the members: a name from the run's analysis, such as
                 "weighted", "subset", "vote" or "threshold", or `analysis.predictor(name)`.
             keep: Columns of the input to copy in front, such as an ID.
             coverage: Adds `lower` and `upper`, or `set`, which hold the truth this often.
             uncertainty: Adds `entropy` or `std`, `epistemic` and `novelty_p`.
             abstain: Adds `abstained`, which is true for about this fraction of ordinary inputs.
+            out: A .csv, .tsv or .parquet file, or a folder for Parquet parts, here or at a URI.
+                The rows go there as they are predicted, so that memory stays constant.
+            resume: Finishes the folder `out`.
+            workers: Predicts in so many processes, on Ray Data.
+            address: The Ray cluster of the workers; by default one that is running, or a new one.
+
+        Returns:
+            A DataFrame, or a `ray.data.Dataset` for one. With `out`, a record with the `rows`.
         """
         request = Request(
             predictor=predictor,
@@ -72,11 +87,21 @@ class Ensemble(LoadedModel):
             uncertainty=uncertainty,
             abstain=abstain,
         )
-        predict_chunk = ChunkPredictor(self, self.run_analysis, request)
-        table = pd.DataFrame(predict_chunk(self._prepare(inputs)))
-        if isinstance(inputs, pd.DataFrame):
-            table.index = inputs.index
-        return table
+        execution = Execution(out, resume, workers, address, str(self.device))
+        return self.run(inputs, request, execution)
+
+    def run(self, inputs: Any, request: Request, execution: Execution) -> Any:
+        """`predict`, with its options in two records."""
+        execution.check(inputs)
+        predictor = ChunkPredictor(self, self.run_analysis, request)
+        if "ray.data" in sys.modules and isinstance(inputs, sys.modules["ray.data"].Dataset):
+            from orchestrator.predict.ray_dataset import predict_dataset
+
+            return predict_dataset(predictor, inputs, execution)
+        found = predict_all(predictor, inputs, execution)
+        if isinstance(inputs, pd.DataFrame) and isinstance(found, pd.DataFrame):
+            found.index = inputs.index
+        return found
 
     def outputs(self, inputs: Any) -> np.ndarray:
         """[members, examples, classes or targets]: log-probabilities, or values in own units."""

@@ -12,6 +12,8 @@ import torch
 
 from analysis.io.errors import InputError
 from analysis.io.run_folder import MODEL_DIR
+from analysis.io.source import CHUNK_ROWS
+from members.backbones.preprocessing import BackbonePreprocessor
 from members.data.base import Split
 from members.data.input_range import InputRange
 from members.ensemble import TrainedEnsemble
@@ -21,6 +23,9 @@ from members.models.building import move
 Models = Iterable[Callable[..., Any]]
 
 _VALUES_PER_BATCH = 1 << 20
+_VALUES_PER_CHUNK, _LEAST_CHUNK_ROWS = 1 << 23, 256
+# A backbone takes far longer for each example than the size of its output suggests.
+_BACKBONE_CHUNK_ROWS = 1024
 # Each holds a copy of some members' weights.
 _MOST_FORWARDS = 4
 
@@ -32,12 +37,27 @@ class LoadedModel:
         self, folder: Path, models: Models = (), device: str = "cpu", trust_code: bool = True
     ) -> None:
         self.folder, self.device = folder.resolve(), _usable_device(device)
+        self.model_folder = self.folder / MODEL_DIR
         self.trained = TrainedEnsemble.load(folder / MODEL_DIR, models, trust_code)
         self.task, self.names = self.trained.task.info.task, self.trained.task.info.names
         self.labels = pd.Index(self.names)
         modules = [move(module, self.device) for module in self.trained.modules]
         self.members = dict(zip(self.trained.names, modules, strict=True))
         self._forwards: dict[tuple[int, ...], Forward] = {}
+
+    @cached_property
+    def chunk_rows(self) -> int:
+        """How many rows are read, encoded and written at a time."""
+        width = _size(self.trained.task.info.input_shape) + 2 * len(self.names)
+        has_backbone = isinstance(self.trained.preprocessor, BackbonePreprocessor)
+        most = _BACKBONE_CHUNK_ROWS if has_backbone else CHUNK_ROWS
+        return min(max(_VALUES_PER_CHUNK // width, _LEAST_CHUNK_ROWS), most)
+
+    def files(self) -> Iterator[tuple[str, bytes]]:
+        """The model's files by their path in the run's folder, with their content."""
+        for file in sorted(self.model_folder.rglob("*")):
+            if file.is_file() and file.parent.name != "__pycache__":
+                yield file.relative_to(self.folder).as_posix(), file.read_bytes()
 
     def batches(
         self,
@@ -83,7 +103,7 @@ class LoadedModel:
 
     @cached_property
     def _input_range(self) -> InputRange:
-        return InputRange.load(self.folder / MODEL_DIR)
+        return InputRange.load(self.model_folder)
 
 
 def _usable_device(name: str) -> torch.device:

@@ -40,7 +40,7 @@ def save_mlflow_model(run_folder: Path, destination: Path) -> None:
             artifacts={"run": str(run)},
             code_paths=[str(_zip_packages(Path(scratch, "ensemblage.zip")))],
             signature=signature,
-            input_example=input_example(description["preprocessor"], signature.inputs),
+            input_example=input_example(description["preprocessor"]),
             pip_requirements=_requirements(run / MODEL_DIR / "code", description),
         )
 

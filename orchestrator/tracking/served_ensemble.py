@@ -29,15 +29,10 @@ class ServedEnsemble(PythonModel):
     def predict(
         self, context: Any, model_input: pd.DataFrame, params: dict[str, Any] | None = None
     ) -> Any:
-        params = params or {}
+        from orchestrator.predict.serving import answer
+
         try:
-            return self.ensemble.predict(
-                model_input,
-                params.get("predictor", "uniform"),
-                coverage=params.get("coverage") or None,  # A param's default cannot be None.
-                uncertainty=bool(params.get("uncertainty")),
-                abstain=params.get("abstain") or None,
-            )
+            return answer(self.ensemble, model_input, params or {})
         except ValueError as error:  # A server then answers 400, with the cause.
             raise MlflowException.invalid_parameter_value(str(error)) from None
 

@@ -17,6 +17,7 @@ _PARAMS: tuple[tuple[str, str, Any], ...] = (
     ("coverage", "double", 0.0),
     ("uncertainty", "boolean", False),
     ("abstain", "double", 0.0),
+    ("warnings", "boolean", False),
 )
 _LABEL_TYPES = {bool: "boolean", int: "long", float: "double", str: "string"}
 _IMAGE_SIDE, _LARGEST_EXAMPLE = 8, 10_000
@@ -24,14 +25,15 @@ _IMAGE_SIDE, _LARGEST_EXAMPLE = 8, 10_000
 
 def signature_of(description: dict[str, Any]) -> ModelSignature:
     return ModelSignature(
-        _input_schema(description["preprocessor"]),
+        _without_casts(_input_schema(description["preprocessor"])),
         _output_schema(description["data"]["task"], description["data"]["names"]),
         ParamSchema([ParamSpec(*param) for param in _PARAMS]),
     )
 
 
-def input_example(preprocessor: dict[str, Any], schema: Schema) -> Any:
+def input_example(preprocessor: dict[str, Any]) -> Any:
     """One made-up input, since the user's rows stay out of the model. None if it would be large."""
+    schema = _input_schema(preprocessor)
     if schema.is_tensor_spec():
         shapes = [[1, *(_IMAGE_SIDE if n < 0 else n for n in each.shape[1:])] for each in schema]
         if sum(map(math.prod, shapes)) > _LARGEST_EXAMPLE:
@@ -75,6 +77,25 @@ def _input_schema(preprocessor: dict[str, Any]) -> Schema:
         [
             TensorSpec(np.dtype(preprocessor["dtypes"][key]), [-1, *shape], key if named else None)
             for key, shape in preprocessor["shapes"].items()
+        ]
+    )
+
+
+def _without_casts(schema: Schema) -> Schema | None:
+    """MLflow casts JSON to a tensor's type, which would make 1.9 an integer 1 without a word.
+
+    Tensors of objects with one axis let any array pass as it is. They refuse a DataFrame, though,
+    so rows of integers get no schema. Either way, the preprocessing checks shapes and values.
+    """
+    if not schema.is_tensor_spec():
+        return schema
+    first = schema.inputs[0]
+    if first.name is None and first.type.kind != "f" and len(first.shape) == 2:
+        return None
+    return Schema(
+        [
+            each if each.type.kind == "f" else TensorSpec(np.dtype(object), [-1], each.name)
+            for each in schema
         ]
     )
 
