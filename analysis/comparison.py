@@ -7,6 +7,7 @@ import numpy as np
 
 from analysis.intervals import Difference, paired
 from analysis.metrics import task_metrics
+from analysis.origins import NETWORK, Origin
 from analysis.outcomes import Outcome, evaluate
 from analysis.predictions import Predictions
 from analysis.scores import Scores, scan
@@ -22,6 +23,12 @@ class Baseline:
     loss: float
     metrics: dict[str, Any]
     difference: Difference
+    origin: Origin | None = None
+
+    @property
+    def handicap(self) -> str | None:
+        """Why it is no fair match for the ensemble, if it is not."""
+        return None if self.origin is None else self.origin.handicap
 
 
 @dataclass(frozen=True)
@@ -47,8 +54,29 @@ def compare_baselines(
             float(outcome[scores.loss].mean()),
             task_metrics(outcome, scores.labels, positive),
             paired(ensemble[scores.loss], outcome[scores.loss]),
+            None if baselines.origins is None else baselines.origins[alone[name][0]],
         )
         for name, outcome in _outcomes(alone, baselines, scores).items()
+    }
+
+
+def compare_trees(
+    predictions: Predictions, scores: Scores, ensemble: Outcome
+) -> dict[str, Difference]:
+    """The ensemble's loss minus that of each library's trees or user's file alone.
+
+    Where there are several of those, "trees" is all of them, without the networks.
+    """
+    groups: dict[str, list[int]] = {}
+    for member, origin in enumerate(predictions.origins or ()):
+        if origin.kind != NETWORK:
+            groups.setdefault(origin.file or origin.kind, []).append(member)
+    if len(groups) > 1:
+        groups["trees"] = [member for members in groups.values() for member in members]
+    outcomes = _outcomes(groups, predictions, scores) if groups else {}
+    return {
+        name: paired(ensemble[scores.loss], outcome[scores.loss])
+        for name, outcome in outcomes.items()
     }
 
 
@@ -81,9 +109,8 @@ def compare_runs(
 def _outcomes(
     groups: dict[str, list[int]], predictions: Predictions, scores: Scores
 ) -> dict[str, Outcome]:
-    uniform, everyone = predictions.uniform, np.arange(predictions.size)
-    predictors = {
-        name: replace(uniform, weights=tuple(np.isin(everyone, members) / len(members)))
-        for name, members in groups.items()
-    }
+    default, predictors = predictions.default, {}
+    for name, members in groups.items():
+        weights = np.where(np.isin(np.arange(predictions.size), members), default.weights, 0)
+        predictors[name] = replace(default, weights=tuple(weights / weights.sum()))
     return evaluate(predictors, predictions, scores, ranked=predictors)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from analysis.intervals import Difference, unpaired
-from analysis.outcomes import uniform_outcome
+from analysis.outcomes import default_outcome
 from analysis.predictions import Predictions
 from analysis.provenance import SEEN
 from analysis.scores import pick, scan
@@ -57,7 +57,7 @@ def _by_example(
     predictions: Predictions, calibration: Calibration | None, level: float, unseen_only: bool
 ) -> dict[str, np.ndarray]:
     scores = scan(predictions).scores
-    outcome = uniform_outcome(predictions, scores)
+    outcome = default_outcome(predictions, scores)
     values = {"loss": outcome[scores.loss]}
     if not scores.is_regression:
         values["error"] = outcome["zero_one"]

@@ -41,8 +41,8 @@ def evaluate(
     return {name: dict(found[each]) for name, each in predictors.items()}
 
 
-def uniform_outcome(predictions: Predictions, scores: Scores) -> Outcome:
-    return evaluate({"uniform": predictions.uniform}, predictions, scores)["uniform"]
+def default_outcome(predictions: Predictions, scores: Scores) -> Outcome:
+    return evaluate({"default": predictions.default}, predictions, scores)["default"]
 
 
 def _of_values(predictor: Predictor, scores: Scores) -> Outcome:

@@ -6,7 +6,7 @@ import numpy as np
 
 from analysis.bounds import certificates
 from analysis.bounds.held_out import HeldOut
-from analysis.comparison import compare_baselines, compare_runs
+from analysis.comparison import compare_baselines, compare_runs, compare_trees
 from analysis.decomposition import pairwise_diversity
 from analysis.diagnostics import find_warnings
 from analysis.drift import Drift
@@ -34,27 +34,30 @@ def analyze_source(
     seen, fit = fitting.scan_and_set_aside(predictions, source.validation)
     scores, loss = seen.scores, seen.scores.loss
 
-    predictors = {"uniform": predictions.uniform}
+    default = predictions.default_name
+    predictors = {"uniform": predictions.uniform, default: predictions.default}
     if loss == "cross_entropy":
         predictors["vote"] = replace(predictions.uniform, rule="vote")
     decided = None
     if fit is not None:
-        learned, decided = fitting.fit(fit, predictors["uniform"], options.tolerance, options.delta)
+        learned, decided = fitting.fit(fit, predictions, options.tolerance, options.delta)
         predictors |= learned
     positive = options.positive_class(predictions.names)
-    cut = fit_threshold(fit.scores, positive, options) if fit and predictions.is_binary else None
+    cut = None
+    if fit is not None and predictions.is_binary:
+        cut = fit_threshold(fit.scores, predictors[default].weights, positive, options)
     if cut is not None:
-        predictors["threshold"] = replace(predictors["uniform"], threshold=cut)
+        predictors["threshold"] = replace(predictors[default], threshold=cut)
     withheld = certificates.reason_to_withhold(predictions, options)
     claims = []
     if withheld is None:
         held_out = None if fit is None else fit.held_out
         claims = certificates.plan(
-            scores.of_means, len(predictions.names), predictors, held_out, options
+            scores.of_means, len(predictions.names), predictors, held_out, options, default
         )
         claims = certificates.allowed(claims, predictions.provenance)
         predictors |= {claim.predictor_name: claim.predictor for claim in claims}
-    outcomes = evaluate(predictors, predictions, scores, ranked=["uniform"])
+    outcomes = evaluate(predictors, predictions, scores, ranked=[default])
     issued = certificates.issue(claims, outcomes, scores, options.delta)
 
     rows = np.arange(scores.examples) if fit is None else fit.held_out
@@ -64,7 +67,7 @@ def analyze_source(
         threshold = certify_threshold(cut, predicted, predictions, sample, options)
     calibration = uncertainty = None
     if predictions.split != "train":
-        outcome = outcomes.get("uniform_clipped", outcomes["uniform"])
+        outcome = outcomes.get(f"{default}_clipped", outcomes[default])
         fit_on = None if fit is None else fit.examples
         calibration, uncertainty = calibrate(
             predictions, fit_on, sample, outcome, options, source.train
@@ -77,7 +80,7 @@ def analyze_source(
     if (given := options.given_weights()) is not None:
         losses_at["given"] = scores.decompose(given)
 
-    losses = scores.decompose(scores.uniform)
+    losses = scores.decompose(np.array(predictors[default].weights))
     diversity = pairwise_diversity(scores.features())
     if scores.is_regression:
         disagreement = np.sqrt(2 * pairwise_diversity(scores.of_means.features()))
@@ -94,23 +97,26 @@ def analyze_source(
         size=scores.size,
         examples=scores.examples,
         members=predictions.members,
+        origins=[predictions.origin(member) for member in range(scores.size)],
         folds=source.folds,
         names=predictions.names,
         target=predictions.target,
         loss=loss,
         losses=losses,
         losses_at=losses_at,
-        against_best_member=paired(outcomes["uniform"][loss], best),
+        against_best_member=paired(outcomes[default][loss], best),
+        against_trees=compare_trees(predictions, scores, outcomes[default]),
         delta=options.delta,
         certificates=certificates.summarise(issued, withheld, predictions),
         predictors={
             name: replace(each.repeated(trained), gaussian=loss == "nll")
             for name, each in predictors.items()
         },
+        default_predictor=default,
         decisions=decided,
-        metrics=measure(seen, outcomes["uniform"], disagreement, len(predictions.names), positive),
-        baselines=compare_baselines(source.baselines, outcomes["uniform"], positive),
-        runs=compare_runs(source.runs, predictions, scores, outcomes["uniform"], positive),
+        metrics=measure(seen, outcomes[default], disagreement, len(predictions.names), positive),
+        baselines=compare_baselines(source.baselines, outcomes[default], positive),
+        runs=compare_runs(source.runs, predictions, scores, outcomes[default], positive),
         leave_one_out=leave_one_out(of_subsets, scores.size),
         size_curve=size_curve(of_subsets, scores.size, losses[loss].least),
         pairwise=Pairwise(diversity.tolist(), disagreement.tolist()),
@@ -133,7 +139,7 @@ def _on_train(source: Source, analysed: Scores) -> TrainResults | None:
         train, scores = source.train, scan(source.train).scores
     else:
         return None
-    losses = scores.decompose(scores.uniform)
+    losses = scores.decompose(np.array(train.default.weights))
     expression = None
     # With folds, a member trained on only some of these examples; a density has no least loss.
     applies = source.folds == 1 and scores.loss != "nll"

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from analysis.origins import Origin, default_weights
 from analysis.predictor import Predictor
 from analysis.provenance import Provenance
 
@@ -47,6 +48,7 @@ class Predictions:
         sample_weights: [N] those of `data.weight`, if any.
         class_weights: [C] those of `objective.class_weights`, if any.
         own_losses: [N] the equally weighted ensemble's loss by the user's `objective.loss`, if any.
+        origins: Each member's kind and fitted weight, unless all are equal networks.
     """
 
     kind: Kind
@@ -64,6 +66,7 @@ class Predictions:
     sample_weights: np.ndarray | None = None
     class_weights: np.ndarray | None = None
     own_losses: np.ndarray | None = None
+    origins: list[Origin] | None = None
 
     @property
     def size(self) -> int:
@@ -82,6 +85,23 @@ class Predictions:
         """The equally weighted average or, where only votes are known, their vote."""
         average = Predictor.uniform(self.task, self.size)
         return replace(average, rule="vote") if self.kind == "votes" else average
+
+    def origin(self, member: int) -> Origin:
+        return Origin() if self.origins is None else self.origins[member]
+
+    @property
+    def fitted_weights(self) -> tuple[float, ...] | None:
+        """Those that training fitted on validation, as it does for a run with trees."""
+        return default_weights([each.weight for each in self.origins or ()])
+
+    @property
+    def default_name(self) -> str:
+        return "uniform" if self.fitted_weights is None else "weighted"
+
+    @property
+    def default(self) -> Predictor:
+        """What "the ensemble" means in every figure, and what `predict` uses unless told."""
+        return replace(self.uniform, weights=self.fitted_weights or self.uniform.weights)
 
     @property
     def is_binary(self) -> bool:
@@ -136,7 +156,8 @@ class Predictions:
         def blocks() -> Iterator[np.ndarray]:
             return (block[:count] for block in self.blocks())
 
-        return replace(self, members=self.members[:count], blocks=blocks, weight_norms=None)
+        members, origins = self.members[:count], self.origins and self.origins[:count]
+        return replace(self, members=members, origins=origins, blocks=blocks, weight_norms=None)
 
     def outputs(self) -> np.ndarray:
         """All outputs as one array: [M, N, width] or, for votes, [M, N]."""

@@ -33,9 +33,9 @@ class Analysis(ABC):
     def to_json(self) -> str:
         return json.dumps(self._json, indent=1, allow_nan=False, default=str)
 
-    def predictor(self, name: str = "uniform") -> Predictor:
-        """The predictor that a certificate or decision calls `name`."""
-        return named_predictor(self._json, name)
+    def predictor(self, name: str | None = None) -> Predictor:
+        """The predictor that a certificate or decision calls `name`, or else the default one."""
+        return named_predictor(self._json, name or self._json.get("default_predictor", "uniform"))
 
     def write_json(self, path: str | os.PathLike[str]) -> Path:
         return write_text(path, self.to_json() + "\n")

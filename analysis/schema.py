@@ -9,6 +9,7 @@ from analysis.decomposition import Decomposition
 from analysis.drift import Drift
 from analysis.intervals import Difference
 from analysis.metrics import Metrics
+from analysis.origins import Origin
 from analysis.posthoc.fitting import Decisions
 from analysis.posthoc.subsets import SizeCurve
 from analysis.posthoc.threshold import Threshold
@@ -50,6 +51,7 @@ class Results:
     size: int
     examples: int
     members: list[str]
+    origins: list[Origin]
     folds: int
     names: list[Any]
     target: str | None
@@ -57,9 +59,11 @@ class Results:
     losses: dict[str, Decomposition]
     losses_at: dict[str, dict[str, Decomposition]]
     against_best_member: Difference
+    against_trees: dict[str, Difference]
     delta: float
     certificates: Certificates
     predictors: dict[str, Predictor]
+    default_predictor: str
     decisions: Decisions | None
     metrics: Metrics
     baselines: dict[str, Baseline]

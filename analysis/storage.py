@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 
 from analysis.io.atomic import partial_path
 from analysis.io.errors import InputError
+from analysis.origins import Origin
 from analysis.predictions import (
     KINDS,
     REGRESSION_KINDS,
@@ -53,6 +54,7 @@ class PredictionWriter:
         sample_weights: [N] likewise: what each example counts for in the weighted figures.
         class_weights: [C] the same by class.
         own_losses: [N] likewise: the ensemble's loss by the function that it was trained on.
+        origins: Each member's kind and fitted weight, unless all are equal networks.
         provenance: In place of `grouped`, `ordered`, `not_held_out` and `input_ids`.
     """
 
@@ -76,6 +78,7 @@ class PredictionWriter:
         class_weights: np.ndarray | None = None,
         own_losses: np.ndarray | None = None,
         provenance: Provenance | None = None,
+        origins: Sequence[Origin] | None = None,
     ) -> None:
         if provenance is None:
             provenance = Provenance(grouped, ordered, not_held_out, input_ids=input_ids)
@@ -91,6 +94,7 @@ class PredictionWriter:
             **provenance.to_header(),
             "target": target,
             "class_weights": None if class_weights is None else list(map(float, class_weights)),
+            "origins": None if origins is None else [each.to_dict() for each in origins],
         }
         _check_header(self._header, self._path)
         self._pending: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
@@ -254,7 +258,17 @@ def read_predictions(path: str | os.PathLike[str]) -> Predictions:
         sample_weights=optional.get("weight"),
         class_weights=class_weights,
         own_losses=optional.get("own_loss"),
+        origins=_read_origins(header, path),
     )
+
+
+def _read_origins(header: dict[str, Any], path: Path) -> list[Origin] | None:
+    if header.get("origins") is None:
+        return None
+    try:
+        return [Origin(**each) for each in header["origins"]]
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{path}: its origins are damaged: {error}.") from None
 
 
 def _check_weights(
@@ -335,6 +349,7 @@ def _check_header(header: dict[str, Any], path: Path) -> None:
         listed = header.get(key) or []
         if not isinstance(listed, list) or any(type(each) is not entries for each in listed):
             raise InputError(f"{path}: {key} must be a list of {entries.__name__}.")
-    norms = header.get("weight_norms")
-    if norms is not None and (not isinstance(norms, list) or len(norms) != len(header["members"])):
-        raise InputError(f"{path}: weight_norms must hold one number per member.")
+    for key, entry in (("weight_norms", "number"), ("origins", "entry")):
+        each = header.get(key)
+        if each is not None and (not isinstance(each, list) or len(each) != len(header["members"])):
+            raise InputError(f"{path}: {key} must hold one {entry} per member.")

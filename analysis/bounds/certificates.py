@@ -125,13 +125,15 @@ def plan(
     predictors: dict[str, Predictor],
     held_out: np.ndarray | None,
     options: Options,
+    default: str = "uniform",
 ) -> list[Claim]:
-    """Every valid claim. The first is the lead: it is the same whatever the losses are."""
+    """Every valid claim. The first is the lead: the `default` predictor's, whatever the losses."""
     claims = []
     # A direct bound needs a predictor that never saw its examples.
-    direct = {"uniform": None} | {
-        name: held_out for name in ("weighted", "subset") if name in predictors
-    }
+    direct: dict[str, np.ndarray | None] = {default: None, "uniform": None}
+    for name in ("weighted", "subset"):
+        if name in predictors:
+            direct.setdefault(name, held_out)
     if scores.loss != "squared":
         for name, examples in direct.items():
             predictor = predictors[name]
@@ -295,6 +297,8 @@ def _vote_claims(scores: Scores, options: Options) -> list[Claim]:
 def _in_words(claim: Claim) -> str:
     predictor = claim.predictor
     words = [predictor.rule, _WEIGHTS_IN_WORDS[claim.variant]]
+    if claim.variant == "calibrated" and len(set(predictor.weights)) > 1:
+        words = [predictor.rule, _WEIGHTS_IN_WORDS["weighted"]]
     if predictor.temperature != 1 and claim.loss != "zero_one":
         words.append(f"temperature {predictor.temperature:.2f}")
     if predictor.floor:

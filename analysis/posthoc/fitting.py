@@ -106,7 +106,7 @@ def _fifth(predictions: Predictions) -> np.ndarray:
 
 
 def fit(
-    rows: FitSet, uniform: Predictor, tolerance: float, delta: float
+    rows: FitSet, predictions: Predictions, tolerance: float, delta: float
 ) -> tuple[dict[str, Predictor], Decisions]:
     """The fitted predictors by name, and their description, which awaits `evaluate`.
 
@@ -114,14 +114,18 @@ def fit(
     """
     scores, losses = rows.scores, subset_losses(rows.scores)
     chosen, exhaustive = smallest_subset(scores, losses, tolerance)
-    weighted = replace(uniform, weights=tuple(fit_weights(scores, delta)))
+    uniform, default = predictions.uniform, predictions.first_members(scores.size).default
+    tempered = {"calibrated": default}
+    weighted = default  # Where training fitted the weights, they are part of the model.
+    if predictions.fitted_weights is None:
+        weighted = replace(uniform, weights=tuple(fit_weights(scores, delta)))
+        tempered["weighted"] = weighted
     predictors = {
         "weighted": weighted,
         "subset": replace(uniform, weights=tuple(chosen / chosen.sum())),
     }
     if rows.sample is not None:
-        equal = replace(uniform, weights=tuple(scores.uniform))
-        for name, predictor in (("weighted", weighted), ("calibrated", equal)):
+        for name, predictor in tempered.items():
             pooled = predictor.combine(rows.sample).log_probabilities
             assert pooled is not None
             temperature = fit_temperature(pooled, rows.sample_labels)
@@ -152,11 +156,12 @@ def evaluate(outcomes: dict[str, Outcome], held_out: np.ndarray, loss: str) -> d
     return found
 
 
-def fit_weights(scores: Scores, delta: float) -> np.ndarray:
+def fit_weights(scores: Scores, delta: float, counts: np.ndarray | None = None) -> np.ndarray:
     """Minimises the negative log-likelihood plus 2 KL(rho || uniform) / n.
 
     The penalty keeps weights from chasing a small sample. Squared loss counts as a Gaussian
     likelihood of unknown variance. Votes have no likelihood, so they minimise the tandem bound.
+    `counts` are [N] weights of the examples, with a mean of 1.
     """
     if scores.loss == "zero_one":
         pairs = scores.average(lambda block: JointErrors.of(block.errors).pairs)
@@ -164,8 +169,11 @@ def fit_weights(scores: Scores, delta: float) -> np.ndarray:
     gram = scores.gram()
     if not gram.any():
         return scores.uniform
-    if scores.has_likelihood:
+    if scores.has_likelihood or counts is not None:
         features = scores.collect(Scores.features, axis=1)
+    if counts is not None and scores.loss == "squared":
+        gram = (features * np.repeat(counts, scores.labels.shape[1])) @ features.T
+    shares = (1 if counts is None else counts) / scores.examples
 
     def objective(rho: np.ndarray, log_ratio: np.ndarray) -> tuple[float, np.ndarray]:
         if scores.loss == "squared":
@@ -173,7 +181,7 @@ def fit_weights(scores: Scores, delta: float) -> np.ndarray:
             value, gradient = np.log(total) / 2, gram @ rho / total
         else:
             mixed = np.maximum(rho @ features, 1e-100)
-            value, gradient = -np.log(mixed).mean(), features @ (-1 / mixed) / len(mixed)
+            value, gradient = -(shares * np.log(mixed)).sum(), features @ (-shares / mixed)
         penalty = 2 * log_ratio / scores.examples
         return float(value + rho @ penalty), gradient + penalty
 

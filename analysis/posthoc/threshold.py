@@ -1,5 +1,6 @@
 """The decision threshold between two classes: fitted on some examples, certified on others."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,12 +35,17 @@ class Threshold:
     accuracy: float
 
 
-def fit_threshold(scores: Scores, positive: int, options: Options) -> float | None:
-    """The probability of class 1 from which to predict it. None unless both classes occur."""
+def fit_threshold(
+    scores: Scores, weights: Sequence[float], positive: int, options: Options
+) -> float | None:
+    """The probability of class 1 from which to predict it. None unless both classes occur.
+
+    `weights` are the members'. Out-of-fold scores take those of the first fold.
+    """
     labels = scores.labels
     if labels.min() == labels.max():
         return None
-    true = np.exp(scores.true_logs).mean(axis=0)
+    true = np.average(np.exp(scores.true_logs), axis=0, weights=weights[: scores.size])
     probs = np.where(labels == 1, true, 1 - true)
     edges = np.unique(np.append(probs, [0, 1]))
     candidates = (edges[1:] + edges[:-1]) / 2

@@ -29,6 +29,7 @@ QUESTIONS = {
     "risk": CERTAINTY,
     "coverage": CERTAINTY,
     "abstention": CERTAINTY,
+    "trees": GAIN,
     "gain": GAIN,
     "members": GAIN,
 }
@@ -95,7 +96,7 @@ def _sections(
                 plots.decomposition(results),
                 plots.pairwise(results),
             ],
-            tables=tables("members", "decomposition"),
+            tables=tables("trees", "members", "decomposition"),
             details=tables("decisions"),
         ),
         Section(

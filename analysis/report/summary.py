@@ -5,6 +5,7 @@ from analysis.report import tables, task_tables
 from analysis.report.drift import drift
 from analysis.report.runs import runs
 from analysis.report.tables import Table
+from analysis.report.trees import trees
 from analysis.schema import Results
 from analysis.wording import number, percent
 
@@ -23,7 +24,7 @@ def subject(results: Results) -> str:
 
 
 def headline(results: Results) -> str:
-    """The accuracy or RMSE of the uniform ensemble."""
+    """The accuracy or RMSE of the default predictor."""
     metrics = results.metrics.ensemble
     if "rmse" in metrics:
         return f"{results.split.capitalize()} RMSE {number(metrics['rmse'])}"
@@ -42,6 +43,7 @@ def every_table(results: Results) -> dict[str, Table]:
         tables.direct_certificates,
         task_tables.coverage,
         task_tables.abstention,
+        trees,
         tables.decomposition,
         tables.members,
         tables.decisions,

@@ -201,6 +201,8 @@ def members(results: Results) -> Table:
     if results.leave_one_out is not None:
         columns.append("adds")
         notes.append(f"Adds: how much the {units.name(loss)} rises without the member.")
+        if results.default_predictor != "uniform":
+            notes.append("That is at equal weights.")
         for row, rise in zip(rows, results.leave_one_out, strict=True):
             row.append(units.change_text(loss, rise, results.main.ensemble))
         if decided is not None:

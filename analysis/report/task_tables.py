@@ -41,6 +41,9 @@ def quality(results: Results) -> Table:
         rows.append([printable(name, 40), *cells(each.metrics), difference])
     name = "NLL (cross-entropy)" if loss == "cross_entropy" else units.name(loss)
     note += f"Difference: the ensemble's {name} minus the baseline's, with its 95% interval."
+    for key, each in results.baselines.items():
+        if each.handicap:
+            note += f" The baseline {printable(key, 40)} {each.handicap}."
     return Table(title, [*columns, "difference"], rows, note)
 
 

@@ -9,6 +9,7 @@ from analysis.report import units
 from analysis.report.drift import drift_verdict
 from analysis.report.runs import runs_verdict, union_verdict
 from analysis.report.task_tables import baseline_name, costs_text, mean_cost_text
+from analysis.report.trees import trees_verdict
 from analysis.schema import Results
 from analysis.uncertainty.calibration import Abstention, Calibration
 from analysis.uncertainty.ranks import examples_needed
@@ -25,6 +26,7 @@ def verdict(results: Results) -> dict[str, str]:
         "threshold": _threshold(results),
         "coverage": _coverage(results),
         "abstention": _abstention(results),
+        "trees": trees_verdict(results),
         "gain": _gain(results),
         "members": _members(results),
     }
@@ -39,16 +41,27 @@ def _baselines(results: Results) -> str | None:
     name, best = min(results.baselines.items(), key=lambda x: (x[1].difference.sign < 1, x[1].loss))
     name = baseline_name(name)
     own, other = (units.text(loss, each) for each in (results.losses[loss].ensemble, best.loss))
+    figures = f"{units.name(loss)} {own} against {other}"
+    handicaps = [
+        f"{baseline_name(key)} {each.handicap}"
+        for key, each in results.baselines.items()
+        if each.handicap
+    ]
+    relation = "beats" if best.difference.sign < 0 else "is within noise of"
     if best.difference.sign > 0:
-        return (
+        sentence = (
             f"{name[0].upper()}{name[1:]} beats the ensemble by more than noise: "
             f"{units.name(loss)} {other} against {own}."
         )
-    relation = "beats" if best.difference.sign < 0 else "is within noise of"
-    return (
-        f"The ensemble {relation} the best baseline, {name}: {units.name(loss)} {own} against "
-        f"{other}."
-    )
+    elif not handicaps:
+        sentence = f"The ensemble {relation} the best baseline, {name}: {figures}."
+    elif best.handicap or best is not results.baselines.get("boosting"):
+        sentence = f"The ensemble has {figures} for {name}, which is no fair comparison."
+    else:
+        sentence = f"The ensemble {relation} {name}: {figures}."
+    if handicaps:
+        sentence += f" Of the baselines, {', and '.join(handicaps)}."
+    return sentence
 
 
 def _risk(results: Results) -> str:
@@ -62,15 +75,16 @@ def _risk(results: Results) -> str:
     examples, new = counted(lead.examples, "test example"), "new data"
     if repeats:
         examples, new = f"{examples} with such inputs", "new data with unseen inputs"
+    average = "plain average" if results.default_predictor == "uniform" else "weighted average"
     if lead.loss == "squared":
         low, high = results.predictors[lead.predictor].clip or (-math.inf, math.inf)
         sentence = (
             f"{sure}, the RMSE on {new} is at most {units.text(lead.loss, lead.bound)} for the "
-            f"plain average of the members, each clipped to [{low:g}, {high:g}]. It was "
+            f"{average} of the members, each clipped to [{low:g}, {high:g}]. It was "
             f"{units.text(lead.loss, lead.observed)} on {examples}."
         )
     else:
-        rule = "majority vote" if results.kind == "votes" else "plain average"
+        rule = "majority vote" if results.kind == "votes" else average
         subject = "the model" if results.size == 1 else f"the members' {rule}"
         sentence = (
             f"{sure}, {subject} errs on at most {percent(lead.bound)} of {new}. It erred on "
@@ -199,6 +213,9 @@ def _members(results: Results) -> str:
         return (
             f"Choosing weights or a subset takes at least {5 * MIN_FIT_EXAMPLES} held-out examples."
         )
+    if results.default_predictor == "weighted":
+        change = _change(decisions.judged["weighted"].change, loss)
+        return f"The weights were fitted on validation. Against equal weights, that {change}."
     kept = [results.members[index] for index in decisions.subset.members]
     tolerance = f"{100 * decisions.subset.tolerance:g}%"
     if loss == "nll":

@@ -45,8 +45,10 @@ def join_members(runs: Mapping[str, Predictions], folds: int = 1) -> Predictions
             yield np.stack([held[run][member, :count] for run, member in order])
             held, left = [block[:, count:] for block in held], left - count
 
+    has_origins = any(each.origins for each in parts)
     return replace(
         first,
+        origins=[parts[run].origin(member) for run, member in order] if has_origins else None,
         members=[f"{names[run]}/{parts[run].members[member]}" for run, member in order],
         blocks=blocks,
         weight_norms=None,

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from analysis.io.run_folder import predictions_file
-from analysis.outcomes import uniform_outcome
+from analysis.outcomes import default_outcome
 from analysis.predictions import Predictions
 from analysis.scores import scan
 from analysis.storage import read_predictions
@@ -16,7 +16,7 @@ from analysis.sweep.stored import CLASS_WEIGHTS, LOSS, WEIGHT
 
 @dataclass(frozen=True, eq=False)
 class SplitMetrics:
-    """The equally weighted ensemble.
+    """The ensemble, as its default predictor combines it.
 
     Attributes:
         figures: `loss`, `member_loss` and `diversity`; for classification also `diversity_tight`,
@@ -52,8 +52,8 @@ def weighted(losses: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
 
 def split_metrics(predictions: Predictions) -> SplitMetrics:
     scores, weights = scan(predictions).scores, predictions.example_weights()
-    outcome = uniform_outcome(predictions, scores)
-    parts = scores.decompose(scores.uniform, weights)
+    outcome = default_outcome(predictions, scores)
+    parts = scores.decompose(np.array(predictions.default.weights), weights)
     name, main = scores.loss, parts[scores.loss]
     losses = {"loss": weighted(outcome[name], weights)}
     figures = {

@@ -86,11 +86,13 @@ def calibrate(
 
     Args:
         fit_on: Other predictions, or positions among these, that fix the scores and the cuts.
-        outcome: That of the equally weighted ensemble, clipped where a range is certified.
+        outcome: That of the default predictor, clipped where a range is certified.
         train: All members' outputs on the training examples.
     """
     fold_size = fit_on.size if isinstance(fit_on, Predictions) else predictions.size
     scorer = Scorer(predictions.kind, len(predictions.names), fold_size, [], None)
+    if predictions.fitted_weights is not None:
+        scorer = replace(scorer, weights=list(predictions.fitted_weights))
     whole, sampled, sample = _read(predictions, scorer)
     fit = None
     if fit_on is not None:

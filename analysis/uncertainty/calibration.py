@@ -36,6 +36,7 @@ class Scorer:
         scales: One for each regression target.
         extremity_limit: An input whose outputs are more extreme counts as far from training.
         across_folds: A fold has one member, and abstention goes by the spread of all.
+        weights: The default predictor's, unless they are equal.
     """
 
     kind: str
@@ -44,6 +45,7 @@ class Scorer:
     scales: list[ErrorScale]
     extremity_limit: float | None
     across_folds: bool = False
+    weights: list[float] | None = None
 
     @property
     def is_regression(self) -> bool:
@@ -51,11 +53,13 @@ class Scorer:
 
     def pool(self, outputs: np.ndarray) -> tuple[Pooled, np.ndarray | None]:
         """Also returns the [N, C] pooled log-probabilities, where there are classes."""
+        weights = np.resize(self.weights or 1.0, len(outputs))  # Every fold has the same.
+        weights /= weights.sum()
         if self.is_regression:
-            return pool_values(outputs, self.kind == "gaussian", self.fold_size), None
+            return pool_values(outputs, weights, self.kind == "gaussian", self.fold_size), None
         if self.kind == "votes":
             return pool_votes(outputs, self.classes)
-        return pool_probabilities(outputs)
+        return pool_probabilities(outputs, weights)
 
     def scale(self, pooled: Pooled) -> np.ndarray:
         """[N, D] root mean square errors to expect."""
@@ -104,7 +108,7 @@ class Abstention:
 
 @dataclass(frozen=True)
 class Calibration:
-    """All that new inputs need, for the equally weighted ensemble.
+    """All that new inputs need, for the run's default predictor.
 
     Attributes:
         no_guarantee: Why the stated rates are not guaranteed, if they are not.

@@ -1,4 +1,4 @@
-"""What the equally weighted members say about each input, and how much they differ on it."""
+"""What the members say about each input, and how much they differ on it."""
 
 from dataclasses import dataclass
 
@@ -26,13 +26,13 @@ class Pooled:
     extremity: np.ndarray
 
 
-def pool_probabilities(log_probs: np.ndarray) -> tuple[Pooled, np.ndarray]:
-    """From [M, N, C] log-probabilities. Also returns their [N, C] mean, as logs."""
+def pool_probabilities(log_probs: np.ndarray, weights: np.ndarray) -> tuple[Pooled, np.ndarray]:
+    """From [M, N, C] log-probabilities and [M] weights. Also returns their mean, as logs."""
     logs = np.asarray(log_probs, dtype=np.float64)
-    combined = Predictor.uniform("classification", len(logs)).combine(logs)
+    combined = Predictor("classification", tuple(weights)).combine(logs)
     assert combined.log_probabilities is not None
     entropy = np.maximum(entr(np.exp(combined.log_probabilities)).sum(axis=1), 0)
-    aleatoric = -np.einsum("mnc,mnc->n", np.exp(logs), np.maximum(logs, -1e3)) / len(logs)
+    aleatoric = -weights @ np.einsum("mnc,mnc->mn", np.exp(logs), np.maximum(logs, -1e3))
     information, extremity = np.maximum(entropy - aleatoric, 0), -logs.min(axis=2).mean(axis=0)
     return Pooled(combined.prediction, entropy, information, extremity), combined.log_probabilities
 
@@ -46,17 +46,18 @@ def pool_votes(votes: np.ndarray, classes: int) -> tuple[Pooled, np.ndarray]:
     return pooled, counted.log_probabilities
 
 
-def pool_values(outputs: np.ndarray, gaussian: bool, fold_size: int) -> Pooled:
-    """From [M, N, D] values, or [M, N, 2D] means and standard deviations.
+def pool_values(outputs: np.ndarray, weights: np.ndarray, gaussian: bool, fold_size: int) -> Pooled:
+    """From [M, N, D] values, or [M, N, 2D] means and standard deviations, and [M] weights.
 
     Widths are fitted on out-of-fold predictions, which show the spread of `fold_size` members.
     """
     means = np.asarray(outputs, dtype=np.float64)
     if gaussian:
         means, stds = np.split(means, 2, axis=2)
-    combined = Predictor.uniform("regression", len(means)).combine(means)
+    combined = Predictor("regression", tuple(weights)).combine(means)
     if gaussian:
-        total = np.sqrt((stds**2).mean(axis=0) + combined.disagreement**2)
+        total = np.sqrt(np.average(stds**2, axis=0, weights=weights) + combined.disagreement**2)
     else:
-        total = means[:fold_size].std(axis=0)
+        own = weights[:fold_size] / weights[:fold_size].sum()
+        total = Predictor("regression", tuple(own)).combine(means[:fold_size]).disagreement
     return Pooled(combined.prediction, total, combined.disagreement, np.zeros(means.shape[1]))

@@ -1,130 +1,167 @@
 """Fits simple models to a table, so that the analysis can compare the ensemble with them."""
 
 import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from analysis.io.run_folder import BASELINES_FILE
-from analysis.storage import PredictionWriter
-from members.data.arrays import ArraySplit
+from analysis.io.run_folder import BASELINES_FILE, predictions_file
+from analysis.origins import Origin
+from analysis.report.task_tables import baseline_name
+from analysis.storage import PredictionWriter, read_predictions
 from members.data.loading import Data
+from members.ensemble import member_outputs
+from members.task import make_task
+from members.trees.boosters import column_fraction
+from members.trees.columns import TreeColumns
+from members.trees.examples import TreeData, rows_that_fit, sample_rows
+from members.trees.member import TreeJob, TreeMember
 
-# They are fitted on a sample of at most so many rows, and rows * features * classes.
-_MOST_ROWS, _MOST_WORK = 50_000, 10_000_000
-_FEWEST_ROWS = 1_000
-_TREES, _PATIENCE = 300, 10
+# In rows * inputs * outputs. Either takes about a minute of one core; beyond, rows are sampled.
+_LINEAR_WORK, _BOOSTING_WORK = 500_000_000, 100_000_000
+_SECONDS_OF_THAT_WORK = 60
+_MEMORY = 400_000_000
+_FEWEST_ROWS = 100
+_BLOCK_VALUES = 1 << 22
 
 
-def write_baselines(data: Data, folder: Path) -> list[str]:
-    """Stores their predictions on the test split, if there is one. Returns notes for the user."""
-    train, validation, test = (data.splits[name] for name in ("train", "validation", "test"))
+@dataclass(frozen=True)
+class _Baseline:
+    origin: Origin
+    outputs: Callable[[np.ndarray], np.ndarray]
+    """[n, C] log-probabilities or [n, D] values, for positions in the test split."""
+
+
+def write_baselines(data: Data, folder: Path, seconds: float | None = None) -> list[str]:
+    """Stores their predictions on the test split, if there is one. Returns notes for the user.
+
+    They take about `seconds` at most.
+    """
+    test = data.splits["test"]
     if not (data.is_table and len(test)):
         return []
-    assert isinstance(train, ArraySplit) and isinstance(validation, ArraySplit)
-    assert isinstance(test, ArraySplit)
-    fitted, checked = np.arange(len(train)), np.arange(len(validation))
-    if data.folds is not None:
-        fitted, checked = fitted[data.folds != 0], checked[data.folds == 0]
-    work = train.features.shape[1] * data.info.outputs
-    limit, notes, sampler = min(_MOST_ROWS, _MOST_WORK // work), [], np.random.RandomState(0)
-    outputs = {"constant": _constant(data)[None].repeat(len(test), axis=0)}
-    if limit < min(_FEWEST_ROWS, len(fitted)):
-        notes.append("The table is too wide for any baseline but the constant (train.baselines).")
-    else:
-        if limit < len(fitted):
-            notes.append(f"The baselines train on {limit:,} of {len(fitted):,} rows.")
-        fitted, checked = (sampler.permutation(rows)[:limit] for rows in (fitted, checked))
-        with warnings.catch_warnings(action="ignore"):  # Of a slow fit, or a rare class.
-            outputs |= _fit(data, (train, fitted), (validation, checked), test)
+    each = None if seconds is None else seconds / 2
+    found = {
+        "constant": _constant(data),
+        "linear": _linear(data, each),
+        "boosting": _lightgbm_member(data, folder) or _boosting(data, each),
+    }
+    baselines = {name: baseline for name, baseline in found.items() if baseline is not None}
     with PredictionWriter(
         folder / BASELINES_FILE,
         kind="values" if data.info.task == "regression" else "log_probs",
-        members=list(outputs),
+        members=list(baselines),
         names=data.info.names,
         split="test",
+        origins=[baseline.origin for baseline in baselines.values()],
     ) as writer:
-        writer.write(test.rows, test.targets, np.stack(list(outputs.values())))
-    return notes
+        step = max(1, _BLOCK_VALUES // max(data.info.input_shape[0], data.info.outputs))
+        for start in range(0, len(test), step):
+            rows = np.arange(start, min(start + step, len(test)))
+            outputs = np.stack([baseline.outputs(rows) for baseline in baselines.values()])
+            writer.write(test.rows[rows], test.targets[rows], outputs)
+    missing = [baseline_name(name) for name in found if name not in baselines]
+    if missing:
+        return [f"The baselines lack {' and '.join(missing)}: too few rows fit, or one class."]
+    return []
 
 
-def _constant(data: Data) -> np.ndarray:
-    """[C] log-probabilities, with half an example added to each class, or [D] means."""
+def _constant(data: Data) -> _Baseline:
+    """The class frequencies, with half an example added to each class, or the means."""
     train = data.splits["train"]
     weights = None if train.weights is None else train.weights / train.weights.mean()
     if data.info.task == "regression":
-        return np.average(train.targets, axis=0, weights=weights)
-    counts = np.bincount(train.targets, weights, data.info.outputs) + 0.5
-    return np.log(counts / counts.sum())
+        output = np.average(train.targets, axis=0, weights=weights)
+    else:
+        counts = np.bincount(train.targets, weights, data.info.outputs) + 0.5
+        output = np.log(counts / counts.sum())
+    return _Baseline(Origin("constant"), lambda rows: np.tile(output, (len(rows), 1)))
 
 
-def _fit(
-    data: Data,
-    train: tuple[ArraySplit, np.ndarray],
-    validation: tuple[ArraySplit, np.ndarray],
-    test: ArraySplit,
-) -> dict[str, np.ndarray]:
-    """[N, C or D] on test, by baseline. Boosting stops early on validation, as the members do."""
-    from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
-    from sklearn.linear_model import LogisticRegression, Ridge
-
-    (x, y, w), (x_val, y_val, w_val) = (
-        (s.features[rows], s.targets[rows], None if s.weights is None else s.weights[rows])
-        for s, rows in (train, validation)
-    )
-    if w is not None and not w.any():
-        return {}
-    w = None if w is None else w / w.mean()
-    x, x_val, x_test = _encode_codes(data, y, x, x_val, test.features)
-
-    def boosted(model: Any, targets: np.ndarray, held_out: np.ndarray, rows: Any) -> Any:
-        stops = len(held_out[rows]) > 0
-        model = model(max_iter=_TREES if stops else 100, early_stopping=stops, random_state=0)
-        weights = None if w_val is None else w_val[rows]
-        given = {"X_val": x_val[rows], "y_val": held_out[rows], "sample_weight_val": weights}
-        return model.set_params(n_iter_no_change=_PATIENCE).fit(
-            x, targets, w, **given if stops else {}
-        )
-
-    if data.info.task == "regression":
-        each = zip(y.T, y_val.T, strict=True)
-        trees = [boosted(HistGradientBoostingRegressor, *pair, slice(None)) for pair in each]
-        return {
-            "linear": Ridge().fit(x, y, w).predict(x_test).reshape(len(x_test), -1),
-            "boosting": np.stack([model.predict(x_test) for model in trees], axis=1),
-        }
-    if len(np.unique(y)) < 2:
-        return {}
-    models = {
-        "linear": LogisticRegression(max_iter=200).fit(x, y, w),
-        "boosting": boosted(HistGradientBoostingClassifier, y, y_val, np.isin(y_val, y)),
-    }
-    outputs = {}
-    for name, model in models.items():
-        # A class that the sample lacks must not make the loss infinite.
-        probabilities = np.zeros((len(x_test), data.info.outputs))
-        probabilities[:, model.classes_] = model.predict_proba(x_test)
-        probabilities = probabilities.clip(1e-7)
-        outputs[name] = np.log(probabilities / probabilities.sum(axis=1, keepdims=True))
-    return outputs
+def _sample(data: Data, most: float) -> np.ndarray | None:
+    """At most so many training rows, or None if nothing could be learnt from those."""
+    train = data.splits["train"]
+    rows = sample_rows(len(train), int(most))
+    if len(rows) < min(_FEWEST_ROWS, len(train)):
+        return None
+    counted = rows if train.weights is None else rows[train.weights[rows] > 0]
+    needed = 2 if data.info.task == "classification" else 1
+    return rows if len(np.unique(train.targets[counted])) >= needed else None
 
 
-def _encode_codes(
-    data: Data, y: np.ndarray, x: np.ndarray, *others: np.ndarray
-) -> list[np.ndarray]:
-    """Replaces the codes of large categories, which are not amounts, with their mean targets."""
+def _share_of_work(seconds: float | None) -> float:
+    return 1 if seconds is None else min(1, seconds / _SECONDS_OF_THAT_WORK)
+
+
+def _linear(data: Data, seconds: float | None) -> _Baseline | None:
     from sklearn.compose import make_column_transformer
+    from sklearn.linear_model import LogisticRegression, Ridge
     from sklearn.model_selection import KFold
     from sklearn.preprocessing import TargetEncoder
 
-    if not (codes := [position for position, _ in data.info.embedded]):
-        return [x, *others]
-    if data.info.task == "regression":
-        y, kind = (y[:, 0] - data.info.target_mean[0]) / data.info.target_scale[0], "continuous"
-    else:
-        kind = "auto"
-    encoder = TargetEncoder(target_type=kind, cv=KFold(5, shuffle=True, random_state=0))
-    columns = make_column_transformer((encoder, codes), remainder="passthrough")
-    encoded = columns.fit_transform(x, y)
-    return [encoded, *(columns.transform(each) if len(each) else each for each in others)]
+    info, train, test = data.info, data.splits["train"], data.splits["test"]
+    inputs, is_regression = info.input_shape[0], info.task == "regression"
+    work = _LINEAR_WORK * _share_of_work(seconds)
+    rows = _sample(data, min(work / (inputs * info.outputs), _MEMORY / (8 * inputs)))
+    if rows is None:
+        return None
+    x, y = np.asarray(train.inputs(rows)), train.targets[rows]
+    weights = None if train.weights is None else train.weights[rows] / train.weights[rows].mean()
+    # The codes of large categories are not amounts, so their mean targets replace them.
+    codes = [position for position, _ in info.embedded]
+    means = TargetEncoder(
+        target_type="continuous" if is_regression else "auto",
+        cv=KFold(min(5, len(rows)), shuffle=True, random_state=0),
+    )
+    encoder = make_column_transformer((means, codes), remainder="passthrough")
+    model = Ridge() if is_regression else LogisticRegression(max_iter=200)
+    with warnings.catch_warnings(action="ignore"):  # Of a slow fit, or a rare class.
+        x = encoder.fit_transform(x, make_task(info).targets(y)[:, 0] if is_regression else y)
+        model.fit(x, y, weights)
+
+    def outputs(some: np.ndarray) -> np.ndarray:
+        features = encoder.transform(np.asarray(test.inputs(some)))
+        if is_regression:
+            return model.predict(features).reshape(len(some), -1)
+        # A class that training lacks must not make the loss infinite.
+        probabilities = np.zeros((len(some), info.outputs))
+        probabilities[:, model.classes_] = model.predict_proba(features)
+        probabilities = probabilities.clip(1e-7)
+        return np.log(probabilities / probabilities.sum(axis=1, keepdims=True))
+
+    return _Baseline(Origin.trained_on("linear", len(rows), len(train)), outputs)
+
+
+def _boosting(data: Data, seconds: float | None) -> _Baseline | None:
+    """LightGBM, stopped early on validation as the members are."""
+    task, train, test = make_task(data.info), data.splits["train"], data.splits["test"]
+    columns = TreeColumns.of(data.preprocessor.encoder).width
+    work_per_row = max(10, columns * column_fraction(columns)) * data.info.outputs
+    work = _BOOSTING_WORK * _share_of_work(seconds)
+    rows = _sample(data, min(work / work_per_row, rows_that_fit(data, _MEMORY)))
+    if rows is None:
+        return None
+    examples = TreeData.of(data, task, len(rows))
+    job = TreeJob("lightgbm", seed=0, quick=True, seconds=seconds)
+    timed_out = False
+    if data.folds is not None:  # One fold finds the number of rounds, for all the rows.
+        job = replace(job, seconds=None if seconds is None else seconds / 2)
+        first = TreeMember.fit(examples, replace(job, fold=0))
+        job, timed_out = replace(job, rounds=first.rounds), first.timed_out
+    member = TreeMember.fit(examples, job)
+    origin = Origin.trained_on("lightgbm", len(rows), len(train), timed_out or member.timed_out)
+    return _Baseline(origin, lambda some: member_outputs([member], test.inputs(some), task)[0])
+
+
+def _lightgbm_member(data: Data, folder: Path) -> _Baseline | None:
+    """The ensemble's own LightGBM, if it has one, which is trained with more care."""
+    stored = read_predictions(predictions_file(folder, "test"))
+    kinds = [origin.kind for origin in stored.origins or ()]
+    if "lightgbm" not in kinds or data.folds is not None:
+        return None
+    place = kinds.index("lightgbm")
+    blocks = [block[place, :, : data.info.outputs].copy() for block in stored.blocks()]
+    outputs = np.concatenate(blocks)
+    return _Baseline(stored.origin(place), lambda rows: outputs[rows])

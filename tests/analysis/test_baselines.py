@@ -1,6 +1,7 @@
 """Runs with baselines, with folds, and in time order."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,7 +9,8 @@ from scipy.stats import ttest_rel
 from sklearn.metrics import log_loss
 
 from analysis import analyze
-from analysis.storage import read_predictions
+from analysis.origins import Origin
+from analysis.storage import read_predictions, write_predictions
 from orchestrator.cli.summary import print_analysis
 from tests.analysis.synthetic import classifiers, regressors, run_folder, store
 
@@ -92,3 +94,19 @@ def test_out_of_fold_predictions_count_as_those_of_one_fold(tmp_path):
     assert out_of_fold.size == 2
     assert "identical_members" not in {each["code"] for each in out_of_fold.warnings}
     assert out_of_fold.predictor("subset").weights == pytest.approx([1 / 3, 0] * 3)
+
+
+@pytest.mark.parametrize(
+    ("sampled", "begins"),
+    [("boosting", "The ensemble has"), ("constant", "The ensemble beats gradient boosting")],
+)
+def test_no_win_is_claimed_over_a_baseline_that_had_a_sample(tmp_path, sampled, begins):
+    file = with_baselines(tmp_path, 0.5) / "baselines.parquet"
+    stored = read_predictions(file)
+    origins = [Origin.trained_on(n, 50 if n == sampled else 200, 200) for n in stored.members]
+    write_predictions(file, replace(stored, origins=origins))
+    result = analyze(tmp_path)
+    sentence = result.verdict["baselines"]
+    assert sentence.startswith(begins) and "best baseline" not in sentence
+    assert "had only 50 of the 200 training rows" in sentence
+    assert result.baselines[sampled]["origin"]["rows"] == 50
