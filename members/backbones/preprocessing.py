@@ -16,6 +16,7 @@ from members import references
 from members.backbones.architecture import Architecture
 from members.backbones.backbone import Backbone
 from members.backbones.finetuned import FullMember, LoraMember
+from members.backbones.joining import content_encoder, contents_of, with_columns
 from members.backbones.lora import AdaptedBackbone
 from members.backbones.splits import (
     FeatureSplit,
@@ -27,6 +28,7 @@ from members.backbones.splits import (
 from members.data.base import Split
 from members.data.encoder import Stored
 from members.data.images.encoder import ImageEncoder
+from members.data.multimodal import MultimodalEncoder
 from members.data.preprocessing import Prepared, Preprocessor
 from members.data.settings import DataSettings
 from members.data.text import TextSplit
@@ -49,7 +51,14 @@ class BackboneInput(Stored):
     """The number of features."""
     mean: list[float] | None = None
     scale: list[float] | None = None
-    """What features are standardised with, where members are given those."""
+    """What features are standardised with, where members are given those: `width` values for
+    each text or image of an example."""
+
+    def scaling(self, content: int) -> tuple[list[float], list[float]]:
+        """The mean and scale for one of an example's texts or images."""
+        assert self.mean is not None and self.scale is not None
+        own = slice(content * self.width, (content + 1) * self.width)
+        return self.mean[own], self.scale[own]
 
 
 @dataclass
@@ -69,54 +78,54 @@ class BackbonePreprocessor(Preprocessor):
         diagnostics = diagnostics or Diagnostics()
         prepared, parts = super().prepare(raw, settings, diagnostics), {}
         for name, wanted in self.inputs.items():
-            split = prepared.split
-            if wanted is not None:
-                split = self.backbone_inputs(wanted, split)
-                for warning in truncation_warnings([split]):
-                    diagnostics.warn(warning)
-            if wanted is not None and wanted.mean and wanted.scale:
-                split = FeatureSplit(
-                    split, self.backbones[wanted.backbone], wanted.mean, wanted.scale
-                )
-            parts[name] = split
+            if wanted is None:
+                parts[name] = prepared.split
+                continue
+            contents = self.backbone_inputs(wanted, prepared.split)
+            for warning in truncation_warnings(contents):
+                diagnostics.warn(warning, topic=("cut", name))
+            if wanted.mean:
+                backbone = self.backbones[wanted.backbone]
+                contents = [
+                    FeatureSplit(content, backbone, *wanted.scaling(k))
+                    for k, content in enumerate(contents)
+                ]
+            parts[name] = with_columns(contents, prepared.split, bool(wanted.mean))
         return replace(prepared, split=joined(parts))
 
-    def backbone_inputs(self, wanted: BackboneInput, split: Split) -> Split:
-        """The split as the backbone takes it. A Dataset or an array passes as it is."""
-        backbone = self.backbones[wanted.backbone]
-        if isinstance(split, TextSplit):
-            return same_examples(TokenSplit(split.texts.to_pylist(), backbone), split)
-        if isinstance(self.encoder, ImageEncoder) and wanted.image_size:
-            return PixelSplit(split, self.encoder, backbone, wanted.image_size)
-        return split
+    def backbone_inputs(self, wanted: BackboneInput, split: Split) -> list[Split]:
+        """The split's contents as the backbone takes them. A Dataset or array passes as it is."""
+        backbone, encoder = self.backbones[wanted.backbone], content_encoder(self.encoder)
+        found = []
+        for content in contents_of(split):
+            if isinstance(content, TextSplit):
+                content = same_examples(TokenSplit(content.texts.to_pylist(), backbone), content)
+            elif isinstance(encoder, ImageEncoder) and wanted.image_size:
+                content = PixelSplit(content, encoder, backbone, wanted.image_size)
+            found.append(content)
+        return found
 
     def input_shape(self) -> Any:
         """As in DataInfo."""
-        shapes = {
-            name: self.encoder.input_shape()
-            if own is None
-            else [own.width]
-            if own.mean
-            else own.shape
-            for name, own in self.inputs.items()
-        }
+        shapes = {name: self._input_shape(wanted) for name, wanted in self.inputs.items()}
         return shapes if len(shapes) > 1 else next(iter(shapes.values()))
 
     def head_shape(self, config: MemberConfig) -> Any:
         """The input shape of the model that the config names."""
         wanted = self.inputs[config.inputs or PLAIN]
-        return self.encoder.input_shape() if wanted is None else [wanted.width]
+        return self.encoder.input_shape() if wanted is None else [self._head_width(wanted)]
 
     def complete(self, head: nn.Module, config: MemberConfig) -> nn.Module:
         """The member that ends in this head."""
         name, member = config.inputs or PLAIN, head
+        has_columns = isinstance(self.encoder, MultimodalEncoder)
         if (wanted := self.inputs[name]) and config.finetune == "full":
-            member = FullMember(self.backbones[wanted.backbone], head)
+            member = FullMember(self.backbones[wanted.backbone], head, has_columns)
         elif wanted and config.lora is not None:
             key = wanted.backbone, config.lora
             if key not in self._adapted:
                 self._adapted[key] = AdaptedBackbone(self.backbones[wanted.backbone], config.lora)
-            member = LoraMember(self._adapted[key], head)
+            member = LoraMember(self._adapted[key], head, has_columns)
         if len(self.inputs) > 1:
             member.register_forward_pre_hook(functools.partial(_select, name), with_kwargs=True)
         return member
@@ -170,6 +179,20 @@ class BackbonePreprocessor(Preprocessor):
         encoder = Preprocessor.from_json(description["preprocessor"]).encoder
         return cls(encoder, backbones=backbones, inputs=inputs)
 
+    def _head_width(self, wanted: BackboneInput) -> int:
+        if isinstance(self.encoder, MultimodalEncoder):
+            return len(self.encoder.contents) * wanted.width + self.encoder.input_shape()[0]
+        return wanted.width
+
+    def _input_shape(self, wanted: BackboneInput | None) -> Any:
+        if wanted is None:
+            return self.encoder.input_shape()
+        if wanted.mean:
+            return [self._head_width(wanted)]
+        if isinstance(self.encoder, MultimodalEncoder):
+            return [*(wanted.shape for _ in self.encoder.contents), self.encoder.input_shape()]
+        return wanted.shape
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_adapted": {}}
 
@@ -187,4 +210,4 @@ def truncation_warnings(splits: Iterable[Split]) -> list[str]:
 
 
 def _select(name: str, _: nn.Module, __: Any, inputs: dict[str, Any]) -> tuple[Any, Any]:
-    return (inputs[name],), {}
+    return NamedSplits.select(inputs, name), {}

@@ -129,7 +129,7 @@ class FeatureSplit(_DerivedSplit):
 
 
 class NamedSplits(Split):
-    """The inputs of a mixed ensemble: a dict, of which each member takes one entry."""
+    """The inputs of a mixed ensemble: a dict, of which each member takes its own entries."""
 
     def __init__(self, parts: Mapping[str, Split]) -> None:
         self._parts = parts
@@ -140,8 +140,19 @@ class NamedSplits(Split):
         return all(part.is_lazy for part in self._parts.values())
 
     def inputs(self, indices: np.ndarray, seed: int | None = None) -> Inputs:
-        found = {name: part.inputs(indices, seed) for name, part in self._parts.items()}
-        return {name: part for name, part in found.items() if isinstance(part, Tensor)}
+        batch = {}
+        for name, part in self._parts.items():
+            found = part.inputs(indices, seed)
+            if isinstance(found, Tensor):
+                batch[name] = found
+            elif isinstance(found, tuple):
+                batch |= {f"{name}/{place}": tensor for place, tensor in enumerate(found)}
+        return batch
+
+    @staticmethod
+    def select(batch: Mapping[str, Tensor], name: str) -> tuple[Tensor, ...]:
+        """The arguments of the members that take the inputs of that name."""
+        return tuple(tensor for key, tensor in batch.items() if key.partition("/")[0] == name)
 
     def to(self, device: torch.device, fraction: float = 1.0) -> Split:
         return NamedSplits({name: part.to(device, fraction) for name, part in self._parts.items()})

@@ -15,13 +15,14 @@ from members.data.datasets import DatasetEncoder
 from members.data.encoder import EncodedSplit, FitOptions
 from members.data.images.encoder import ImageEncoder
 from members.data.images.paths import ListedImages, listed_images, only_path_column
-from members.data.images.sources import Images
+from members.data.images.sources import ImageBytes, Images
+from members.data.multimodal import MultimodalEncoder, is_multimodal
 from members.data.preprocessing import AnyEncoder
 from members.data.raw_split import RawSplit
 from members.data.settings import DataSettings
 from members.data.tabular.encoder import TableEncoder
 from members.data.targets import Targets, match_targets
-from members.data.text import TextEncoder
+from members.data.text import TextEncoder, unused_note
 
 
 class Encoded(NamedTuple):
@@ -52,7 +53,7 @@ def open_listed_images(
 ) -> None:
     """Replaces tables with the images that they name, if images are asked for or all there is."""
     table = raw["train"].inputs
-    if not isinstance(table, Table) or settings.text is not None:
+    if not isinstance(table, Table) or settings.text is not None or settings.use_columns:
         return
     unused = [*raw["train"].reserved, *(table.find(key, "data.drop") for key in settings.drop)]
     names = [name for name in table.columns if name not in unused]
@@ -65,7 +66,8 @@ def open_listed_images(
     ):
         return
     if name := only_path_column(table, names, "Leave all but one out with data.drop."):
-        diagnostics.note(f"Images: the files in {quoted(name)}. Other columns are no input.")
+        others = unused_note([other for other in names if other != name])
+        diagnostics.note(f"Images: the files in {quoted(name)}.{others}")
         for split in raw.values():
             if isinstance(split.inputs, Table):
                 split.inputs = listed_images(split.inputs, split.inputs.find(name, "The images"))
@@ -79,6 +81,8 @@ def fit_encoder(
     options: FitOptions,
 ) -> AnyEncoder:
     inputs = raw.inputs
+    if settings.use_columns and settings.text is None:  # The keys of both kinds apply.
+        return MultimodalEncoder.fit(raw, rows, settings, diagnostics, options)
     only_for = {
         "a table": (Table, ("drop", "numeric", "categorical")),
         "images": (Images, ("augment", "image_size")),
@@ -88,12 +92,18 @@ def fit_encoder(
             is_listed = key == "drop" and isinstance(inputs, ListedImages)
             if getattr(settings, key) and not isinstance(inputs, kind) and not is_listed:
                 raise InputError(f"data.{key} applies only to {what}, and this source is not.")
+    if is_multimodal(settings):
+        return MultimodalEncoder.fit(raw, rows, settings, diagnostics, options)
     if settings.text is not None:
         return TextEncoder.fit(inputs, raw.reserved, settings, diagnostics)
     if isinstance(inputs, Table):
         targets = list(raw.targets.columns)
         return TableEncoder.fit(inputs, rows, raw.reserved, targets, settings, diagnostics, options)
     if isinstance(inputs, Images):
+        if isinstance(inputs, ImageBytes) and raw.targets.whole is not None:
+            taken = [*raw.targets.columns, *raw.roles.values()]
+            others = unused_note([name for name in raw.targets.whole.columns if name not in taken])
+            diagnostics.note(f"Images: {quoted(inputs.column)}.{others}")
         if settings.augment:
             diagnostics.note(f"Augmentation: {' and '.join(settings.augment)} (data.augment).")
         return ImageEncoder.fit(inputs, rows, settings, diagnostics, options)

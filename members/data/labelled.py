@@ -14,6 +14,7 @@ from members.data import datasets
 from members.data.arrays import as_array
 from members.data.base import DataInfo
 from members.data.files import LabelledImages, NamedArrays
+from members.data.multimodal import MultimodalEncoder
 from members.data.preprocessing import Prepared, Preprocessor
 from members.data.raw_split import RawSplit
 from members.data.settings import MEMORY, DataSettings
@@ -93,6 +94,8 @@ def _target_columns(
     raw: Any, table: Table, preprocessor: Preprocessor, info: DataInfo, settings: DataSettings
 ) -> list[str]:
     encoder, keys, inputs = preprocessor.encoder, target_keys(settings), []
+    if isinstance(encoder, MultimodalEncoder):
+        keys, inputs = list(encoder.targets), encoder.layout
     if isinstance(encoder, TableEncoder):
         keys, inputs = list(encoder.targets), encoder.layout
         if keys and not (encoder.named and table.named):

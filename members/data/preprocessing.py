@@ -25,6 +25,7 @@ from members.data.images.encoder import ImageEncoder
 from members.data.images.paths import listed_images, only_path_column
 from members.data.images.pixels import as_levels
 from members.data.images.sources import ImageFiles, ImagePixels
+from members.data.multimodal import MultimodalEncoder
 from members.data.settings import BUILT_IN, MEMORY, DataSettings
 from members.data.sources import as_inputs, input_array, open_place, read_whole
 from members.data.splitting import subsample
@@ -33,7 +34,14 @@ from members.data.tabular.encoder import TableEncoder
 from members.data.text import TextEncoder
 
 FORMAT = 2
-AnyEncoder = TableEncoder | ArrayEncoder | ImageEncoder | TextEncoder | datasets.DatasetEncoder
+AnyEncoder = (
+    TableEncoder
+    | ArrayEncoder
+    | ImageEncoder
+    | TextEncoder
+    | MultimodalEncoder
+    | datasets.DatasetEncoder
+)
 _ENCODERS = {kind.model_fields["kind"].default: kind for kind in get_args(AnyEncoder)}
 
 
@@ -147,6 +155,8 @@ class Preprocessor:
         by_name = getattr(self.encoder, "structure", "tensor") != "tensor"
         if isinstance(raw, NamedArrays) and not by_name:
             raw = raw[input_array(raw)]
+        if isinstance(raw, LabelledImages) and isinstance(self.encoder, MultimodalEncoder):
+            raw = raw.as_table()
         files = columns = None
         if isinstance(raw, LabelledImages):
             if isinstance(self.encoder, datasets.DatasetEncoder):
@@ -158,7 +168,7 @@ class Preprocessor:
                 files = raw.columns.columns["file"].to_pylist()
             inputs: Any = raw.images
             columns = raw.columns
-        elif isinstance(self.encoder, TableEncoder):
+        elif isinstance(self.encoder, TableEncoder | MultimodalEncoder):
             inputs = columns = _as_table(raw)
             inputs.missing = self.encoder.reading["missing"]
         elif isinstance(self.encoder, TextEncoder):
@@ -177,9 +187,22 @@ class Preprocessor:
             raise InputError("The input has no rows.")
         return Examples(inputs, range(len(inputs)), columns, files)
 
+    def input_columns(self) -> list[str]:
+        """The columns of the user's table that the model reads. A text or an image is one."""
+        if isinstance(self.encoder, TableEncoder):
+            return [column.name for column in self.encoder.columns]
+        if isinstance(self.encoder, TextEncoder | MultimodalEncoder):
+            return self.encoder.layout
+        return []
+
     def needed(self, source: Source, keep: Sequence[str] = ()) -> list[str] | None:
         """The columns that the model uses, and those to `keep`. None for all."""
-        needed = self.encoder.needed(source) if isinstance(self.encoder, TableEncoder) else None
+        encoder = self.encoder
+        needed = (
+            encoder.needed(source)
+            if isinstance(encoder, TableEncoder | MultimodalEncoder)
+            else None
+        )
         if needed is None:
             return None
         names = source.header()
@@ -197,7 +220,7 @@ class Preprocessor:
         """
         encoder = self.encoder
         options = ReadOptions()
-        if isinstance(encoder, TableEncoder | TextEncoder):
+        if isinstance(encoder, TableEncoder | TextEncoder | MultimodalEncoder):
             options = _as_in_training(encoder)
         if isinstance(encoder, TextEncoder) and " " in place and not os.path.exists(place):
             raise InputError(f"There is no file {quoted(place)}. In Python, give texts as a list.")
@@ -231,7 +254,7 @@ def _for_predicting() -> DataSettings:
     return DataSettings(source=MEMORY, memory_gb=0)
 
 
-def _as_in_training(encoder: TableEncoder | TextEncoder) -> ReadOptions:
+def _as_in_training(encoder: TableEncoder | TextEncoder | MultimodalEncoder) -> ReadOptions:
     """What the training file suggests about a new one, which may yet be saved another way."""
     usual = ReadOptions()
     separator, encoding = encoder.reading["separator"] or ",", encoder.reading["encoding"] or "utf"
@@ -239,7 +262,7 @@ def _as_in_training(encoder: TableEncoder | TextEncoder) -> ReadOptions:
     return ReadOptions(
         expected=encoder.layout * encoder.named,
         code_page=None if encoding.lower().startswith(("utf", "ascii")) else encoding,
-        separators=separators.strip(" ") if isinstance(encoder, TextEncoder) else separators,
+        separators=separators if isinstance(encoder, TableEncoder) else separators.strip(" "),
     )
 
 

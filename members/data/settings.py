@@ -109,8 +109,13 @@ class DataSettings(Section):
         default=[], description="Columns to use as categories, whatever they look like."
     )
 
-    text: ColumnKey | None = Field(
-        default=None, description="The column of free text, for a [backbone](text.md) to read."
+    text: ColumnKey | list[ColumnKey] | None = Field(
+        default=None,
+        description="The column of free text, or a list of them, for a [backbone](text.md).",
+    )
+    use_columns: bool = Field(
+        default=False,
+        description="Whether members also get a table's other columns, beside its text or images.",
     )
 
     image_size: Side | Annotated[list[Side], Field(min_length=2, max_length=2)] | None = Field(
@@ -178,9 +183,9 @@ class DataSettings(Section):
         value = [value] if isinstance(value, str | int | float) else value
         return [str(item) for item in value] if isinstance(value, list) else value
 
-    @field_validator("target")
+    @field_validator("target", "text")
     @classmethod
-    def _some_target(cls, value: Any) -> Any:
+    def _some_column(cls, value: Any) -> Any:
         if value == []:
             raise ValueError("must name at least one column")
         return value
@@ -213,6 +218,11 @@ class DataSettings(Section):
         if self.group is not None and self.time is not None:
             raise ValueError("group and time are two ways to split; set only one")
         return self
+
+    def text_keys(self) -> list[str | int]:
+        if self.text is None:
+            return []
+        return self.text if isinstance(self.text, list) else [self.text]
 
     def roles(self) -> dict[str, str | int]:
         """The keys that set a column apart from the inputs, and their values."""

@@ -175,7 +175,10 @@ def as_raw_split(source: Any, settings: DataSettings, held_out: bool = False) ->
         return _from_table(table, table, settings, held_out)
     if isinstance(source, LabelledImages):
         raw = _from_table(source.images, source.columns, settings, held_out)
-        raw.reserved = []
+        if settings.use_columns:
+            raw.inputs = source.as_table()
+        else:
+            raw.reserved = []
         if raw.targets.columns[next(iter(raw.targets.columns))].null_count == len(source.images):
             raise InputError(f"{source.columns.source} has no labels: use one folder per class.")
         return raw

@@ -27,17 +27,9 @@ class TextEncoder(Encoder):
     ) -> Self:
         if not isinstance(table, Table):
             raise InputError("data.text applies only to a table, and this source is not.")
-        assert settings.text is not None
-        column = table.find(settings.text, "data.text")
-        if column in reserved:
-            raise InputError(f"data.text: {quoted(column)} is the target, or otherwise no input.")
-        if not table.is_text(column):
-            raise InputError(
-                f"data.text: {quoted(column)} holds {table.columns[column].type}, not text."
-            )
+        (column,) = text_columns(table, reserved, settings)
         others = [name for name in table.columns if name not in (column, *reserved)]
-        unused = f" Not used beside it: {listed(others, 20)}." if others else ""
-        diagnostics.note(f"Text: {quoted(column)}.{unused}")
+        note_texts([column], others, diagnostics)
         reading = {"separator": table.separator, "encoding": table.encoding}
         return cls(column=column, named=table.named, reading=reading)
 
@@ -68,6 +60,30 @@ class TextEncoder(Encoder):
                 f"{inputs.source}: {counted(texts.null_count, 'text')} missing or empty."
             )
         return TextSplit(texts.fill_null(""))
+
+
+def text_columns(table: Table, reserved: list[str], settings: DataSettings) -> list[str]:
+    """The columns that data.text names."""
+    columns = [table.find(key, "data.text") for key in settings.text_keys()]
+    for column in columns:
+        if column in reserved:
+            raise InputError(f"data.text: {quoted(column)} is the target, or otherwise no input.")
+        if columns.count(column) > 1:
+            raise InputError(f"data.text names {quoted(column)} twice.")
+        if not table.is_text(column):
+            raise InputError(
+                f"data.text: {quoted(column)} holds {table.columns[column].type}, not text."
+            )
+    return columns
+
+
+def note_texts(columns: list[str], unused: list[str], diagnostics: Diagnostics) -> None:
+    diagnostics.note(f"Text: {listed(columns)}.{unused_note(unused)}")
+
+
+def unused_note(columns: list[str]) -> str:
+    """What follows the note that names a table's texts or images."""
+    return f" Not used without data.use_columns=true: {listed(columns, 20)}." if columns else ""
 
 
 def is_prose(table: Table, name: str) -> bool:

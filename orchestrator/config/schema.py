@@ -428,6 +428,11 @@ class Config(Section):
             raise ValueError(
                 f"With data.text, every member needs a backbone, as in {TEXT_BACKBONE}"
             )
+        if self.data.use_columns and not all(k.backbone for k in self.ensemble.kinds()):
+            raise ValueError(
+                "data.use_columns joins a table's columns with its text or images, so every "
+                "member needs a backbone (ensemble.backbone)."
+            )
         tunes = any(kind.finetune != "head" for kind in self.ensemble.kinds())
         if tunes and self.data.text is not None and self.data.unlabelled == "shuffled":
             raise ValueError("data.unlabelled=shuffled cannot mix texts. Give a file of them.")

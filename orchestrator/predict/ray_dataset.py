@@ -49,7 +49,7 @@ def predict_dataset(
     predictor: ChunkPredictor, dataset: ray.data.Dataset, execution: Execution
 ) -> ray.data.Dataset | Written:
     model, out = predictor.model, execution.place
-    takes_columns = model.trained.preprocessor.encoder.kind in ("table", "text")
+    takes_columns = bool(model.trained.preprocessor.input_columns())
     predicted = dataset.map_batches(
         _BatchWorker,
         fn_constructor_args=(ShippedPredictor.of(predictor, execution.device),),

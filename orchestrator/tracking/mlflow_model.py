@@ -67,6 +67,8 @@ def _optional_packages(description: dict[str, Any]) -> set[str]:
     libraries = {about["library"] for about in backbones}
     kind, shape = description["preprocessor"]["kind"], description["data"]["input_shape"]
     takes_images = kind == "images" or len(shape) == 3
+    if kind == "multimodal":
+        takes_images = description["preprocessor"]["images"] is not None
     needed = {
         "timm": "timm" in libraries,
         "torchvision": takes_images or "torchvision" in libraries,

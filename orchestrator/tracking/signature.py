@@ -20,6 +20,7 @@ _PARAMS: tuple[tuple[str, str, Any], ...] = (
     ("warnings", "boolean", False),
 )
 _LABEL_TYPES = {bool: "boolean", int: "long", float: "double", str: "string"}
+_TEXT = "An example text."
 _IMAGE_SIDE, _LARGEST_EXAMPLE = 8, 10_000
 
 
@@ -42,9 +43,17 @@ def input_example(preprocessor: dict[str, Any]) -> Any:
         return arrays if schema.has_input_names() else arrays[None]
     names = schema.input_names()  # Or positions.
     if preprocessor["kind"] == "text":
-        return pd.DataFrame([["An example text."]], columns=names)
-    cells = {column["name"]: _usual_cell(column) for column in preprocessor["columns"]}
+        return pd.DataFrame([[_TEXT]], columns=names)
+    cells = _usual_row(preprocessor)
     return pd.DataFrame([[cells.get(str(name)) for name in names]], columns=names)
+
+
+def _usual_row(preprocessor: dict[str, Any]) -> dict[str, Any]:
+    """A cell for each column that the model reads. An image is left empty."""
+    if preprocessor["kind"] == "table":
+        return {column["name"]: _usual_cell(column) for column in preprocessor["columns"]}
+    cells = dict.fromkeys(preprocessor["contents"], "" if preprocessor["images"] else _TEXT)
+    return cells | (_usual_row(preprocessor["table"]) if preprocessor["table"] else {})
 
 
 def _usual_cell(column: dict[str, Any]) -> Any:
@@ -66,6 +75,8 @@ def _input_schema(preprocessor: dict[str, Any]) -> Schema:
         return Schema(
             [ColSpec(AnyType(), preprocessor["column"] if preprocessor["named"] else None)]
         )
+    if kind == "multimodal":
+        return Schema([ColSpec(AnyType(), name) for name in _usual_row(preprocessor)])
     if kind == "images":
         colour = [3] * (preprocessor["shape"][0] == 3)
         dtype = np.dtype(preprocessor.get("dtype") or "uint8")

@@ -66,7 +66,8 @@ class TablesOnDisk:
         for_backbone = self.options.backbone_size is not None
         open_listed_images(heads, self.settings, for_backbone, Diagnostics())
         fits = self.fitted is None or isinstance(self.fitted[0], TableEncoder)
-        return fits and self.settings.text is None and isinstance(heads["train"].inputs, Table)
+        has_backbone = self.settings.text is not None or self.settings.use_columns
+        return fits and not has_backbone and isinstance(heads["train"].inputs, Table)
 
     def load(self, diagnostics: Diagnostics) -> Encoded:
         """Encodes them, unless the cache has them already."""

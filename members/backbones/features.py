@@ -1,0 +1,119 @@
+"""A frozen backbone's features of whole splits: computed once, cached and standardised."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from analysis.io.array_cache import read_cached, write_cached
+from analysis.io.errors import InputError
+from members.backbones.backbone import Backbone, on_device
+from members.backbones.joining import contents_of, present_rows
+from members.backbones.preprocessing import BackboneInput
+from members.backbones.splits import FeatureSplit, compute_features, same_examples
+from members.data.arrays import ArraySplit
+from members.data.base import Split
+from members.data.datasets import DatasetSplit
+from members.data.encoder import EncodedSplit, Encoder
+from members.data.images.encoder import ImageSplit
+from members.randomness import CPU
+
+# Raise it whenever the same inputs would give other features.
+_CACHE_FORMAT = 2
+
+
+@dataclass
+class FeatureCache:
+    backbone: Backbone
+    wanted: BackboneInput
+    encoder: Encoder | None
+    """Of what the backbone reads. None for texts, which it gets as they are."""
+    folder: Path
+    device: torch.device
+    tell: Callable[[str], None]
+
+    def feature_splits(
+        self, inputs: dict[str, list[Split]], sources: dict[str, Split]
+    ) -> dict[str, list[Split]]:
+        """The standardised features of the `contents_of` each source, given as `inputs`.
+
+        Fits the scaling that `wanted` lacks on train.
+        """
+        contents = {name: contents_of(source) for name, source in sources.items()}
+        features = {
+            name: [self._features(name, *pair) for pair in zip(own, contents[name], strict=True)]
+            for name, own in inputs.items()
+        }
+        if self.device != CPU:  # The device may be a worker's next.
+            on_device(self.backbone.network(), CPU)
+            torch.cuda.empty_cache()
+        if self.wanted.mean is None:
+            self._fit_scaling(features["train"], sources["train"])
+        splits: dict[str, list[Split]] = {name: [] for name in sources}
+        for name in sources:
+            for k, content in enumerate(contents[name]):
+                mean, scale = self.wanted.scaling(k)
+                scaled = (features[name][k] - np.float32(mean)) / np.float32(scale)
+                split = same_examples(ArraySplit(scaled), content)
+                if name != "test" and _augments(content):
+                    live = FeatureSplit(inputs[name][k], self.backbone, mean, scale)
+                    live.unaugmented, split = split, live
+                splits[name].append(split)
+        return splits
+
+    def _fit_scaling(self, features: list[np.ndarray], train: Split) -> None:
+        self.wanted.mean, self.wanted.scale = [], []
+        for k, own in enumerate(features):
+            present = present_rows(train, k)
+            if present.any() and not present.all():
+                own = own[present]
+            mean, spread = own.mean(0, np.float64), own.std(0, np.float64)
+            # A unit that hardly ever fires must not be blown up.
+            scale = np.maximum(spread, 0.1 * spread.mean()) if spread.any() else spread + 1
+            self.wanted.mean += mean.astype(np.float32).tolist()
+            self.wanted.scale += scale.astype(np.float32).tolist()
+
+    def _features(self, name: str, inputs: Split, source: Split) -> np.ndarray:
+        """[N, D], from the cache if it has these very examples."""
+        if not len(inputs):
+            return np.zeros((0, self.wanted.width), np.float32)
+        file = self._file(source)
+        cached = read_cached(file) if file else None
+        if cached is not None:
+            return np.array(cached)
+        self.tell(f"Running {self.backbone.architecture.name} on {len(inputs):,} {name} examples.")
+        rows = np.arange(len(inputs))
+        found = compute_features(self.backbone, inputs.to(self.device), rows, self.device)
+        if not found.isfinite().all():
+            raise InputError(
+                f"The backbone gives features that are not numbers on {name} examples."
+            )
+        features = found.cpu().numpy()
+        if file:
+            write_cached(file, features)
+        return features
+
+    def _file(self, source: Split) -> Path | None:
+        """None where something that cannot be hashed, such as the user's code, shapes features."""
+        if self.backbone.architecture.library == "factory" or not isinstance(source, EncodedSplit):
+            return None
+        if isinstance(source, DatasetSplit) or (digests := source.digests()) is None:
+            return None
+        about = [
+            _CACHE_FORMAT,
+            self.backbone.key,
+            self.wanted.image_size,
+            self.encoder and self.encoder.model_dump(mode="json"),
+        ]
+        key = hashlib.sha256(json.dumps(about).encode() + digests.tobytes()).hexdigest()
+        return self.folder / "features" / f"{key[:32]}.npy"
+
+
+def _augments(split: Split) -> bool:
+    if isinstance(split, ImageSplit):
+        return bool(split.padding or split.flip)
+    return isinstance(split, DatasetSplit) and split.random
