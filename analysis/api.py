@@ -43,6 +43,7 @@ def analyze(
     costs: tuple[float, float] | None = None,
     positive: Any = None,
     not_independent: bool = False,
+    by: str | Sequence[str] = (),
     tracking_uri: str | None = None,
 ) -> Analysis:
     """Decomposes, certifies and explains an ensemble from its members' predictions.
@@ -72,6 +73,7 @@ def analyze(
         costs: In place of a metric, the costs of (a false alarm, a miss) to minimise.
         positive: The class that is to be found; by default the second.
         not_independent: The rows come in groups or in time order, so nothing is certified.
+        by: Columns of a run's table, to give figures for each of their `segments`.
         tracking_uri: The MLflow store of a "runs:/" or "models:/" source.
 
     Raises:
@@ -89,6 +91,7 @@ def analyze(
         costs,
         positive,
         not_independent=not_independent,
+        by=by,
     )
 
     with TemporaryFolder() as scratch:
@@ -103,10 +106,12 @@ def analyze(
             result: Analysis = analyze_source(
                 open_source(source, split, labels, kind, validation), options
             )
-        elif split != "test" or any(x is not None for x in (labels, kind, validation, weights)):
+        elif (
+            split != "test" or by or any(x is not None for x in (labels, kind, validation, weights))
+        ):
             raise InputError(
-                "A sweep takes no --split, --labels, --kind, --validation or --weights. To analyse "
-                "its winner alone, name the folder best in it."
+                "A sweep takes no --split, --labels, --kind, --validation, --weights or --by. To "
+                "analyse its winner alone, name the folder best in it."
             )
         else:
             result = analyze_sweep(source, options)

@@ -38,23 +38,26 @@ class Drift:
 
 def measure_drift(
     new: Predictions, stored: Predictions | None, calibration: Calibration | None, level: float
-) -> Drift:
-    """`calibration` is the one that `predict` uses."""
+) -> tuple[Drift, np.ndarray | None]:
+    """`calibration` is the one that `predict` uses. Also gives what it covers of each example."""
     unknown_labels = new.provenance.unknown_labels
     if stored is None:
-        return Drift(new.examples, 0, False, unknown_labels, level, {})
+        return Drift(new.examples, 0, False, unknown_labels, level, {}), None
     repeats = new.provenance.repeats
     unseen_only = repeats is not None and repeats.many_seen
-    now, then = (_by_example(each, calibration, level, unseen_only) for each in (new, stored))
+    now, then = (_by_example(each, calibration, level) for each in (new, stored))
+    covered = now.get("coverage")
+    if unseen_only:
+        now, then = _unseen(now, new), _unseen(then, stored)
     if "error" in now:
         now["error"] = np.append(now["error"], np.ones(unknown_labels, bool))
     counts = len(now["loss"]), len(then["loss"])
     changes = {name: unpaired(now[name], then[name]) for name in now if all(counts)}
-    return Drift(*counts, unseen_only, unknown_labels, level, changes)
+    return Drift(*counts, unseen_only, unknown_labels, level, changes), covered
 
 
 def _by_example(
-    predictions: Predictions, calibration: Calibration | None, level: float, unseen_only: bool
+    predictions: Predictions, calibration: Calibration | None, level: float
 ) -> dict[str, np.ndarray]:
     scores = scan(predictions).scores
     outcome = default_outcome(predictions, scores)
@@ -65,10 +68,12 @@ def _by_example(
         values["squared"] = outcome["squared"]
     if calibration is not None:
         values |= _assessed(predictions, calibration, level)
+    return values
+
+
+def _unseen(values: dict[str, np.ndarray], predictions: Predictions) -> dict[str, np.ndarray]:
     ids = predictions.provenance.input_ids
-    if not unseen_only or ids is None:
-        return values
-    return {name: each[ids != SEEN] for name, each in values.items()}
+    return values if ids is None else {name: each[ids != SEEN] for name, each in values.items()}
 
 
 def _assessed(

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from warnings import warn
 
 import numpy as np
 from scipy.special import logsumexp
@@ -34,11 +35,13 @@ class EnsembleAnalysis(Analysis):
         coverage: float | None = None,
         uncertainty: bool = False,
         abstain: float | None = None,
+        per: str | None = None,
     ) -> dict[str, np.ndarray]:
         """The columns that `predict` adds for these options, from new outputs of the members.
 
         `outputs` are [M, N, C] log-probabilities, or votes, values or Gaussians as analysed.
         `set` comes as [N, C] booleans, and what is given for each target as [N, D].
+        With `per="class"`, the coverage holds in each class.
         """
         if (calibration := self.results.calibration) is None:
             raise InputError(NOT_CALIBRATED)
@@ -60,7 +63,15 @@ class EnsembleAnalysis(Analysis):
             raise InputError(
                 "Expected log-probabilities. Take the log, or a log-softmax of logits."
             )
-        return calibration.assess(outputs, None, coverage, uncertainty, abstain)
+        quantiles = None
+        if per is not None:
+            groups = calibration.per(per, coverage)
+            if groups.column is not None:
+                raise InputError("Outputs alone have no columns. For per=COLUMN, use predict.")
+            quantiles = groups.for_rows(None)
+            if warning := groups.warning(None):
+                warn(warning, stacklevel=2)
+        return calibration.assess(outputs, None, coverage, uncertainty, abstain, quantiles)
 
     def write_report(self, path: str | os.PathLike[str]) -> Path:
         from analysis.report.ensemble import report_page  # Matplotlib is slow to import.

@@ -20,7 +20,7 @@ _MOST_MATCHED = 500_000
 def analyze_new_examples(
     new: Source, run: Source, calibration: Calibration | None, options: Options
 ) -> Analysis:
-    """Takes all but the predictions, name and notes from `run`, opened on its last split."""
+    """Takes all but the examples, name and notes from `run`, opened on its last split."""
     stored = run.predictions
     splits = {"train": run.train, "validation": run.validation, stored.split: stored}
     seen = [splits["train"]]
@@ -34,11 +34,13 @@ def analyze_new_examples(
         predictions=predictions,
         validation=splits["validation"],
         baselines=None,
+        columns=new.columns,
+        other_columns=new.other_columns,
         run=run.run | {"warnings": None},  # They are about the run's own test rows.
         notes=new.notes + _notes(predictions, splits.get("test")),
     )
-    drift = measure_drift(predictions, splits.get("test"), calibration, options.coverage)
-    return analyze_source(source, options, drift)
+    drift, covered = measure_drift(predictions, splits.get("test"), calibration, options.coverage)
+    return analyze_source(source, options, drift, covered)
 
 
 def _with_equal_outputs(new: Predictions, seen: list[Predictions]) -> Predictions:

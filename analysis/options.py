@@ -29,6 +29,11 @@ class Options:
     costs: tuple[float, float] | None = None
     positive: Any = None
     not_independent: bool = False
+    by: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        names = [self.by] if isinstance(self.by, str | int) else self.by or ()
+        object.__setattr__(self, "by", tuple(dict.fromkeys(map(str, names))))
 
     def check(self, predictions: Predictions) -> None:
         if not 1e-100 <= self.delta <= 0.5:

@@ -20,17 +20,21 @@ from analysis.posthoc.subsets import leave_one_out, size_curve, subset_losses
 from analysis.posthoc.threshold import certify_threshold, fit_threshold
 from analysis.schema import Pairwise, Results, TrainingExpression, TrainResults
 from analysis.scores import Scores, scan
+from analysis.segments.api import asked_columns, class_coverage, worse_segments
+from analysis.segments.figures import ByExample
 from analysis.sources.source import Source
 from analysis.uncertainty.calibrating import calibrate
 
 
 def analyze_source(
-    source: Source, options: Options, drift: Drift | None = None
+    source: Source, options: Options, drift: Drift | None = None, covered: np.ndarray | None = None
 ) -> EnsembleAnalysis:
+    """`covered` says, for [N] new examples, how much of each the run's own calibration covers."""
     predictions = source.predictions
     if options.not_independent:
         predictions = replace(predictions, provenance=predictions.provenance.dependent())
     options.check(predictions)
+    asked = asked_columns(source, options.by)
     seen, fit = fitting.scan_and_set_aside(predictions, source.validation)
     scores, loss = seen.scores, seen.scores.loss
 
@@ -69,9 +73,11 @@ def analyze_source(
     if predictions.split != "train":
         outcome = outcomes.get(f"{default}_clipped", outcomes[default])
         fit_on = None if fit is None else fit.examples
-        calibration, uncertainty = calibrate(
-            predictions, fit_on, sample, outcome, options, source.train
+        calibration, uncertainty, recalibrated = calibrate(
+            predictions, fit_on, sample, outcome, options, source.train, source.columns
         )
+        covered = recalibrated if covered is None else covered
+    by_example = ByExample(predictions, scores, outcomes[default], covered, positive)
 
     losses_at = {}
     if fit is not None and decided is not None:
@@ -126,6 +132,10 @@ def analyze_source(
         uncertainty=uncertainty,
         calibration=calibration,
         drift=drift,
+        positive=positive,
+        segments={column.name: by_example.by(column, values) for column, values in asked},
+        worse_segments=worse_segments(source, by_example, sample),
+        class_coverage=class_coverage(predictions, by_example),
     )
     warnings = find_warnings(results, seen, source.notes, source.run.get("warnings"))
     return EnsembleAnalysis(results, warnings, source)

@@ -14,6 +14,9 @@ from analysis.posthoc.fitting import Decisions
 from analysis.posthoc.subsets import SizeCurve
 from analysis.posthoc.threshold import Threshold
 from analysis.predictor import ANALYSIS_FORMAT, Predictor
+from analysis.segments.api import ClassCoverage
+from analysis.segments.figures import Segment
+from analysis.segments.search import Search
 from analysis.uncertainty.calibrating import Uncertainty
 from analysis.uncertainty.calibration import Calibration
 
@@ -77,6 +80,10 @@ class Results:
     uncertainty: Uncertainty | None
     calibration: Calibration | None
     drift: Drift | None
+    positive: int
+    segments: dict[str, list[Segment]]
+    worse_segments: Search | None
+    class_coverage: list[ClassCoverage]
 
     @property
     def main(self) -> Decomposition:
@@ -98,6 +105,7 @@ class Results:
 
 def to_json(results: Results) -> dict[str, Any]:
     values = _plain(results)
+    del values["positive"]  # A position among the names; the JSON has the name, under `threshold`.
     return {"format": ANALYSIS_FORMAT} | values | values["certificates"]
 
 

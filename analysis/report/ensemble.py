@@ -76,7 +76,12 @@ def _sections(
         Section(
             FAILURES,
             charts=[task_plots.confusion(results), task_plots.roc(results)],
-            tables=tables("classes"),
+            tables=tables(
+                "worse_segments",
+                *(f"by {name}" for name in results.segments),
+                "classes",
+                "class_coverage",
+            ),
         ),
         Section(
             CERTAINTY,

@@ -1,7 +1,7 @@
 """What the terminal, the notebook and the report all open with, and their tables in order."""
 
 from analysis.io.text import counted, listed, quoted
-from analysis.report import tables, task_tables
+from analysis.report import segments, tables, task_tables
 from analysis.report.drift import drift
 from analysis.report.runs import runs
 from analysis.report.tables import Table
@@ -40,8 +40,10 @@ def every_table(results: Results) -> dict[str, Table]:
         task_tables.targets,
         task_tables.classes,
         task_tables.threshold,
+        segments.worse_segments,
         tables.direct_certificates,
         task_tables.coverage,
+        segments.class_coverage,
         task_tables.abstention,
         trees,
         tables.decomposition,
@@ -51,4 +53,6 @@ def every_table(results: Results) -> dict[str, Table]:
         tables.pac_bayes_certificates,
         tables.training_expression,
     )
-    return {make.__name__: table for make in makers if (table := make(results))}
+    made = {make.__name__: make(results) for make in makers}
+    # What was asked for comes last, where a terminal leaves it in view.
+    return {name: table for name, table in made.items() if table} | segments.by_column(results)

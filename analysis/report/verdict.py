@@ -8,6 +8,7 @@ from analysis.predictions import MIN_FIT_EXAMPLES
 from analysis.report import units
 from analysis.report.drift import drift_verdict
 from analysis.report.runs import runs_verdict, union_verdict
+from analysis.report.segments import segments_verdict
 from analysis.report.task_tables import baseline_name, costs_text, mean_cost_text
 from analysis.report.trees import trees_verdict
 from analysis.schema import Results
@@ -22,6 +23,7 @@ def verdict(results: Results) -> dict[str, str]:
         "union": union_verdict(results),
         "drift": drift_verdict(results),
         "baselines": _baselines(results),
+        "segments": segments_verdict(results),
         "risk": _risk(results),
         "threshold": _threshold(results),
         "coverage": _coverage(results),

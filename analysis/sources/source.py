@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from analysis.explanation.result import Explanation
+from analysis.io.columns import Columns, columns_file, read_columns
 from analysis.io.errors import InputError
 from analysis.io.run_folder import (
     BASELINES_FILE,
@@ -40,6 +41,7 @@ class Source:
         history: The lines of a run's history.jsonl.
         run: A run's run.json, and under "config" the text of its config.yaml.
         notes: Warnings from reading.
+        columns: The examples' values in the model's input columns, and in `other_columns`.
         runs: For a union of runs, the positions of each one's members.
         explanation: What training found about a table's columns.
     """
@@ -55,6 +57,8 @@ class Source:
     notes: list[str] = field(default_factory=list)
     runs: dict[str, list[int]] = field(default_factory=dict)
     explanation: Explanation | None = None
+    columns: Columns | None = None
+    other_columns: Columns | None = None
 
 
 def is_run_folder(path: Path) -> bool:
@@ -182,6 +186,8 @@ def open_run(folder: Path, split: str) -> Source:
         run=run,
         notes=notes,
         explanation=Explanation.read(folder, notes),
+        columns=_open_columns(folder, split, splits[split], notes),
+        other_columns=_open_columns(folder, f"{split}_other", splits[split], notes),
     )
 
 
@@ -215,6 +221,19 @@ def _kept_rare_classes(splits: Mapping[str, Predictions]) -> str | None:
         f"{alone:,} classes have one example each, and the split kept them all from test, so the "
         "test rows are easier than new ones. Train again."
     )
+
+
+def _open_columns(folder: Path, name: str, rows: Predictions, notes: list[str]) -> Columns | None:
+    try:
+        columns = read_columns(folder, name)
+        if columns is not None and columns.rows != rows.examples:
+            raise InputError(
+                f"{columns_file(folder, name)} is not about the {rows.split} examples."
+            )
+    except InputError as error:
+        notes.append(f"The segments are left out. {error}")
+        return None
+    return columns if columns is not None and columns.columns else None
 
 
 def _open_baselines(folder: Path, test: Predictions, notes: list[str]) -> Predictions | None:

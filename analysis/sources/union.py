@@ -92,6 +92,8 @@ def join_runs(runs: Mapping[str, Source]) -> Source:
         folds=folds if folds and (validation or split != "test") else 1,
         run={"warnings": list(dict.fromkeys(warnings))},
         notes=list(dict.fromkeys(notes)),
+        columns=sources[-1].columns,
+        other_columns=sources[-1].other_columns,
         runs={n: [at for at, (r, _) in enumerate(order) if r == run] for run, n in enumerate(runs)},
     )
 

@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 
 from analysis.bounds.held_out import HeldOut
+from analysis.io.columns import Columns
 from analysis.options import Options
 from analysis.outcomes import Outcome
 from analysis.predictions import CHUNK_VALUES, Predictions
@@ -19,6 +20,7 @@ from analysis.uncertainty.calibration import (
     class_scores,
 )
 from analysis.uncertainty.curves import roc_auc
+from analysis.uncertainty.groups import calibrate_groups
 from analysis.uncertainty.pooling import Pooled
 from analysis.uncertainty.ranks import RankedScores, examples_needed
 from analysis.uncertainty.scale import ErrorScale, fit_scale
@@ -81,13 +83,19 @@ def calibrate(
     outcome: Outcome,
     options: Options,
     train: Predictions | None = None,
-) -> tuple[Calibration, Uncertainty]:
+    columns: Columns | None = None,
+) -> tuple[Calibration, Uncertainty, np.ndarray | None]:
     """Calibrates on the `held_out` examples.
 
     Args:
         fit_on: Other predictions, or positions among these, that fix the scores and the cuts.
         outcome: That of the default predictor, clipped where a range is certified.
         train: All members' outputs on the training examples.
+        columns: The model's input columns, for coverage within their segments.
+
+    Returns:
+        Also [N] the share of each example's targets that is covered at the level asked about,
+        with NaN for those not held out; or None if there are too few examples.
     """
     fold_size = fit_on.size if isinstance(fit_on, Predictions) else predictions.size
     scorer = Scorer(predictions.kind, len(predictions.names), fold_size, [], None)
@@ -113,6 +121,7 @@ def calibrate(
     if fit is not None:
         cuts = RankedScores.of(scorer.risk(fit.pooled, fit.distances))
         abstention = _abstention(cuts, risk, losses, held_out, options)
+    classes = None if scorer.is_regression else (predictions.names, predictions.labels)
     calibration = Calibration(
         split=predictions.split,
         examples=len(held_out.counted),
@@ -124,8 +133,9 @@ def calibrate(
         errors=[ranked(each, held_out, max(20, 400 // scores.shape[1])) for each in scores.T],
         novelty=ranked(scorer.novelty(whole.pooled, whole.distances), held_out),
         abstention=abstention,
+        groups=calibrate_groups(scores, held_out, classes, columns, options.coverage, options.by),
     )
-    coverage = []
+    coverage, covered = [], None
     for level in sorted({*LEVELS, options.coverage}):
         if len(held_out.counted) // 2 >= examples_needed(level):
             quantiles = _from_the_other_half(scores, held_out, level)
@@ -133,10 +143,14 @@ def calibrate(
                 size = (2 * quantiles * scales)[rows].mean(axis=0).tolist()
             else:
                 size = [float((sample <= quantiles[sampled]).sum(axis=1).mean())]
-            coverage.append(Coverage(level, float(covers(quantiles, scores)[rows].mean()), size))
+            hits = covers(quantiles, scores)[rows]
+            coverage.append(Coverage(level, float(hits.mean()), size))
+            if level == options.coverage:
+                covered = np.full(len(scores), np.nan, np.float32)
+                covered[rows] = hits.mean(axis=1)
     auroc = None if scorer.is_regression else roc_auc(risk[rows], losses[rows])
     asked = calibration.abstaining(options.abstain) if abstention else None
-    return calibration, Uncertainty(options.coverage, coverage, asked, auroc)
+    return calibration, Uncertainty(options.coverage, coverage, asked, auroc), covered
 
 
 def ranked(scores: np.ndarray, held_out: HeldOut, exact: int = 400) -> RankedScores:

@@ -15,6 +15,7 @@ from analysis.io.errors import InputError
 from analysis.io.text import counted
 from analysis.options import check_fractions
 from analysis.predictions import REGRESSION_KINDS
+from analysis.uncertainty.groups import GroupCalibration, PerGroup
 from analysis.uncertainty.pooling import Pooled, pool_probabilities, pool_values, pool_votes
 from analysis.uncertainty.ranks import RankedScores, examples_needed
 from analysis.uncertainty.scale import ErrorScale
@@ -115,6 +116,7 @@ class Calibration:
         unseen_only: It rests on, and covers, the inputs that training did not have.
         uses_inputs: The scores count each input's distance from the training range.
         errors: The conformal scores, for each target or once for the classes.
+        groups: Their quantiles within each class and segment. Released versions stored none.
     """
 
     split: str
@@ -127,6 +129,7 @@ class Calibration:
     errors: list[RankedScores]
     novelty: RankedScores
     abstention: list[Abstention]
+    groups: GroupCalibration | None = None
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
@@ -137,6 +140,8 @@ class Calibration:
             "novelty": RankedScores(**stored["novelty"]),
             "abstention": [Abstention(**each) for each in stored["abstention"]],
         }
+        if stored.get("groups"):
+            parts["groups"] = GroupCalibration.from_json(stored["groups"])
         return cls(**stored | parts)
 
     def check(self, coverage: float | None, abstain: float | None) -> None:
@@ -181,6 +186,17 @@ class Calibration:
             f"of every class cover only about {1 - share:.0%}."
         )
 
+    def per(self, name: str, coverage: float | None) -> PerGroup:
+        """The quantiles with which the coverage holds in each class, or segment of a column."""
+        if coverage is None:
+            raise InputError("--per says where --coverage is to hold, so it needs --coverage.")
+        if self.groups is None:
+            raise InputError(
+                "This calibration has no groups for --per. Make it again with analyze --save, or "
+                "for a column with evaluate --save."
+            )
+        return self.groups.per(name, coverage)
+
     def abstaining(self, fraction: float) -> Abstention:
         """The stored cut for the largest fraction up to this one, or else for the smallest."""
         fitting = [each for each in self.abstention if each.fraction <= fraction + 1e-9]
@@ -193,16 +209,19 @@ class Calibration:
         coverage: float | None,
         uncertainty: bool,
         abstain: float | None,
+        quantiles: np.ndarray | None = None,
     ) -> dict[str, np.ndarray]:
         """What was asked for, by column, from all members' outputs and the inputs' distances.
 
         `set` is [N, C] booleans. For regression, all but `novelty_p` and `abstained` are [N, D].
+        `quantiles`, from `PerGroup.for_rows`, replace those of all examples together.
         """
         scorer, found = self.scorer, {}
         pooled, log_probs = scorer.pool(outputs)
         distances = distances if self.uses_inputs else None
         if coverage is not None:
-            quantiles = np.array([each.quantile(coverage) for each in self.errors])
+            if quantiles is None:
+                quantiles = np.array([each.quantile(coverage) for each in self.errors])
             if log_probs is not None:
                 found["set"] = class_scores(log_probs) <= quantiles
             else:

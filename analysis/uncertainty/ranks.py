@@ -1,6 +1,7 @@
 """Conformal quantiles and p-values, from the order statistics of the calibration scores."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -36,14 +37,14 @@ class RankedScores:
         kept = np.sort(scores)[::-1][ranks * (len(scores) + 1) // (examples + 1) - 1]
         if distinct is not None:
             kept = np.maximum(kept, np.sort(distinct)[::-1][ranks - 1])
-        return cls(examples, exact, [float(f"{score:.6g}") for score in kept * (1 + _SLACK)])
+        return cls(examples, exact, list(map(_stored, kept)))
 
     def quantile(self, level: float) -> float:
         """The ceil((n + 1) * level)-th smallest, which a new score exceeds with at most 1 - level.
 
         It is infinite where that is beyond the n scores.
         """
-        rank = math.floor((self.examples + 1) * (1 - level) + 1e-9)
+        rank = _rank(self.examples, level)
         kept = np.searchsorted(_ranks(self.examples, self.exact)[:-1], rank, side="right")
         return self.values[kept - 1] if kept else math.inf
 
@@ -53,9 +54,25 @@ class RankedScores:
         return _ranks(self.examples, self.exact)[larger] / (self.examples + 1)
 
 
+def conformal_quantiles(scores: np.ndarray, levels: Sequence[float]) -> np.ndarray:
+    """[levels, D] from [n, D] scores, as `RankedScores.quantile` gives them."""
+    ranks = np.array([_rank(len(scores), level) for level in levels])
+    descending = np.vstack([np.full(scores.shape[1], np.inf), np.sort(scores, axis=0)[::-1]])
+    return np.vectorize(_stored)(descending[ranks])
+
+
 def examples_needed(level: float) -> int:
     """The fewest scores whose quantile at this level is finite."""
     return math.ceil(level / (1 - level) - 1e-9)
+
+
+def _rank(examples: int, level: float) -> int:
+    """That of the level's quantile, from 1 for the largest score; 0 if it lies beyond them."""
+    return math.floor((examples + 1) * (1 - level) + 1e-9)
+
+
+def _stored(score: float) -> float:
+    return float(f"{score * (1 + _SLACK):.6g}")
 
 
 def _ranks(examples: int, exact: int) -> np.ndarray:

@@ -45,6 +45,10 @@ Costs = Annotated[
 Positive = Annotated[
     str | None, Option(metavar="LABEL", help="The class to find; by default the second.")
 ]
+By = Annotated[
+    list[str] | None,
+    Option(metavar="COLUMN", help="Figures for each segment of this column. Repeatable."),
+]
 NotIndependent = Annotated[
     bool,
     Option("--not-independent", help="The rows come in groups or in time order: certify nothing."),
@@ -91,6 +95,7 @@ def analyze(
     costs: Costs = None,
     positive: Positive = None,
     not_independent: NotIndependent = False,
+    by: By = None,
     tracking_uri: TrackingUri = None,
 ) -> None:
     """Decompose, certify and explain an ensemble from its stored predictions, or compare runs."""
@@ -110,6 +115,7 @@ def analyze(
         "costs": costs,
         "positive": positive,
         "not_independent": not_independent,
+        "by": by or (),
         "tracking_uri": tracking_uri,
     }
 

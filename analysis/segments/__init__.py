@@ -1,0 +1,1 @@
+"""Figures for parts of the examples, and the search for parts that fare worse."""

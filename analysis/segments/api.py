@@ -1,0 +1,87 @@
+"""The segment figures of one analysis."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import bdtr
+
+from analysis.bounds.held_out import HeldOut
+from analysis.grouping import members_of
+from analysis.io.columns import Column, Columns
+from analysis.io.errors import InputError
+from analysis.io.text import listed, quoted
+from analysis.predictions import Predictions
+from analysis.segments.figures import ByExample, Estimate
+from analysis.segments.search import Search, search
+from analysis.sources.source import Source
+
+# The search reads a sample of at most so many examples, and so many values in all.
+_MOST_EXAMPLES, _MOST_VALUES = 500_000, 20_000_000
+
+
+@dataclass(frozen=True)
+class ClassCoverage:
+    """How often sets held the true class, among the `examples` of one class."""
+
+    name: str
+    examples: int
+    coverage: Estimate
+
+    def chance_at(self, level: float) -> float:
+        """That of covering so few, if the level held in this class."""
+        return float(bdtr(round(self.coverage.mean * self.examples), self.examples, level))
+
+
+def asked_columns(source: Source, names: Sequence[str]) -> list[tuple[Column, np.ndarray]]:
+    """The columns of --by, with their values. The class is one too."""
+    predictions, found = source.predictions, []
+    stored = [each for each in (source.columns, source.other_columns) if each is not None]
+    for name in names:
+        holder = next((each for each in stored if name in each.names), None)
+        if holder is not None:
+            position = holder.names.index(name)
+            found.append((holder.columns[position], holder.values_of(position)))
+        elif predictions.task == "classification" and name in ("class", predictions.target):
+            labels: list[str | None] = [str(each) for each in predictions.names]
+            found.append((Column(name, "category", labels), predictions.labels.astype(float)))
+        elif predictions.task == "regression" and name in predictions.names:
+            found.append((Column(name), predictions.labels[:, predictions.names.index(name)]))
+        else:
+            raise _unknown_column(name, stored, predictions.split)
+    return found
+
+
+def worse_segments(source: Source, examples: ByExample, held_out: HeldOut) -> Search | None:
+    """Searches the model's inputs only, as a dropped column may give the label away."""
+    predictions, columns = source.predictions, source.columns
+    if columns is None or predictions.split == "train":
+        return None
+    # The ensemble was fitted on none of them, but copies count once.
+    rows = np.arange(predictions.examples) if held_out.distinct is None else held_out.distinct
+    most = min(_MOST_EXAMPLES, _MOST_VALUES // len(columns.columns))
+    if len(rows) > most:
+        rows = np.sort(np.random.default_rng(0).choice(rows, most, replace=False))
+    provenance = predictions.provenance
+    return search(columns, examples, rows, not (provenance.grouped or provenance.ordered))
+
+
+def class_coverage(predictions: Predictions, examples: ByExample) -> list[ClassCoverage]:
+    if predictions.task != "classification" or examples.covered is None:
+        return []
+    measured = np.flatnonzero(~np.isnan(examples.covered))
+    members = members_of(predictions.labels[measured], len(predictions.names))
+    return [
+        ClassCoverage(str(name), len(own), Estimate.of(examples.covered[measured[own]] == 1))
+        for name, own in zip(predictions.names, members, strict=True)
+        if len(own)
+    ]
+
+
+def _unknown_column(name: str, stored: list[Columns], split: str) -> InputError:
+    known = [each for columns in stored for each in columns.names]
+    has = f"They have {listed(known, 12)}" if known else "They have no columns"
+    return InputError(
+        f"--by {quoted(name)} is not stored with these {split} predictions. {has}. "
+        "`evaluate RUN FILE --by` takes any column of a file."
+    )

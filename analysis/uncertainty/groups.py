@@ -1,0 +1,159 @@
+"""Coverage within each class or segment: every group has its own quantile (Mondrian conformal)."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from analysis.bounds.held_out import HeldOut
+from analysis.grouping import Grouping, members_of
+from analysis.io.columns import Columns
+from analysis.io.errors import InputError
+from analysis.io.text import listed, quoted
+from analysis.uncertainty.ranks import conformal_quantiles, examples_needed
+
+CLASS = "class"
+LEVELS = (0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9, 0.925, 0.95, 0.975, 0.99, 0.995)
+# The quantiles travel in analysis.json, so a wide table has them for only so many columns.
+_MOST_COLUMNS = 100
+
+
+@dataclass(frozen=True)
+class Groups:
+    """The classes, or the segments of one column.
+
+    Attributes:
+        quantiles: [group][target][level], ending before the first level that has too few examples.
+    """
+
+    grouping: Grouping
+    quantiles: list[list[list[float]]]
+
+    @classmethod
+    def of(
+        cls,
+        grouping: Grouping,
+        segments: np.ndarray,
+        scores: np.ndarray,
+        held_out: HeldOut,
+        levels: list[float],
+    ) -> Self:
+        """From the [N] `segments` and the [N, D] scores of all analysed examples."""
+        count = len(grouping.labels)
+        found = np.zeros((count, scores.shape[1], len(levels)))
+        # The larger quantile holds whether equal rows are copies or independent draws.
+        for rows in (held_out.rows, held_out.distinct):
+            for group, own in enumerate(() if rows is None else members_of(segments[rows], count)):
+                quantiles = conformal_quantiles(scores[np.asarray(rows)[own]], levels)
+                found[group] = np.maximum(found[group], quantiles.T)
+        return cls(grouping, [[q[np.isfinite(q)].tolist() for q in group] for group in found])
+
+    def at(self, place: int) -> np.ndarray:
+        """[groups, D] at the level in that place; infinite for a group with too few examples."""
+        return np.array(
+            [[q[place] if place < len(q) else np.inf for q in group] for group in self.quantiles]
+        )
+
+
+@dataclass(frozen=True)
+class GroupCalibration:
+    """The quantiles of the `classes`, and of the segments of each of the model's `columns`."""
+
+    levels: list[float]
+    classes: Groups | None
+    columns: dict[str, Groups]
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        def groups(each: dict[str, Any]) -> Groups:
+            return Groups(Grouping(**each["grouping"]), each["quantiles"])
+
+        columns = {name: groups(each) for name, each in stored["columns"].items()}
+        return cls(stored["levels"], stored["classes"] and groups(stored["classes"]), columns)
+
+    def per(self, name: str, coverage: float) -> "PerGroup":
+        """A level between two stored ones takes the higher."""
+        if name == CLASS and self.classes is not None:
+            groups = self.classes
+        elif name in self.columns:
+            groups = self.columns[name]
+        else:
+            known = ([] if self.classes is None else [CLASS]) + list(self.columns)
+            options = f"It takes {listed(known, 12)}." if known else "This run has no such groups."
+            raise InputError(
+                f"--per {quoted(name)} is none of the input columns that the run is calibrated on. "
+                f"{options} For a wide table, add a column with analyze --by COLUMN --save."
+            )
+        place = bisect_left(self.levels, coverage - 1e-9)
+        if place == len(self.levels):
+            raise InputError(
+                f"--per is calibrated up to --coverage {self.levels[-1]:g}. For more, run "
+                f"analyze --coverage {coverage:g} --save."
+            )
+        column = None if groups is self.classes else name
+        return PerGroup(column, groups.grouping, self.levels[place], groups.at(place))
+
+
+@dataclass(frozen=True, eq=False)
+class PerGroup:
+    """The [groups, D] `quantiles` at one level, for a `column`'s segments or else the classes."""
+
+    column: str | None
+    grouping: Grouping
+    level: float
+    quantiles: np.ndarray
+
+    def for_rows(self, values: np.ndarray | None) -> np.ndarray:
+        """[N, D] from the column's [N] values, or [C] for the classes."""
+        if values is None:
+            return self.quantiles[:, 0]
+        return self.quantiles[self.grouping.assign(values)]
+
+    def warning(self, values: np.ndarray | None) -> str | None:
+        """Names those of the groups in use that have too few examples."""
+        small = np.flatnonzero(np.isinf(self.quantiles[:, 0]))
+        if values is not None:
+            small = np.intersect1d(small, self.grouping.assign(values))
+        if not len(small):
+            return None
+        names = listed([self.grouping.labels[group] for group in small])
+        too_few = f"too few test examples for --coverage {self.level:g}"
+        needed = f"which needs {examples_needed(self.level):,} in a group"
+        if self.column is None:
+            return f"Class {names} has {too_few}, {needed}. Such a class is in every set."
+        return (
+            f"In {quoted(self.column)}, {names} has {too_few}, {needed}. Such rows get a set of "
+            "every class, or an unbounded interval."
+        )
+
+
+def calibrate_groups(
+    scores: np.ndarray,
+    held_out: HeldOut,
+    classes: tuple[list[Any], np.ndarray] | None,
+    columns: Columns | None,
+    coverage: float,
+    wanted: Sequence[str],
+) -> GroupCalibration:
+    """From [N, D] conformal scores.
+
+    Args:
+        classes: Their names, and each example's index among those.
+        coverage: A level to store beside the usual ones.
+        wanted: Columns to calibrate on however many there are.
+    """
+    levels = sorted({*LEVELS, coverage})
+    of_classes, of_columns = None, {}
+    if classes is not None:
+        grouping = Grouping([str(name) for name in classes[0]])
+        of_classes = Groups.of(grouping, classes[1], scores, held_out, levels)
+    for position, column in enumerate(() if columns is None else columns.columns):
+        if position < _MOST_COLUMNS or column.name in wanted:
+            assert columns is not None
+            values = columns.values_of(position)
+            grouping = Grouping.of(column, values[held_out.rows])
+            segments = grouping.assign(values)
+            of_columns[column.name] = Groups.of(grouping, segments, scores, held_out, levels)
+    return GroupCalibration(levels, of_classes, of_columns)
