@@ -34,7 +34,7 @@ def analyze_source(
     if options.not_independent:
         predictions = replace(predictions, provenance=predictions.provenance.dependent())
     options.check(predictions)
-    asked = asked_columns(source, options.by)
+    asked = asked_columns(options.by, predictions, source.columns, source.other_columns)
     seen, fit = fitting.scan_and_set_aside(predictions, source.validation)
     scores, loss = seen.scores, seen.scores.loss
 
@@ -134,7 +134,7 @@ def analyze_source(
         drift=drift,
         positive=positive,
         segments={column.name: by_example.by(column, values) for column, values in asked},
-        worse_segments=worse_segments(source, by_example, sample),
+        worse_segments=worse_segments(source.columns, by_example, sample),
         class_coverage=class_coverage(predictions, by_example),
     )
     warnings = find_warnings(results, seen, source.notes, source.run.get("warnings"))

@@ -14,7 +14,6 @@ from analysis.io.text import listed, quoted
 from analysis.predictions import Predictions
 from analysis.segments.figures import ByExample, Estimate
 from analysis.segments.search import Search, search
-from analysis.sources.source import Source
 
 # The search reads a sample of at most so many examples, and so many values in all.
 _MOST_EXAMPLES, _MOST_VALUES = 500_000, 20_000_000
@@ -33,10 +32,11 @@ class ClassCoverage:
         return float(bdtr(round(self.coverage.mean * self.examples), self.examples, level))
 
 
-def asked_columns(source: Source, names: Sequence[str]) -> list[tuple[Column, np.ndarray]]:
-    """The columns of --by, with their values. The class is one too."""
-    predictions, found = source.predictions, []
-    stored = [each for each in (source.columns, source.other_columns) if each is not None]
+def asked_columns(
+    names: Sequence[str], predictions: Predictions, *sets: Columns | None
+) -> list[tuple[Column, np.ndarray]]:
+    """The columns of --by, with their values. The target is one too."""
+    found, stored = [], [each for each in sets if each is not None]
     for name in names:
         holder = next((each for each in stored if name in each.names), None)
         if holder is not None:
@@ -52,9 +52,11 @@ def asked_columns(source: Source, names: Sequence[str]) -> list[tuple[Column, np
     return found
 
 
-def worse_segments(source: Source, examples: ByExample, held_out: HeldOut) -> Search | None:
-    """Searches the model's inputs only, as a dropped column may give the label away."""
-    predictions, columns = source.predictions, source.columns
+def worse_segments(
+    columns: Columns | None, examples: ByExample, held_out: HeldOut
+) -> Search | None:
+    """Searches the model's input `columns` only, as a dropped column may give the label away."""
+    predictions = examples.predictions
     if columns is None or predictions.split == "train":
         return None
     # The ensemble was fitted on none of them, but copies count once.
