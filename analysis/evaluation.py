@@ -7,9 +7,9 @@ from analysis.io.text import counted, printable
 from analysis.options import Options
 from analysis.pipeline import analyze_source
 from analysis.predictions import Predictions
-from analysis.provenance import SEEN, Repeats
+from analysis.provenance import FEW_REPEATS
 from analysis.result import Analysis
-from analysis.sources.equal_outputs import match_outputs
+from analysis.sources.equal_outputs import match_outputs, seen_outputs
 from analysis.sources.source import Source
 from analysis.uncertainty.calibration import Calibration
 
@@ -47,14 +47,15 @@ def _with_equal_outputs(new: Predictions, seen: list[Predictions]) -> Prediction
     """Outputs also show the copies that hashes miss, such as numbers that a file has rounded."""
     provenance = new.provenance
     examples = new.examples + sum(each.examples for each in seen)
-    if provenance.input_ids is not None and examples > _MOST_MATCHED:
-        return new
-    ids = match_outputs(new, seen)
-    if ids is None:
-        return new
     if provenance.input_ids is None:
-        return replace(new, provenance=replace(provenance, input_ids=ids, found_by="outputs"))
-    return replace(new, provenance=provenance.also_seen(ids == SEEN))
+        ids = match_outputs(new, seen)
+        if ids is not None:
+            provenance = replace(provenance, input_ids=ids, found_by="outputs")
+    elif examples <= _MOST_MATCHED:
+        is_seen = seen_outputs(new, seen)
+        if is_seen is not None:
+            provenance = provenance.also_seen(is_seen)
+    return replace(new, provenance=provenance)
 
 
 def _notes(new: Predictions, test: Predictions | None) -> list[str]:
@@ -70,10 +71,10 @@ def _notes(new: Predictions, test: Predictions | None) -> list[str]:
             f"{repeats.seen:,} of the {examples} have inputs that the run trained or validated on. "
             "The drift and the lead certificate leave them out; they flatter all other figures."
         )
-    ids = None if test is None else match_outputs(new, [test])
-    if ids is not None and Repeats.of(ids, "outputs").many_seen:
+    in_test = None if test is None else seen_outputs(new, [test])
+    if in_test is not None and in_test.mean() > FEW_REPEATS:
         notes.append(
-            f"{(ids == SEEN).sum():,} of the {examples} have inputs of the run's own test split, "
+            f"{in_test.sum():,} of the {examples} have inputs of the run's own test split, "
             "which hides drift."
         )
     if test is not None and test.provenance.not_held_out:

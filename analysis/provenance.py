@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from analysis.io.text import counted, printable
+from analysis.scratch import scratch_array
 
 # Up to this fraction of a split's rows may be repeats without a word.
 FEW_REPEATS = 0.05
@@ -177,8 +178,20 @@ def join_provenance(parts: Sequence[Provenance]) -> Provenance:
 
 def input_ids_of(identities: np.ndarray, seen: np.ndarray) -> np.ndarray:
     """[N] SEEN, or the first position with the same input, from hashes of the inputs."""
-    _, first, codes = np.unique(identities, return_index=True, return_inverse=True)
-    return np.where(np.isin(identities, seen), SEEN, first[codes])
+    order = np.argsort(identities, kind="stable")
+    ordered = identities[order]
+    is_first = np.ones(len(order), bool)
+    is_first[1:] = ordered[1:] != ordered[:-1]
+    distinct, first = ordered[is_first], order[is_first]
+    del ordered
+    # Unlike np.isin, this holds no further number for each row.
+    places = np.minimum(np.searchsorted(distinct, seen), len(distinct) - 1)
+    if len(distinct):
+        first[places[distinct[places] == seen]] = SEEN
+    del distinct
+    ids = scratch_array(order.shape, np.int64)
+    ids[order] = first[np.cumsum(is_first) - 1]
+    return ids
 
 
 def unseen_rows(input_ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -9,9 +9,17 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from analysis.io.errors import InputError
+from analysis.io.memory import require_memory
 
 LARGEST_IN_MEMORY = 8 << 20
 _BYTES_PER_COPY = 1 << 22
+# What sorting and the other steps over all examples hold at their peak.
+_BYTES_PER_EXAMPLE = 80
+
+
+def require_room_to_analyse(examples: int) -> None:
+    what = f"Analysing {examples:,} examples"
+    require_memory(examples * _BYTES_PER_EXAMPLE, what, "Use a sample of them")
 
 
 def scratch_array(shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Analyses a trained ensemble on new labelled data."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,19 +10,20 @@ import numpy as np
 
 from analysis.evaluation import analyze_new_examples
 from analysis.io.errors import InputError
+from analysis.io.progress import progress
 from analysis.io.redaction import redact
 from analysis.io.run_folder import CONFIG_FILE, SEEN_INPUTS_FILE
 from analysis.io.temporary import TemporaryFolder, explaining_full_folder
 from analysis.options import Options
 from analysis.predictions import Predictions
-from analysis.provenance import Provenance, input_ids_of
+from analysis.provenance import input_ids_of
 from analysis.result import Analysis
+from analysis.scratch import ExampleArrays, require_room_to_analyse
 from analysis.sources.arrays import read_npy
 from analysis.sources.member_files import read_labels
 from analysis.sources.source import Source, open_run
 from analysis.storage import read_predictions, write_predictions
-from members.data.labelled import Labelled, read_labelled
-from members.data.preprocessing import Preprocessor
+from members.data.labelled import LabelledInput, open_labelled
 from orchestrator.config.files import load_config
 from orchestrator.config.schema import Config
 from orchestrator.predict import Ensemble, Models, load
@@ -72,52 +73,70 @@ def evaluate(
         if isinstance(labels, str | os.PathLike):
             labels = read_labels(Path(labels).expanduser(), None)
         trained = ensemble.trained
-        examples = read_labelled(trained.preprocessor, trained.task.info, config.data, data, labels)
-        ids = _input_ids(trained.preprocessor, examples, folder / SEEN_INPUTS_FILE)
-        provenance = run.predictions.provenance.for_new_rows(ids, examples.unknown_labels)
-        new = _predictions(ensemble, examples, run.predictions, provenance)
-        options.check(new)  # Before the members run.
-        file = scratch / "new.parquet"
-        with explaining_full_folder():
-            write_predictions(file, new)
-        new = replace(read_predictions(file), provenance=provenance)
+        examples = open_labelled(
+            trained.preprocessor, trained.task.info, config.data, data, labels, ensemble.chunk_rows
+        )
+        new = _predictions(ensemble, examples, run.predictions, options, folder, scratch)
 
-        notes = examples.warnings + _caveats(config, run.run, device, ids is None)
+        by_outputs = new.provenance.input_ids is None
+        notes = examples.said.warnings + _caveats(config, run.run, device, by_outputs)
+        del examples  # The file holds its targets now.
         place = os.fspath(data) if isinstance(data, str | os.PathLike) else "new data"
         name = f"{run.name} on {Path(redact(place).partition('?')[0]).name}"
         calibration = ensemble.calibration if split == "test" else None
         return analyze_new_examples(Source(name, new, notes=notes), run, calibration, options)
 
 
-def _input_ids(
-    preprocessor: Preprocessor, examples: Labelled, seen_file: Path
-) -> np.ndarray | None:
-    hashes = (
-        preprocessor.encoder.identities(examples.inputs.encoded) if seen_file.is_file() else None
-    )
-    return None if hashes is None else input_ids_of(hashes[examples.rows], read_npy(seen_file))
-
-
 def _predictions(
-    ensemble: Ensemble, examples: Labelled, stored: Predictions, provenance: Provenance
+    ensemble: Ensemble,
+    examples: LabelledInput,
+    stored: Predictions,
+    options: Options,
+    run: Path,
+    scratch: Path,
 ) -> Predictions:
-    """The members run as these are read."""
+    """Runs the members a chunk at a time, and keeps their outputs in a file under `scratch`."""
     if (stored.kind, stored.names) != (ensemble.trained.task.kind, ensemble.names):
         raise InputError("The run's stored predictions are not those of its model.")
-    split, rows = examples.inputs.split, examples.rows
-    has_range = stored.input_distances is not None
-    return replace(
+    count, seen_file = len(examples.rows), run / SEEN_INPUTS_FILE
+    require_room_to_analyse(count)
+    beside = ExampleArrays(count)
+
+    def blocks() -> Iterator[np.ndarray]:
+        with progress("Predicting", examples.count) as advance:
+            for prepared, places, part in examples.chunks():
+                rows = examples.rows[part] - places.start
+                for _, outputs in ensemble.batches(prepared.split, rows, first_row=places.start):
+                    yield outputs
+                hashes = examples.preprocessor.encoder.identities(prepared.encoded)
+                if hashes is not None and seen_file.is_file():
+                    beside.fill(part, {"hashes": hashes[rows]})
+                if stored.input_distances is not None:
+                    beside.fill(part, {"distances": ensemble.input_distances(prepared.split)[rows]})
+                advance(len(places))
+
+    new = replace(
         stored,
         members=list(ensemble.members),
         labels=examples.targets,
-        rows=rows,
-        blocks=lambda: (outputs for _, outputs in ensemble.batches(split, rows)),
+        rows=examples.rows,
+        blocks=blocks,
         split="test",
         weight_norms=None,
         sample_weights=None,
         own_losses=None,
-        provenance=provenance,
-        input_distances=ensemble.input_distances(split)[rows] if has_range else None,
+        provenance=stored.provenance.for_new_rows(None, examples.unknown_labels),
+        input_distances=None,
+    )
+    options.check(new)  # Before the members run.
+    file = scratch / "new.parquet"
+    with explaining_full_folder():
+        write_predictions(file, new)
+    ids = input_ids_of(beside["hashes"], read_npy(seen_file)) if "hashes" in beside else None
+    return replace(
+        read_predictions(file),
+        provenance=replace(new.provenance, input_ids=ids),
+        input_distances=beside.get("distances"),
     )
 
 

@@ -39,17 +39,19 @@ def hidden_progress() -> Iterator[None]:
 class _ProgressLine:
     def __init__(self, phase: str, total: int | None, unit: str) -> None:
         self._phase, self._total, self._unit = phase, total, unit
-        self._start = time.monotonic()
-        self._due = self._start + SILENT_SECONDS
+        self._due = time.monotonic() + SILENT_SECONDS
+        # The pace counts from the first report, which may follow a slow start.
+        self._first: tuple[float, int] | None = None
         self._done = 0
         self._drawn = False
 
     def advance(self, count: int) -> None:
         self._done += count
         now = time.monotonic()
+        self._first = self._first or (now, self._done)
         if now < self._due or self._done == self._total or _hidden.get():
             return
-        text = self._text(now - self._start)
+        text = self._text(now - self._first[0], self._done - self._first[1])
         if sys.stderr.isatty():
             print(f"\r{text}\x1b[K", end="", file=sys.stderr, flush=True)
             self._due, self._drawn = now + _SECONDS_BETWEEN_REDRAWS, True
@@ -61,9 +63,11 @@ class _ProgressLine:
         if self._drawn:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
 
-    def _text(self, seconds: float) -> str:
-        if not self._total or not 0 < self._done < self._total:
+    def _text(self, seconds: float, done_since: int) -> str:
+        if not self._total or self._done > self._total:
             return f"{self._phase}: {self._done:,} {self._unit}"
-        minutes, left = divmod(round(seconds * (self._total - self._done) / self._done), 60)
-        counts = f"{self._done:,} of {self._total:,} {self._unit}"
-        return f"{self._phase}: {counts}, {minutes}:{left:02d} left"
+        text = f"{self._phase}: {self._done:,} of {self._total:,} {self._unit}"
+        if not done_since:
+            return text
+        minutes, left = divmod(round(seconds * (self._total - self._done) / done_since), 60)
+        return f"{text}, {minutes}:{left:02d} left"

@@ -37,7 +37,8 @@ class Source(ABC):
 
     def header(self) -> Table:
         """Its columns without any row, to look names up in."""
-        return Table(self.name, dict.fromkeys(self.names, pa.nulls(0)))
+        is_numbered = self.names == [str(place) for place in range(len(self.names))]
+        return Table(self.name, dict.fromkeys(self.names, pa.nulls(0)), named=not is_numbered)
 
     def chunks(self, columns: Columns = None, size: int = CHUNK_ROWS) -> Iterator[Table]:
         """At most `size` rows at a time, which know their place in the source."""

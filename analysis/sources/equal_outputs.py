@@ -4,18 +4,21 @@ That is so for new examples, for older runs, and for a Dataset, which would take
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from analysis.io.memory import require_memory
 from analysis.predictions import Predictions
 from analysis.provenance import SEEN, Provenance, Repeats
+from analysis.scratch import slices
 
 # Relative to the outputs' scale. One input's float32 outputs differ a little between batches.
 _TOLERANCE = 1e-5
 _DIMENSIONS = 6
+_BYTES_PER_POINT, _POINTS_PER_QUERY = 240, 1 << 16
 _OLDER_WARNING = re.compile(r"([\d,]+) of [\d,]+ test examples have the same inputs as a training")
 
 
@@ -39,31 +42,55 @@ def match_outputs(test: Predictions, others: list[Predictions]) -> np.ndarray | 
     """[N] input ids, SEEN for those among `others`. None if different inputs may match too."""
     from scipy.spatial import KDTree
 
+    found = _among(test, others)
+    if found is None:
+        return None
+    is_seen, radius = found
+    what = f"Finding the repeats among {test.examples:,} examples"
+    require_memory(test.examples * _BYTES_PER_POINT, what, "Use a sample of them")
+    distinct, positions = np.unique(_all_points([test]), axis=0, return_inverse=True)
+    tree, first = KDTree(distinct), np.empty(len(distinct), np.int64)
+    for part in slices(len(distinct), _POINTS_PER_QUERY):
+        first[part] = tree.query(distinct[part], k=16, distance_upper_bound=radius)[1].min(axis=1)
+    return np.where(is_seen, SEEN, first[positions.reshape(-1)])
+
+
+def seen_outputs(test: Predictions, others: list[Predictions]) -> np.ndarray | None:
+    """[N] whether each example is among `others`, for far less memory than its id would take."""
+    found = _among(test, others)
+    return None if found is None else found[0]
+
+
+def _among(test: Predictions, others: list[Predictions]) -> tuple[np.ndarray, float] | None:
+    """Also returns the distance up to which outputs count as equal."""
+    from scipy.spatial import KDTree
+
     if test.kind == "votes" or not others:
         return None
-    points = _project(test)
-    seen = np.concatenate([_project(each) for each in others])
+    seen = _all_points(others)
     spread = float(seen.std(axis=0).max())
     # Members compute standardised targets, or logits of size 1 and up.
     unit = float(others[0].labels.std(axis=0).max()) if test.task == "regression" else 1.0
     radius = _TOLERANCE * max(unit, spread)
     if not spread > 100 * radius:
         return None
-    distances, _ = KDTree(np.unique(seen, axis=0)).query(points, distance_upper_bound=10 * radius)
-    near_misses = np.isfinite(distances) & (distances > radius)
-    if near_misses.sum() > max(3, 0.01 * test.examples):
-        return None
-    distinct, positions = np.unique(points, axis=0, return_inverse=True)
-    _, neighbours = KDTree(distinct).query(distinct, k=16, distance_upper_bound=radius)
-    return np.where(distances <= radius, SEEN, neighbours.min(axis=1)[positions.reshape(-1)])
+    tree = KDTree(np.unique(seen, axis=0))
+    is_seen, near_misses = np.empty(test.examples, bool), 0
+    for part, points in _points(test):
+        distances, _ = tree.query(points, distance_upper_bound=10 * radius)
+        is_seen[part] = distances <= radius
+        near_misses += (np.isfinite(distances) & (distances > radius)).sum()
+    return None if near_misses > max(3, 0.01 * test.examples) else (is_seen, radius)
 
 
-def _project(predictions: Predictions) -> np.ndarray:
-    """[N, _DIMENSIONS] random projections of all members' outputs, which keep their scale."""
+def _all_points(splits: list[Predictions]) -> np.ndarray:
+    return np.concatenate([points for each in splits for _, points in _points(each)])
+
+
+def _points(predictions: Predictions) -> Iterator[tuple[slice, np.ndarray]]:
+    """[n, _DIMENSIONS] random projections of all members' outputs, which keep their scale."""
     width = predictions.size * predictions.width
     directions = np.random.default_rng(0).normal(size=(width, _DIMENSIONS)) / np.sqrt(width)
-    points = np.empty((predictions.examples, _DIMENSIONS))
     for part, chunk in predictions.chunks():
         outputs = chunk.swapaxes(0, 1).reshape(-1, width)
-        points[part] = np.nan_to_num(outputs, posinf=0, neginf=0) @ directions
-    return points
+        yield part, np.nan_to_num(outputs, posinf=0, neginf=0) @ directions

@@ -1,6 +1,8 @@
 """Reads new examples with their targets, for a model that is already trained."""
 
 import os
+import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,11 +10,13 @@ import numpy as np
 
 from analysis.io.diagnostics import Diagnostics
 from analysis.io.errors import InputError
+from analysis.io.source import Source
 from analysis.io.table import Table, from_array, from_frame, is_frame
 from analysis.io.text import counted, listed
 from members.data import datasets
 from members.data.arrays import as_array
 from members.data.base import DataInfo
+from members.data.chunked import ChunkedInput, prepare_chunk, rows_of
 from members.data.files import LabelledImages, NamedArrays
 from members.data.multimodal import MultimodalEncoder
 from members.data.preprocessing import Prepared, Preprocessor
@@ -37,45 +41,107 @@ class Labelled:
     warnings: list[str]
 
 
+@dataclass(frozen=True)
+class LabelledInput:
+    """The same with the targets alone at hand. The inputs are encoded as `chunks` is read.
+
+    Attributes:
+        count: Of all examples, also those that cannot be scored.
+        said: The warnings so far.
+    """
+
+    preprocessor: Preprocessor
+    inputs: ChunkedInput
+    count: int
+    rows: np.ndarray
+    targets: np.ndarray
+    unknown_labels: int
+    said: Diagnostics
+
+    def chunks(self) -> Iterator[tuple[Prepared, range, slice]]:
+        """Yields each chunk, its places in the input, and the part of `rows` that lies in it."""
+        places = range(0)
+        for chunk in self.inputs:
+            places = rows_of(chunk)
+            if places.stop <= self.count:
+                prepared = prepare_chunk(self.preprocessor, self.inputs.examples, chunk, self.said)
+                first, last = np.searchsorted(self.rows, [places.start, places.stop]).tolist()
+                yield prepared, places, slice(first, last)
+        _check_counts(places.stop, self.count)
+
+
 def read_labelled(
     preprocessor: Preprocessor, info: DataInfo, settings: DataSettings, raw: Any, labels: Any = None
 ) -> Labelled:
-    """Encodes the inputs as `predict` does, and the targets as training did.
+    """`open_labelled`, with all inputs encoded at once."""
+    said = Diagnostics()
+    if isinstance(raw, str | os.PathLike):
+        raw = preprocessor.open(os.fspath(raw), DataSettings(source=MEMORY), said)
+    found = open_labelled(preprocessor, info, settings, raw, labels, sys.maxsize)
+    ((prepared, _, _),) = found.chunks()
+    warnings = said.warnings + found.said.warnings
+    return Labelled(prepared, found.rows, found.targets, found.unknown_labels, warnings)
+
+
+def open_labelled(
+    preprocessor: Preprocessor,
+    info: DataInfo,
+    settings: DataSettings,
+    raw: Any,
+    labels: Any,
+    size: int,
+    keep: Sequence[str] = (),
+) -> LabelledInput:
+    """Reads the targets as training did. The inputs follow, `size` at a time, as for `predict`.
 
     Args:
         settings: Those of training, which say where the targets are.
         raw: What `Preprocessor.prepare` takes, or an (X, y) pair.
         labels: The targets, where `raw` holds only inputs.
+        keep: Further columns that the chunks must have.
     """
     said = Diagnostics()
     if isinstance(raw, str | os.PathLike):
-        raw = preprocessor.open(os.fspath(raw), DataSettings(source=MEMORY), said)
+        raw = preprocessor.open(os.fspath(raw), DataSettings(source=MEMORY), said, stream=True)
     if labels is None and isinstance(raw, NamedArrays):
         raw, labels = _take_targets(raw, settings)
     elif labels is None and isinstance(raw, tuple) and len(raw) == 2:
         raw, labels = raw
-    prepared = preprocessor.prepare(raw)
+    inputs = ChunkedInput.open(preprocessor, raw, keep, size, said)
+    columns = None if inputs.examples is None else inputs.examples.columns
     if labels is not None:
         found = RawSplit(raw, _as_table(labels, info))
-    elif prepared.columns is not None:
-        names = _target_columns(raw, prepared.columns, preprocessor, info, settings)
-        classes = prepared.columns.classes.get(names[0]) if len(names) == 1 else None
-        found = RawSplit(raw, prepared.columns.select(names), classes=classes)
+    elif isinstance(raw, Source):
+        names = _target_columns(raw, raw.header(), preprocessor, info, settings)
+        found = _with_classes(raw, raw.read(names), names)
+    elif columns is not None:
+        names = _target_columns(raw, columns, preprocessor, info, settings)
+        found = _with_classes(raw, columns.select(names), names)
     elif isinstance(preprocessor.encoder, datasets.DatasetEncoder) and (
         isinstance(raw, list) or (datasets.is_dataset(raw) and not is_frame(raw))
     ):
         found = datasets.read_dataset(raw, settings.model_copy(update={"group": None}))
     else:
         raise InputError("These inputs have no labels. Give them with --labels (labels=).")
-    if len(found.targets) != len(prepared.split):
-        raise InputError(
-            f"There are {counted(len(prepared.split), 'example')}, but "
-            f"{counted(len(found.targets), 'label')}."
-        )
+    count = len(found.targets)
+    if inputs.rows is not None:
+        _check_counts(inputs.rows, count)
     if settings.missing is not None:
         found.targets.missing = settings.missing
-    matched = match_targets(found, info, said)
-    return Labelled(prepared, *matched, prepared.warnings + said.warnings)
+    rows, targets, unknown = match_targets(found, info, said)
+    return LabelledInput(preprocessor, inputs, count, rows, targets, unknown, said)
+
+
+def _with_classes(raw: Any, targets: Table, names: list[str]) -> RawSplit:
+    classes = targets.classes.get(names[0]) if len(names) == 1 else None
+    return RawSplit(raw, targets, classes=classes)
+
+
+def _check_counts(examples: int, labels: int) -> None:
+    if examples != labels:
+        raise InputError(
+            f"There are {counted(examples, 'example')}, but {counted(labels, 'label')}."
+        )
 
 
 def _take_targets(arrays: NamedArrays, settings: DataSettings) -> tuple[NamedArrays, np.ndarray]:

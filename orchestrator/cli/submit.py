@@ -24,7 +24,8 @@ JobId = Annotated[str, typer.Argument(metavar="JOB", help="The id that submit pr
 def submit(
     context: typer.Context,
     words: Annotated[
-        list[str], typer.Argument(metavar="-- train|sweep ...", help="The command to run there.")
+        list[str],
+        typer.Argument(metavar="-- train|sweep|predict ...", help="The command to run there."),
     ],
     address: DashboardOption = None,
     detach: Annotated[
@@ -45,13 +46,15 @@ def submit(
         Path | None, typer.Option(metavar="FILE", help="A Ray runtime environment, as for pip.")
     ] = None,
 ) -> None:
-    """Run train or sweep on a Ray cluster, follow its log and exit with its result.
+    """Run train, sweep or predict on a Ray cluster, follow its log and exit with its result.
 
     Your code and the files named by relative paths are uploaded. Absolute paths are read there.
     """
     name = words[0]
-    if name not in ("train", "sweep"):
-        raise ConfigError(f"submit runs train or sweep, not '{name}'. Write: submit -- train ...")
+    if name not in ("train", "sweep", "predict"):
+        raise ConfigError(
+            f"submit runs train, sweep or predict, not '{name}'. Write: submit -- train ..."
+        )
     root: Any = context.find_root()
     inner = root.command.get_command(root, name)
     given = inner.make_context(name, words[1:], parent=root).params
@@ -60,7 +63,13 @@ def submit(
     from orchestrator.cluster.jobs import submission
     from orchestrator.progress import ConsoleReporter
 
-    arguments = [] if given["config"] is None else [given["config"], *(given["overrides"] or ())]
+    if name == "predict":
+        arguments = [given["run"], given["inputs"]]
+        options["--no-trust-code"] = not options.pop("--trust-code")
+    elif given["config"] is None:
+        arguments = []
+    else:
+        arguments = [given["config"], *(given["overrides"] or ())]
     command = submission.Command(name, arguments, options)
     server, job = submission.submit(
         address, command, include or [], env or [], runtime_env, ConsoleReporter()

@@ -1,6 +1,5 @@
 """Predicts on Ray Data: a pool of actors, each with its own copy of the model."""
 
-import tempfile
 import warnings
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ import pyarrow as pa
 
 from analysis.io.diagnostics import Diagnostics
 from analysis.io.errors import InputError
+from analysis.io.temporary import TemporaryFolder
 from members import references
 from members.data.chunked import ChunkedInput
 from members.ensemble import read_description
@@ -74,12 +74,12 @@ class Worker:
 
     def __init__(self, shipped: "SharedRef[ShippedPredictor]") -> None:
         self._shipped, self._said = shipped, Diagnostics()
-        self._folder = tempfile.TemporaryDirectory(prefix="ensemblage-")
+        self._folder = TemporaryFolder()
 
     @cached_property
     def _predictor(self) -> ChunkPredictor:
         """Made in the first call, since Ray would restart for ever an actor that fails to start."""
-        return self._shipped.get().restore(Path(self._folder.name))
+        return self._shipped.get().restore(self._folder.path)
 
 
 class _ChunkWorker(Worker):

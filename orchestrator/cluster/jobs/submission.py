@@ -1,4 +1,4 @@
-"""Turns a `train` or `sweep` command line into a Ray job."""
+"""Turns a `train`, `sweep` or `predict` command line into a Ray job."""
 
 import json
 import os
@@ -14,6 +14,7 @@ from ray.runtime_env import RuntimeEnv
 
 from analysis.io.mlflow_store import is_server
 from analysis.io.redaction import redact
+from analysis.io.run_folder import ANALYSIS_FILE, MODEL_DIR
 from analysis.io.uris import is_uri
 from orchestrator.cluster.jobs.bundle import ENTRYPOINT, write_bundle
 from orchestrator.cluster.jobs.client import STOP_SECONDS, JobServer
@@ -30,6 +31,8 @@ from orchestrator.config.files import (
 from orchestrator.config.schema import Config
 from orchestrator.errors import ConfigError
 from orchestrator.progress import Reporter
+from orchestrator.storage.fetching import find_run, is_remote
+from orchestrator.storage.prediction_table import check_destination
 from orchestrator.tracking.target import find_target
 
 _EXPERIMENT, _STORE = "MLFLOW_EXPERIMENT_NAME", "MLFLOW_TRACKING_URI"
@@ -39,16 +42,19 @@ _EXPERIMENT, _STORE = "MLFLOW_EXPERIMENT_NAME", "MLFLOW_TRACKING_URI"
 class Command:
     name: str
     arguments: list[str]
-    """The config, if there is one, and the overrides."""
+    """The config, if there is one, and the overrides; or the run and the input to predict on."""
     options: dict[str, Any]
     """By flag, such as --out."""
 
     def words(self, arguments: Sequence[str]) -> list[str]:
-        flags = [
-            flag if value is True else f"{flag}={value}"
-            for flag, value in self.options.items()
-            if value is not None and value is not False
-        ]
+        flags = []
+        for flag, value in self.options.items():
+            if value is True:
+                flags.append(flag)
+            elif isinstance(value, list | tuple):
+                flags += [f"{flag}={each}" for each in value]
+            elif value is not None and value is not False:
+                flags.append(f"{flag}={value}")
         return [self.name, *arguments, *flags]
 
 
@@ -71,7 +77,9 @@ def submit(
         env_vars.setdefault(_STORE, store)
     if earlier := command.options.get("--from"):
         files.take_from(earlier, "ensemble.start_from")
-    if command.arguments and _is_on_the_cluster(command.arguments[0]):
+    if command.name == "predict":
+        arguments = _prediction_arguments(command, files)
+    elif command.arguments and _is_on_the_cluster(command.arguments[0]):
         arguments = command.arguments
     elif earlier:
         text, arguments = _partial_config(command, files)
@@ -93,6 +101,18 @@ def submit(
     own = f" with {len(files.files):,} of your files" if files.files else ""
     reporter.note(f"Submitted job {job} to {server.shown}{own} ({size:.1f} MiB).")
     return server, job
+
+
+def _prediction_arguments(command: Command, files: UserFiles) -> list[str]:
+    """Of a run that is uploaded, only what prediction reads is."""
+    (run, inputs), options = command.arguments, command.options
+    check_destination(options["--out"], None, options["--resume"])
+    if not is_remote(run) and not Path(run).expanduser().is_absolute():
+        folder = find_run(run)
+        files.add(folder / MODEL_DIR, "RUN")
+        if (folder / ANALYSIS_FILE).exists():
+            files.add(folder / ANALYSIS_FILE, "RUN")
+    return [run, files.take_from(inputs, "source")]
 
 
 def _is_on_the_cluster(config: str) -> bool:
@@ -154,6 +174,8 @@ def _warn_of_the_head(command: Command, config: Config | None, reporter: Reporte
         reporter.warn(
             "cluster.workers=0 trains on the head node alone. Raise it to use the others."
         )
+    if command.name == "predict" and not command.options["--workers"]:
+        reporter.warn("Without --workers, the head node predicts alone.")
 
 
 def _runtime_env(file: Path | None, variables: Sequence[str]) -> dict[str, Any]:

@@ -238,7 +238,8 @@ def test_upload_past_rays_limit_names_the_file(here, monkeypatch):
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        (["--", "predict", "run"], "runs train or sweep"),
+        (["--", "analyze", "run"], "runs train, sweep or predict"),
+        (["--", "predict", "run", "new.csv", "--out", "out"], "no run at run"),
         (["--", "train", "quickstart", "train.epoch=1"], "train.epochs"),
         (["--", "train", "data.source=absent.csv"], "absent.csv does not exist here"),
         (["--", "train", "quickstart", "--resume"], "needs --out"),
