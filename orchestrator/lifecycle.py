@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,6 +23,7 @@ from orchestrator.tracking.tracker import tracking
 
 if TYPE_CHECKING:
     from analysis import Analysis
+    from members.data.disk.pieces import Mapper
     from members.data.loading import Data
 
 
@@ -38,17 +39,24 @@ class Lifecycle:
     """The folder is deleted afterwards, so nobody resumes the run or opens its report there."""
     is_tracked: bool
     begin_logging: Callable[[], None]
+    sessions: ExitStack
+    """Keeps a cluster that encoded the data joined for training."""
     mlflow_run_id: str | None = None
     """Known once the folder is closed."""
 
     def load(self, settings: Config, source: Any, is_sweep: bool = False) -> tuple[Config, "Data"]:
         """The settings with the choices that a resumed run began with, and their data."""
+        from orchestrator.cluster.encoding import RayMapper
+        from orchestrator.cluster.session import is_embedded
         from orchestrator.training.defaults import resolve
 
         record = self.folder.record()
         if record:
             settings = with_stored_choices(settings, load_config(self.folder.path / CONFIG_FILE))
-        data = load_and_tell(settings, source, self.reporter, record.get("fingerprint"))
+        mapper = None
+        if (is_sweep or settings.cluster.workers) and not is_embedded(settings.cluster):
+            mapper = RayMapper(settings.cluster, self.sessions, self.reporter, self.verbose)
+        data = load_and_tell(settings, source, self.reporter, record.get("fingerprint"), mapper)
         unused = unused_key_warnings(resolve(settings, data), data.info.task, is_sweep)
         for warning in unused + secret_warnings(settings):
             self.reporter.warn(warning)
@@ -123,7 +131,7 @@ def open_lifecycle(
         nullcontext() if is_temporary else interrupts.handled(),
         open_folder(place, resume, name=_default_name(settings) + suffix) as folder,
     ):
-        with tracking(folder, target, reporter, verbose) as begin_logging:
+        with tracking(folder, target, reporter, verbose) as begin_logging, ExitStack() as sessions:
             lifecycle = Lifecycle(
                 folder,
                 reporter,
@@ -132,17 +140,23 @@ def open_lifecycle(
                 is_temporary=is_temporary,
                 is_tracked=target is not None,
                 begin_logging=begin_logging,
+                sessions=sessions,
             )
             yield lifecycle
         lifecycle.mlflow_run_id = folder.record().get("mlflow", {}).get("run_id")
 
 
 def load_and_tell(
-    settings: Config, data: Any, reporter: Reporter, resumes: str | None = None
+    settings: Config,
+    data: Any,
+    reporter: Reporter,
+    resumes: str | None = None,
+    mapper: "Mapper | None" = None,
 ) -> "Data":
+    from members.data.disk.pieces import map_here
     from orchestrator.training.defaults import load_for
 
-    loaded = load_for(settings, data, resumes, tell=reporter.note)
+    loaded = load_for(settings, data, resumes, tell=reporter.note, mapper=mapper or map_here)
     for note in loaded.notes:
         reporter.note(note)
     for warning in loaded.warnings:

@@ -236,7 +236,7 @@ def _table_or_images(source: Source) -> Source | LabelledImages:
         return source
     table = source.read_arrow()
     columns = from_frame(table.drop_columns([image]), source.name)
-    return LabelledImages(ImageBytes(table, image, source.name), columns)
+    return LabelledImages(ImageBytes.of(table, image, source.name), columns)
 
 
 def _holds_any_images(file: File) -> bool:

@@ -22,6 +22,7 @@ from members.data.checksums import Checksums
 from members.data.choosing import check_rows, choose_rows
 from members.data.datasets import DatasetSplit
 from members.data.disk.pieces import Mapper, map_here
+from members.data.disk.ray_dataset import ray_datasets_as_sources
 from members.data.disk.tables import TablesOnDisk
 from members.data.encoder import EncodedSplit, FitOptions
 from members.data.fitting import Encoded, describe, fit_encoder, known_targets, open_listed_images
@@ -68,6 +69,11 @@ class Data:
     """Of a Dataset's inputs, of which the fingerprint covers only the first few."""
 
     @property
+    def is_from_disk(self) -> bool:
+        """Whether it is a table that was split and encoded into a store."""
+        return self.fingerprint.startswith(_FROM_DISK)
+
+    @property
     def is_table(self) -> bool:
         """Whether each example is a row of numbers: from a table, or from a flat array."""
         train = self.splits["train"]
@@ -93,7 +99,7 @@ def load_data(
 
     Args:
         settings: the config's `data:` section.
-        source: in place of settings.source, a DataFrame, an (X, y) pair, a map-style
+        source: in place of settings.source, a DataFrame, an (X, y) pair, a map-style or Ray
             Dataset, or a dict of those keyed by split.
         embed: gives a large category one feature, its code, for a model that embeds it.
         batch_size: to refuse images so large that a batch would not fit in memory.
@@ -138,17 +144,18 @@ def _load(
     settings = builtin.with_defaults(settings)
     diagnostics = Diagnostics()
     found, unlabelled = open_splits(settings, source, diagnostics)
-    tables = None
-    if on_disk is not False and not options.released:
-        tables = TablesOnDisk.of(found, settings, options, fitted, mapper)
-    encoded = None
-    if tables is None or not tables.are_needed(math.inf if on_disk else tables.nbytes):
-        raw = as_raw_splits(found if tables is None else tables.sources, settings)
-        encoded = _encode_in_memory(raw, settings, options, fitted, tables, diagnostics)
-        del raw
-    if encoded is None:
-        assert tables is not None
-        encoded = tables.load(diagnostics)
+    with ray_datasets_as_sources(found, settings.cache_folder()) as found:
+        tables = None
+        if on_disk is not False and not options.released:
+            tables = TablesOnDisk.of(found, settings, options, fitted, mapper)
+        encoded = None
+        if tables is None or not tables.are_needed(math.inf if on_disk else tables.nbytes):
+            raw = as_raw_splits(found if tables is None else tables.sources, settings)
+            encoded = _encode_in_memory(raw, settings, options, fitted, tables, diagnostics)
+            del raw
+        if encoded is None:
+            assert tables is not None
+            encoded = tables.load(diagnostics)
     encoder, info, splits = encoded
     preprocessor = Preprocessor(encoder, options.legacy, options.released)
     if settings.unlabelled is not None:

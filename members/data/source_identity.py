@@ -15,9 +15,13 @@ from analysis.io.source import Source
 _END_BYTES = 1 << 16
 
 
+class TemporaryCopy:
+    """Marks a Source whose files say nothing of where its rows came from."""
+
+
 def source_identity(source: Source) -> Any:
-    """JSON. Files are not read whole, and rows in memory are."""
-    if source.files:
+    """JSON. Files are not read whole, and other rows are."""
+    if source.files and not isinstance(source, TemporaryCopy):
         return [source.names, [_file_identity(file) for file in source.files]]
     digest, described = hashlib.sha256(), None
     for chunk in source.chunks():

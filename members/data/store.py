@@ -1,32 +1,28 @@
 """Arrays on disk: written once into the cache, and then mapped into the memory of any process."""
 
-import errno
 import hashlib
 import json
 import math
 import os
-import re
 import shutil
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from filelock import FileLock, Timeout
 
 from analysis.io.atomic import atomic_write
 from analysis.io.errors import InputError
 from analysis.io.memory import machine_memory
 from analysis.io.progress import progress
 from members.data.settings import DataSettings
+from members.data.store_folders import STORES_DIR, locked, replacing_folder
 
-STORES_DIR, MANIFEST = "stores", "store.json"
-_PARTIAL = ".partial"
+MANIFEST = "store.json"
 _READ_BYTES = 1 << 22
-_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _pickled: ContextVar[dict[Path, "Store"] | None] = ContextVar("pickled_stores", default=None)
 _copies: dict[Path, Path] = {}
 """For the folder of a store on another node, this node's copy."""
@@ -172,57 +168,6 @@ def cached_store(
 
 
 @contextmanager
-def locked(folder: Path, waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """Lets one process at a time look for a store and make it. The others call `waiting`."""
-    lock = _lock(folder)
-    with _explained(folder.parent):
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        while not lock.is_locked:
-            with suppress(Timeout):
-                lock.acquire(timeout=0.5)
-            waiting()
-    try:
-        yield
-    finally:
-        lock.release()
-
-
-@contextmanager
-def replacing_folder(folder: Path) -> Iterator[Path]:
-    """A folder to fill, which takes that name only once all of it is on disk. Needs `locked`."""
-    partial = folder.with_suffix(_PARTIAL)
-    for abandoned in filter(is_store, folder.parent.glob(f"*{_PARTIAL}")):
-        remove_unless_locked(abandoned)
-    shutil.rmtree(partial, ignore_errors=True)
-    shutil.rmtree(folder, ignore_errors=True)
-    try:
-        with _explained(folder.parent):
-            partial.mkdir()
-            yield partial
-            for path in partial.iterdir():
-                with path.open("rb") as file:
-                    os.fsync(file.fileno())
-            partial.rename(folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-
-
-def is_store(path: Path) -> bool:
-    """Whether a folder has the name of a store, finished or not."""
-    return path.is_dir() and bool(re.fullmatch(r"[0-9a-f]{32}(\.partial)?", path.name))
-
-
-def remove_unless_locked(folder: Path) -> bool:
-    """Removes a store, finished or not, unless a process is writing or checking it."""
-    try:
-        with _lock(folder).acquire(timeout=0):
-            shutil.rmtree(folder, ignore_errors=True)
-    except Timeout:
-        return False
-    return True
-
-
-@contextmanager
 def pickled_stores() -> Iterator[dict[Path, Store]]:
     """Collects the stores whose arrays are pickled within the block."""
     stores: dict[Path, Store] = {}
@@ -252,10 +197,6 @@ def _mapped_again(folder: Path, name: str, start: int, stop: int | None) -> Mapp
     return array if stop is None else array.rows(start, stop)
 
 
-def _lock(folder: Path) -> FileLock:
-    return FileLock(folder.with_suffix(".lock"))
-
-
 def _bytes(shape: Any, dtype: Any) -> int:
     return int(math.prod(shape)) * np.dtype(dtype).itemsize
 
@@ -275,17 +216,3 @@ def _checksums(folder: Path, sizes: dict[str, int]) -> dict[str, int]:
                     found[name] = zlib.crc32(piece, found[name])
                     advance(len(piece))
     return found
-
-
-@contextmanager
-def _explained(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        is_full = error.errno in _FULL
-        if not is_full and not str(error.filename).startswith(str(folder.parent)):
-            raise
-        cause = "its disk is full" if is_full else error.strerror
-        raise InputError(
-            f"Cannot write the encoded data to {folder}: {cause}. Set data.cache to another folder."
-        ) from None

@@ -21,7 +21,8 @@ def cache(
 ) -> None:
     """List this machine's encoded data, decoded images and backbone features, or delete them."""
     from analysis.io.text import printable_lines
-    from members.data.store import STORES_DIR, Store, is_store, remove_unless_locked, size_text
+    from members.data.store import Store, size_text
+    from members.data.store_folders import STORES_DIR, is_store, remove_unless_locked
 
     folder = (folder or default_cache_folder()).expanduser()
     total = 0

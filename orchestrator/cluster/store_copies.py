@@ -13,15 +13,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from analysis.io.atomic import atomic_write
 from members.data.settings import default_cache_folder
-from members.data.store import (
-    MANIFEST,
-    STORES_DIR,
-    Store,
-    StoreWriter,
-    locked,
-    replacing_folder,
-    use_copy,
-)
+from members.data.store import MANIFEST, Store, StoreWriter, use_copy
+from members.data.store_folders import STORES_DIR, locked, replacing_folder
 from orchestrator.errors import WorkerLostError
 
 _PIECE_BYTES, _PIECES_AHEAD = 8 << 20, 4

@@ -53,7 +53,13 @@ class DatasetCache:
         key = _key(config)
         if key not in self._loaded:
             rules = self._first.preprocessor
-            data = load_for(config, self._source, legacy=rules.legacy, released=rules.released)
+            data = load_for(
+                config,
+                self._source,
+                legacy=rules.legacy,
+                released=rules.released,
+                on_disk=self._first.is_from_disk,
+            )
             for name, split in data.splits.items():
                 first = self._first.splits[name]
                 same_rows = np.array_equal(split.rows, first.rows)

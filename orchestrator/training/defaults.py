@@ -8,6 +8,7 @@ from typing import Any
 from members.backbones.loading import fingerprint_with
 from members.data.batches import BatchSampler
 from members.data.checksums import checksums_of
+from members.data.disk.pieces import Mapper, map_here
 from members.data.folds import with_folds
 from members.data.loading import Data, load_data
 from members.models.builtin import is_one_tensor
@@ -33,6 +34,8 @@ def load_for(
     legacy: bool = False,
     tell: Callable[[str], None] = lambda _: None,
     released: bool = False,
+    on_disk: bool | None = None,
+    mapper: Mapper = map_here,
 ) -> Data:
     """The data as the config's members need it. `tell` announces long waits.
 
@@ -50,20 +53,24 @@ def load_for(
         config.train.batch_size,
         legacy=legacy,
         backbone_size=largest_image(config, uses),
+        mapper=mapper,
     )
     data = load(
         resumes=None if any(uses) else resumes,
         fitted=earlier.fitted() if earlier else None,
         released=released,
+        on_disk=on_disk,
     )
-    info, rules = data.info, data.preprocessor.released
+    # Another encoder must get the same rows in the same order.
+    load_again = partial(load, released=data.preprocessor.released, on_disk=data.is_from_disk)
+    info = data.info
     data.checksums = checksums_of(data.splits.values())
     if any(uses):
         if resumes not in (None, fingerprint_with(data, uses)) and not released:
             return load_for(config, source, resumes, legacy, tell, released=True)
         fitted = earlier.description.get("inputs", {}) if earlier else None
         data = through_backbones(data, uses, config, tell, fitted)
-    data = with_starting_weights(data, config, lambda its: load(fitted=(its, info), released=rules))
+    data = with_starting_weights(data, config, lambda its: load_again(fitted=(its, info)))
     folds = config.ensemble.folds
     if earlier is not None:
         data = earlier.added_to(data, folds is not None)

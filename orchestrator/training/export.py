@@ -1,5 +1,6 @@
 """Writes a trained model and its predictions, and checks that they belong together."""
 
+import math
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from pyarrow import parquet
 
 from analysis.io.atomic import atomic_write, replacing
+from analysis.io.progress import progress
 from analysis.io.run_folder import (
     FOLDS_FILE,
     MODEL_DIR,
@@ -36,6 +38,7 @@ from orchestrator.training.spec import TrainingSpec
 from orchestrator.training.trainer import Trainer
 
 _CHECKED_EXAMPLES = 8
+_SAMPLE_FROM_DISK = 50_000
 # Of a probability, or a standardised target. Above what a GPU's TF32 products differ from a CPU's.
 _TOLERANCE = 0.01
 
@@ -68,23 +71,34 @@ def export(spec: TrainingSpec, config: Config, data: Data, trainer: Trainer, fol
     for name in SPLITS:
         if not len(split := spec.splits[name]):
             continue
-        with PredictionWriter(
-            predictions_file(folder, name),
-            kind=spec.task.kind,
-            members=[member.name for member in spec.members],
-            names=data.info.names,
-            split=name,
-            weight_norms=norms,
-            l2=config.objective.l2,
-            provenance=data.provenance[name],
-            input_distances=input_range.distances(split) if input_range else None,
-            sample_weights=split.weights,
-            class_weights=spec.class_weights,
-            own_losses=_own_losses(spec, trainer, name),
-            target=", ".join(getattr(data.preprocessor.encoder, "targets", [])) or None,
-        ) as writer:
-            for part, outputs in trainer.predict(name):
+        every = stored_every(spec, name)
+        with (
+            PredictionWriter(
+                predictions_file(folder, name),
+                kind=spec.task.kind,
+                members=[member.name for member in spec.members],
+                names=data.info.names,
+                split=name,
+                weight_norms=norms,
+                l2=config.objective.l2,
+                provenance=data.provenance[name],
+                input_distances=input_range.distances(split)[::every] if input_range else None,
+                sample_weights=None if split.weights is None else split.weights[::every],
+                class_weights=spec.class_weights,
+                own_losses=_own_losses(spec, trainer, name),
+                target=", ".join(getattr(data.preprocessor.encoder, "targets", [])) or None,
+            ) as writer,
+            progress(f"Predicting {name}", len(split.rows[::every])) as advance,
+        ):
+            for part, outputs in trainer.predict(name, every):
                 writer.write(split.rows[part], split.targets[part], outputs)
+                advance(outputs.shape[1])
+
+
+def stored_every(spec: TrainingSpec, name: str) -> int:
+    """Of every so many rows of a split, one gets stored predictions."""
+    split = spec.splits[name]
+    return math.ceil(len(split) / _SAMPLE_FROM_DISK) if name == "train" and split.is_on_disk else 1
 
 
 def _own_losses(spec: TrainingSpec, trainer: Trainer, split: str) -> np.ndarray | None:
@@ -104,7 +118,8 @@ def check_saved_model(folder: Path, spec: TrainingSpec, reporter: Reporter) -> N
     """Loads each member as `predict` does, and compares it with some stored predictions."""
     task, name = spec.task, "test" if len(spec.splits["test"]) else "train"
     _, stored = next(iter(read_predictions(predictions_file(folder, name)).chunks()))
-    split, rows = spec.splits[name], np.arange(min(_CHECKED_EXAMPLES, stored.shape[1]))
+    stored = stored[:, :_CHECKED_EXAMPLES]
+    split, rows = spec.splits[name], np.arange(stored.shape[1]) * stored_every(spec, name)
     inputs, entries = split.inputs(rows), read_description(folder / MODEL_DIR)["members"]
     pairs = zip(entries, spec.members, strict=True)
     builder = ModelBuilder(
@@ -128,7 +143,7 @@ def check_saved_model(folder: Path, spec: TrainingSpec, reporter: Reporter) -> N
         whole = entry | {"model_args": spec.members[index].config.model_args}  # With any secrets.
         module = move(load_member(folder / MODEL_DIR, index, whole, builder), device)
         found = outputs_of(module, rows, device)
-        if agree(found, stored[index, rows], _TOLERANCE):
+        if agree(found, stored[index], _TOLERANCE):
             continue
         alone = [outputs_of(module, row, device) for row in rows[:, None]]
         if agree(np.concatenate(alone), found, 1e-4):

@@ -106,9 +106,9 @@ class Trainer:
             self._workers.execute(Call(Worker.return_to_best))
         return self._workers.each_member(lambda k: Call(Worker.export, k))
 
-    def predict(self, split: str) -> Iterator[tuple[slice, np.ndarray]]:
-        """[M, n, width] outputs in the targets' own units, a part of the split at a time."""
-        for part in self._parts(split):
+    def predict(self, split: str, every: int = 1) -> Iterator[tuple[slice, np.ndarray]]:
+        """[M, n, width] outputs in the targets' own units on every so many rows, part by part."""
+        for part in self._parts(split, every):
             results = self._workers.execute(Call(Worker.predict, split, part))
             outputs = self._workers.in_member_order(results)
             self._check_evaluation(outputs, split)
@@ -191,10 +191,10 @@ class Trainer:
         chosen = (self._spec.folds[rows] + shift) % count
         return by_fold[chosen, :, np.arange(len(chosen))].swapaxes(0, 1)
 
-    def _parts(self, split: str) -> Iterator[slice]:
+    def _parts(self, split: str, every: int = 1) -> Iterator[slice]:
         count = len(self._spec.splits[split])
-        size = max(1, OUTPUTS_PER_CALL // (self._workers.size * self._spec.task.width))
-        return (slice(start, min(start + size, count)) for start in range(0, count, size))
+        size = every * max(1, OUTPUTS_PER_CALL // (self._workers.size * self._spec.task.width))
+        return (slice(start, min(start + size, count), every) for start in range(0, count, size))
 
     def _check_evaluation(self, values: np.ndarray, split: str) -> None:
         # A class may be ruled out with a log-probability of minus infinity.

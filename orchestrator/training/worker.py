@@ -198,7 +198,8 @@ class Worker:
         return self._loaders[name]
 
     def _own_rows(self, part: slice) -> np.ndarray:
-        return np.array_split(np.arange(part.start, part.stop), self._shard.of)[self._shard.rank]
+        rows = np.arange(part.start, part.stop, part.step)
+        return np.array_split(rows, self._shard.of)[self._shard.rank]
 
     def _check_on_device(self, members: list[MemberSpec]) -> None:
         """The checks that the driver could not run on its CPU."""

@@ -4,7 +4,7 @@ Each array holds the training rows, then validation's, then test's.
 """
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -34,7 +34,7 @@ class _EncodedPiece(NamedTuple):
     split: str
     first: int
     arrays: dict[str, np.ndarray]
-    warnings: list[str]
+    said: Diagnostics
 
 
 @dataclass
@@ -55,7 +55,7 @@ class _PieceEncoder:
         hashes = self.encoder.identities(encoded)
         assert hashes is not None
         arrays = {"numbers": numbers, "codes": codes, "identities": hashes}
-        return _EncodedPiece(piece.split, piece.first, arrays, list(self.said.warnings))
+        return _EncodedPiece(piece.split, piece.first, arrays, self.said)
 
 
 def one_hot_layout(encoder: TableEncoder) -> OneHotLayout:
@@ -117,8 +117,7 @@ class SplitWriter:
             for origin, source in sources.items():
                 for piece in self._encoded_pieces(origin, source, mapper):
                     self._put(piece.split, piece.first, piece.arrays)
-                    for warning in piece.warnings:
-                        diagnostics.warn(warning)
+                    diagnostics.merge(piece.said)
                     advance(len(piece.arrays["numbers"]))
         for name in SPLITS:
             self._put_roles(name)
@@ -130,7 +129,9 @@ class SplitWriter:
         weighted = [name for name, raw in origins.items() if raw.weights is not None]
         return {"sizes": self._sizes, "shuffled": list(self._shuffles), "weighted": weighted}
 
-    def _encoded_pieces(self, origin: str, source: Source, mapper: Mapper) -> Any:
+    def _encoded_pieces(
+        self, origin: str, source: Source, mapper: Mapper
+    ) -> Iterator[_EncodedPiece]:
         chosen = {name: rows for name, (own, rows) in self._chosen.items() if own == origin}
         size = chunk_rows(max(len(source.names), self._encoder.input_shape()[0]))
         count = len(self._targets.values[origin])

@@ -43,27 +43,26 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class PieceReader:
-    parts: Sequence[Source]
+    part: Source
     columns: Columns
     size: int
     firsts: dict[str, int]
     """For each split, its rows in earlier parts."""
     splits: np.ndarray
-    """[rows of these parts] each row's place in `firsts`, or -1."""
+    """[rows of the part] each row's place in `firsts`, or -1."""
 
     def __call__(self) -> Iterator[Piece]:
         done, firsts = 0, dict(self.firsts)
-        for part in self.parts:
-            for chunk in part.chunks(self.columns, self.size):
-                own = self.splits[done : done + len(chunk)]
-                done += len(chunk)
-                for place, name in enumerate(firsts):
-                    rows = np.flatnonzero(own == place)
-                    if len(rows):
-                        yield Piece(name, firsts[name], chunk.take(rows))
-                        firsts[name] += len(rows)
+        for chunk in self.part.chunks(self.columns, self.size):
+            own = self.splits[done : done + len(chunk)]
+            done += len(chunk)
+            for place, name in enumerate(firsts):
+                rows = np.flatnonzero(own == place)
+                if len(rows):
+                    yield Piece(name, firsts[name], chunk.take(rows))
+                    firsts[name] += len(rows)
         if done != len(self.splits):
-            raise InputError(f"{self.parts[0].name} changed while it was read. Start again.")
+            raise InputError(f"{self.part.name} changed while it was read. Start again.")
 
 
 def piece_readers(
@@ -74,13 +73,10 @@ def piece_readers(
     for place, rows in enumerate(chosen.values()):
         splits[rows] = place
     readers: list[PieceReader] = []
-    parts: list[Source] = []
-    start = stop = 0
-    for part in source.parts():
-        parts.append(part)
-        stop += part.rows or count
-        if stop - start >= _READER_ROWS or stop == count:
-            firsts = {name: int(np.searchsorted(rows, start)) for name, rows in chosen.items()}
-            readers.append(PieceReader(parts, columns, size, firsts, splits[start:stop]))
-            parts, start = [], stop
+    start = 0
+    for part in source.parts(_READER_ROWS):
+        stop = start + (part.rows or count)
+        firsts = {name: int(np.searchsorted(rows, start)) for name, rows in chosen.items()}
+        readers.append(PieceReader(part, columns, size, firsts, splits[start:stop]))
+        start = stop
     return readers

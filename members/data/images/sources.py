@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -14,8 +14,12 @@ import torch
 
 from analysis.io.array_cache import read_cached, write_cached
 from analysis.io.errors import InputError
+from analysis.io.progress import progress
+from analysis.io.source import Source
 from members.data.encoder import digest_each
 from members.data.images import pixels
+from members.data.source_identity import source_identity
+from members.data.store import StoreWriter, cached_store
 
 _FORMATS = ("avif", "bmp", "gif", "jfif", "jpeg", "jpg", "pgm", "png", "ppm", "tif", "tiff", "webp")
 SUFFIXES = frozenset(f".{name}" for name in _FORMATS)
@@ -23,6 +27,7 @@ ImageShape = tuple[int, int, int]
 """Channels, height and width."""
 
 _WORTH_THREADS = 96 * 96
+_IMAGES_AT_ONCE = 256
 
 
 class Images(ABC):
@@ -144,15 +149,40 @@ def holds_images(column: pa.Field) -> bool:
 class ImageBytes(EncodedImages):
     """Held in NumPy arrays, so that the workers on a node share one copy."""
 
-    def __init__(self, table: pa.Table, column: str, source: str) -> None:
+    def __init__(self, offsets: np.ndarray, content: np.ndarray, column: str, source: str) -> None:
+        self.offsets, self.content, self.column, self.source = offsets, content, column, source
+
+    @classmethod
+    def of(cls, table: pa.Table, column: str, source: str) -> Self:
         values = table[column]
         if pa.types.is_struct(values.type):
             values = values.flatten()[values.type.get_field_index("bytes")]
         cells = values.cast(pa.large_binary()).fill_null(b"").combine_chunks()
         _, offsets, content = cells.buffers()
-        self.offsets = np.frombuffer(offsets, np.int64)[cells.offset :][: len(cells) + 1]
-        self.content = np.frombuffer(content, np.uint8)
-        self.column, self.source = column, source
+        own = np.frombuffer(offsets, np.int64)[cells.offset :][: len(cells) + 1]
+        return cls(own, np.frombuffer(content, np.uint8), column, source)
+
+    @classmethod
+    def stored(cls, source: Source, column: str, cache: Path) -> Self:
+        """Mapped from a store, for images that are too many for memory."""
+
+        def fill(writer: StoreWriter) -> dict[str, Any]:
+            writer.require(source.nbytes)
+            writer.append("offsets", np.zeros(1, np.int64))
+            written = 0
+            with progress(f"Reading {source.name}", source.rows, "images") as advance:
+                for chunk in source.chunks([column], _IMAGES_AT_ONCE):
+                    part = cls.of(pa.table(chunk.columns), column, source.name)
+                    first, last = part.offsets[[0, -1]]
+                    writer.append("content", part.content[first:last])
+                    writer.append("offsets", part.offsets[1:] - first + written)
+                    written += last - first
+                    advance(len(chunk))
+            return {}
+
+        identity = ["image bytes", column, source_identity(source)]
+        store, _ = cached_store(cache, identity, source.name, fill)
+        return cls(store["offsets"], store["content"], column, source.name)
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
