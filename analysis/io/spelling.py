@@ -1,6 +1,7 @@
 """When two spellings are one word."""
 
 import unicodedata
+from decimal import Decimal
 
 FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
 _TYPOGRAPHY = FULL_WIDTH | str.maketrans(
@@ -16,7 +17,7 @@ def plain(word: str) -> str:
     return word.lower() if word.lower() in ("true", "false") else " ".join(word.split())
 
 
-def spelled(value: float) -> str:
+def spelled(value: float | Decimal) -> str:
     """One spelling per number, so that 3, 3.0 and 3,00 name the same category."""
     return str(int(value)) if float(value).is_integer() else repr(float(value))
 

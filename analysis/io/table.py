@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import datetime
 import difflib
 import json
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from analysis.io.dates import is_date_type
 from analysis.io.errors import InputError, TableError
 from analysis.io.spelling import folded, spelled, tidy_name
 from analysis.io.text import listed, quoted
-from analysis.io.values import parse_numbers
+from analysis.io.values import Numbers, numbers_among, parse_numbers, parse_plain
 
 MAX_COLUMNS = 100_000
 MISSING_LABELS = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "?", "\\N")
@@ -30,11 +32,18 @@ MISSING = (
 """More spellings are missing in an input than in a label, where 'None' or '-' may be a class."""
 
 
+class _Parsed(NamedTuple):
+    values: np.ndarray
+    units: set[str]
+    invalid_rows: np.ndarray
+    mark: str = "."
+
+
 @dataclass
 class Table:
     source: str
     """What messages call it."""
-    columns: dict[str, pa.Array]
+    columns: Mapping[str, pa.Array]
     named: bool = True
     """False if the columns are only numbered, "0", "1" and so on."""
     categorical: set[str] = field(default_factory=set)
@@ -53,7 +62,7 @@ class Table:
     """The declared decimal mark."""
     usual_decimal: str | None = None
     """The mark to assume where no cell tells."""
-    _parsed: dict[str, tuple[np.ndarray, set[str]]] = field(default_factory=dict, repr=False)
+    _parsed: dict[Any, Any] = field(default_factory=dict, repr=False)
     _marks: set[str] = field(default_factory=set, repr=False)
     folder: Path | None = None
     """Where its file lies, which relative paths in its cells start from."""
@@ -67,8 +76,12 @@ class Table:
     """Whether its source has no rows after it."""
     row_numbers: np.ndarray | None = None
     """Each row's position in its source, where they are a selection."""
+    cells: Sequence[Sequence[Any]] | None = field(default=None, repr=False)
+    """Each column as Python objects, for a table of few rows."""
 
     def __len__(self) -> int:
+        if self.cells:
+            return len(self.cells[0])
         return len(next(iter(self.columns.values()), ()))
 
     def find(self, key: str | int, setting: str) -> str:
@@ -98,7 +111,8 @@ class Table:
     def select(self, names: Sequence[str]) -> Table:
         """Some columns, whose numbers are still read in the light of all the others."""
         whole = self if self.whole is None else self.whole
-        return replace(self, columns={name: self.columns[name] for name in names}, whole=whole)
+        columns = {name: self.columns[name] for name in names}
+        return replace(self, columns=columns, whole=whole, cells=None)
 
     def slice(self, start: int, count: int) -> Table:
         return replace(
@@ -109,6 +123,7 @@ class Table:
             row_numbers=None if self.row_numbers is None else self.row_numbers[start:][:count],
             whole=None if self.whole is None else self.whole.slice(start, count),
             _parsed={},
+            cells=None,
         )
 
     def take(self, rows: np.ndarray) -> Table:
@@ -121,6 +136,7 @@ class Table:
             row_numbers=self.positions()[rows],
             whole=None,
             _parsed={},
+            cells=None,
         )
 
     def positions(self) -> np.ndarray:
@@ -131,6 +147,12 @@ class Table:
 
     def is_text(self, name: str) -> bool:
         return self.columns[name].type in (pa.string(), pa.large_string())
+
+    def is_number(self, name: str) -> bool:
+        kind = self.columns[name].type
+        return any(
+            f(kind) for f in (pa.types.is_floating, pa.types.is_integer, pa.types.is_decimal)
+        )
 
     def is_opaque(self, name: str) -> bool:
         """Whether its cells are neither numbers nor text."""
@@ -150,7 +172,7 @@ class Table:
         column = self.columns[name]
         if self.is_opaque(name):
             raise InputError(f"{self.source}: column {quoted(name)} holds {column.type}, not text.")
-        if pa.types.is_floating(column.type):
+        if pa.types.is_floating(column.type) or pa.types.is_decimal(column.type):
             coded = column.dictionary_encode()
             words = [spelled(v) if v == v else None for v in coded.dictionary.to_pylist()]
             column = pa.array(words, pa.large_string()).take(coded.indices)
@@ -161,39 +183,73 @@ class Table:
         absent = pc.is_in(text, pa.array(missing, text.type))
         return pc.if_else(absent, None, text) if absent.true_count else text
 
+    def coded(self, name: str) -> tuple[pa.Array, np.ndarray]:
+        """The `text` of the distinct cells, and each row's place among them."""
+        if ("coded", name) not in self._parsed:
+            coded = self.columns[name].dictionary_encode(null_encoding="encode")
+            distinct = Table(self.source, {name: coded.dictionary}, missing=self.missing)
+            self._parsed["coded", name] = distinct.text(name), coded.indices.to_numpy()
+        return self._parsed["coded", name]
+
     def numbers(self, name: str) -> np.ndarray:
         """The cells as float64, NaN where they are missing or not a number."""
-        return self._parse(name)[0].astype(np.float64, copy=False)
+        return self._parse(name).values.astype(np.float64, copy=False)
 
     def units(self, name: str) -> set[str]:
         """The currencies, % and units such as kg that the numbers carry; "" for none."""
-        return self._parse(name)[1]
+        return self._parse(name).units
 
     def invalid_rows(self, name: str) -> np.ndarray:
         """The rows whose cell is neither missing nor a finite number."""
-        suspect = ~np.isfinite(self.numbers(name))
-        if suspect.any():
-            suspect &= self.text(name).is_valid().to_numpy(zero_copy_only=False)
-        return np.flatnonzero(suspect)
+        return self._parse(name).invalid_rows
+
+    def mark_of(self, name: str) -> str:
+        """The decimal mark that a column's numbers are read by."""
+        return self._parse(name).mark
 
     def decimal_mark(self) -> str | None:
         """The mark that the columns read so far were found to use."""
         return self.decimal or (next(iter(self._marks)) if len(self._marks) == 1 else None)
 
-    def _parse(self, name: str) -> tuple[np.ndarray, set[str]]:
+    def _parse(self, name: str) -> _Parsed:
         column = self.columns[name]
-        if pa.types.is_floating(column.type) or pa.types.is_integer(column.type):
+        if self.is_number(name):
+            if pa.types.is_decimal(column.type):  # Arrow's own cast does not round to the nearest.
+                column = column.cast(pa.string())
             values = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-            codes = parse_numbers(pa.array(self.missing or [], pa.string())).by_mark["."]
-            return np.where(np.isin(values, codes), np.nan, values) if len(codes) else values, {""}
+            if self.missing:
+                values = np.where(np.isin(values, numbers_among(self.missing)), np.nan, values)
+            return _Parsed(values, {""}, np.flatnonzero(np.isinf(values)))
+        if is_date_type(column.type):
+            return _Parsed(np.full(len(column), np.nan), set(), np.flatnonzero(column.is_valid()))
         if name not in self._parsed:
-            by_mark, units = parse_numbers(self.text(name))
-            values = by_mark.get(self.decimal or self._mark(name, by_mark), by_mark["."])
-            with np.errstate(over="ignore"):  # Short cells would take many times their size.
-                small = values.astype(np.float32)
-            exact = np.array_equal(small, values, equal_nan=True)
-            self._parsed[name] = small if exact else values, units
+            self._parsed[name] = self._parse_text(name)
         return self._parsed[name]
+
+    def _parse_text(self, name: str) -> _Parsed:
+        (by_mark, units), present = self._readings(name)
+        mark = self.decimal or self._mark(name, by_mark)
+        mark = mark if mark in by_mark else "."
+        values = by_mark[mark]
+        with np.errstate(over="ignore"):  # Short cells would take many times their size.
+            small = values.astype(np.float32)
+        exact = np.all((small == values) | np.isnan(values))
+        invalid = np.flatnonzero(~np.isfinite(values) & present).astype(np.int32)
+        return _Parsed(small if exact else values, units, invalid, mark)
+
+    def _readings(self, name: str) -> tuple[Numbers, np.ndarray]:
+        """The numbers under each mark, and which cells are not missing."""
+        column = self.columns[name]
+        if self.is_text(name) and self.missing is None:
+            empty = pc.equal(pc.binary_length(column), 0)
+            column = pc.if_else(empty, None, column) if empty.true_count else column
+            values = parse_plain(column)
+            if values is not None and np.isnan(values).sum() == column.null_count:
+                return Numbers({".": values}, {""}), ~np.isnan(values)
+        words, codes = self.coded(name)
+        by_mark, units = parse_numbers(words)
+        by_row = {mark: values[codes] for mark, values in by_mark.items()}
+        return Numbers(by_row, units), np.asarray(words.is_valid())[codes]
 
     def _mark(self, name: str, by_mark: dict[str, np.ndarray]) -> str:
         """A column's decimal mark. If it reads both ways, as 1,234 does, the others tell."""
@@ -205,8 +261,7 @@ class Table:
             return "."
         if not self._marks:
             whole = self if self.whole is None else self.whole
-            texts = map(whole.text, filter(whole.is_text, whole.columns))
-            others = (parse_numbers(text).by_mark for text in texts)
+            others = (whole._readings(n)[0].by_mark for n in whole.columns if whole.is_text(n))
             self._marks.update(filter(None, map(_telling_mark, others)))
         if mark := self.decimal_mark() or self.usual_decimal:
             return mark
@@ -270,12 +325,15 @@ def concatenated(tables: Sequence[Table]) -> Table:
 def from_columns(source: str, given: Iterable[object], columns: Iterable[Any]) -> Table:
     """From names, and an Arrow array, NumPy array, Series or list for each."""
     names = column_names(given, source)
-    table = Table(source, {}, named=names != [str(place) for place in range(len(names))])
-    for name, values in zip(names, map(_as_arrow, columns), strict=True):
-        if pa.types.is_dictionary(values.type):
-            table.categorical.add(name)
-        table.columns[name] = _simplified(values)
-    return table
+    named = names != [str(place) for place in range(len(names))]
+    arrays = dict(zip(names, map(_as_arrow, columns), strict=True))
+    declared = {name for name, values in arrays.items() if pa.types.is_dictionary(values.type)}
+    return Table(source, {n: _simplified(values) for n, values in arrays.items()}, named, declared)
+
+
+def as_column(values: Any) -> pa.Array:
+    """What from_columns makes of one column."""
+    return _simplified(_as_arrow(values))
 
 
 def is_frame(value: object) -> bool:
@@ -317,15 +375,28 @@ def _as_arrow(values: Any) -> pa.Array:
     if hasattr(values, "to_arrow"):  # Polars.
         values = values.to_arrow()
     if not isinstance(values, pa.Array | pa.ChunkedArray):
-        try:
-            values = pa.array(values, from_pandas=True)
-        except (pa.ArrowException, OverflowError, TypeError):
-            values = pa.array([None if cell is None else str(cell) for cell in values])
+        values = _converted(values)
     if values.type == pa.string() and values.nbytes >= 2**31:
         values = values.cast(pa.large_string())
     if isinstance(values, pa.ChunkedArray):
         return values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
     return values
+
+
+def _converted(cells: Any) -> pa.Array:
+    """Cells of several types become text, so that none is changed to fit the others."""
+    with contextlib.suppress(pa.ArrowException, OverflowError, TypeError):
+        values = pa.array(cells, from_pandas=True)
+        are_objects = getattr(cells, "dtype", object) == object  # noqa: E721
+        if not are_objects or not is_date_type(values.type):
+            return values
+        moments = (cell for cell in cells if isinstance(cell, datetime.date) and cell == cell)
+        zones = {(isinstance(m, datetime.datetime), getattr(m, "tzinfo", None)) for m in moments}
+        if len(zones) <= 1:
+            return values
+    import pandas as pd
+
+    return pa.array([None if pd.isna(cell) is True else str(cell) for cell in cells], pa.string())
 
 
 def _simplified(values: pa.Array) -> pa.Array:
@@ -339,7 +410,7 @@ def _simplified(values: pa.Array) -> pa.Array:
         return pa.array([cell and str(cell) for cell in values.to_pylist()], pa.string())
     if kind in (pa.string_view(), pa.null()):
         return values.cast(pa.large_string())
-    if pa.types.is_decimal(kind) or pa.types.is_float16(kind):
+    if pa.types.is_float16(kind):
         return values.cast(pa.float64())
     if pa.types.is_duration(kind):
         return pc.divide(values.cast(pa.duration("us"), safe=False).cast(pa.int64()), 1e6)

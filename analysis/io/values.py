@@ -1,7 +1,9 @@
-"""Parses columns of text as numbers, dates and times of day, however people spell them."""
+"""Parses columns of text as numbers, however people spell them."""
 
 import contextlib
 import re
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -27,17 +29,6 @@ _ROUGHLY_A_NUMBER = re.compile(
     r"([eE][-+]?\d+)?\s?([%$€£¥]|USD|EUR|GBP|CHF)?[-)\"]?|(?i:[-+]?inf)"
 )
 
-_TIME = r"(,?[ T]\d{1,2}:\d\d.*)?$"
-_YEAR_LAST = r"^(?P<a>\d\d?)(?P<mark>[-/.])(?P<b>\d\d?)[-/.](?:\d{4}|\d\d)"
-_MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
-_DAY_AND_MONTH = rf"^(\d\d?[-/.]\d\d?[-/.]|\d\d?[- ]{_MONTH}[- ]|{_MONTH} \d\d?,? )"
-TWO_DIGIT_YEAR = rf"{_DAY_AND_MONTH}\d\d{_TIME}"
-DATE = (
-    rf"(^\d{{4}}[-/.]\d\d?[-/.]\d\d?|{_DAY_AND_MONTH}(\d{{4}}|\d\d)){_TIME}"
-    r"|^(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(T\d{4}.*)?$"
-)
-TIME_OF_DAY = r"^([01]?\d|2[0-3]):[0-5]\d(:[0-5]\d(\.\d+)?)?( ?(?i:[ap]m))?$"
-
 
 class Numbers(NamedTuple):
     by_mark: dict[str, np.ndarray]
@@ -46,11 +37,22 @@ class Numbers(NamedTuple):
     """The currencies, % and units such as kg that the numbers carry; "" for none."""
 
 
+class Spelled(NamedTuple):
+    """Each cell by itself."""
+
+    by_mark: dict[str, np.ndarray]
+    signs: pa.Array
+    """Its currency or %, or ""."""
+    words: pa.Array
+    """Its unit such as kg, or ""."""
+
+
 def looks_numeric(cell: str) -> bool:
     """A quick guess for one cell, good enough to tell a header from data."""
     return _ROUGHLY_A_NUMBER.fullmatch(cell.translate(FULL_WIDTH)) is not None
 
 
+@lru_cache(maxsize=256)
 def is_word(unit: str) -> bool:
     """Whether a unit is like kg, and not a currency or %."""
     return not fraction_matching(pa.array([unit]), f"^({_CURRENCY}|%)?$")
@@ -63,37 +65,68 @@ def fraction_matching(text: pa.Array, pattern: str) -> float:
 
 def parse_numbers(text: pa.Array) -> Numbers:
     """Reads 1,5  1.234,5  1 234  $12  (3.5)  12% and, if the column has one unit, 12 kg."""
-    with contextlib.suppress(pa.ArrowInvalid):
-        _floats(text[:100])  # Failing on all the cells would be slow.
-        plain = _floats(text)
-        pointed = pc.any(pc.match_substring(text, ".")).as_py()
-        if not pointed or any(
-            fraction_matching(some, _COULD_BE_THOUSANDS) < 1 for some in (text[:100], text)
-        ):
-            return Numbers({".": plain}, {""})
+    plain = parse_plain(text)
+    if plain is not None:
+        return Numbers({".": plain}, {""})
     coded = text.dictionary_encode()
     cells = coded.dictionary
     if not fraction_matching(cells, "[0-9\uff10-\uff19]|(?i:inf)"):
         return Numbers({".": np.full(len(text), np.nan)}, set())
+    by_mark, signs, suffixes = parse_spelled(cells)
+    words = set(suffixes.unique().to_pylist()) - {""}
+    words = words if fraction_matching(suffixes, ".") > 0.5 else set()
+    if len(words) != 1:
+        bare = np.asarray(pc.equal(suffixes, ""))
+        by_mark = {mark: np.where(bare, values, np.nan) for mark, values in by_mark.items()}
+    amounts = np.fmax(*map(np.abs, by_mark.values())) > 0
+    positions = coded.indices.fill_null(len(cells)).to_numpy()
+    return Numbers(
+        {mark: np.append(values, np.nan)[positions] for mark, values in by_mark.items()},
+        words | set(signs.filter(amounts).unique().to_pylist()),
+    )
+
+
+def parse_plain(text: pa.Array) -> np.ndarray | None:
+    """The numbers, if all are as programs write them, and not all could be thousands like 1.234."""
+    with contextlib.suppress(pa.ArrowInvalid):
+        as_floats(text[:100])  # Failing on all the cells would be slow.
+        plain = as_floats(text)
+        if not contains(text, "."):
+            return plain
+        if any(fraction_matching(some, _COULD_BE_THOUSANDS) < 1 for some in (text[:100], text)):
+            return plain
+    return None
+
+
+def parse_spelled(cells: pa.Array) -> Spelled:
     if fraction_matching(cells, "[\uff01-\uff5e]"):
-        cells = pa.array([cell.translate(FULL_WIDTH) for cell in cells.to_pylist()])
-    units = pc.struct_field(pc.extract_regex(cells, f"(?P<sign>{_CURRENCY}|%)"), 0).fill_null("")
+        cells = pa.array([cell and cell.translate(FULL_WIDTH) for cell in cells.to_pylist()])
+    signs = pc.struct_field(pc.extract_regex(cells, f"(?P<sign>{_CURRENCY}|%)"), 0).fill_null("")
     for pattern, replacement in _TIDYING:
         cells = pc.replace_substring_regex(cells, pattern, replacement)
     parts = pc.extract_regex(cells, _WITH_UNIT)
-    suffixes = pc.struct_field(parts, "unit").fill_null("")
-    words = set(suffixes.unique().to_pylist()) - {""}
-    words = words if fraction_matching(suffixes, ".") > 0.5 else set()
-    if len(words) == 1:
-        cells = pc.coalesce(pc.struct_field(parts, "number"), cells)
-    scale = np.where(pc.equal(units, "%"), 100, 1)
-    by_mark = {mark: np.append(_parse(cells, mark) / scale, np.nan) for mark in ".,"}
-    amounts = np.fmax(*map(np.abs, by_mark.values()))[:-1] > 0
-    positions = coded.indices.fill_null(len(cells)).to_numpy()
-    return Numbers(
-        {mark: values[positions] for mark, values in by_mark.items()},
-        words | set(units.filter(amounts).unique().to_pylist()),
-    )
+    words = pc.struct_field(parts, "unit").fill_null("")
+    cells = pc.coalesce(pc.struct_field(parts, "number"), cells)
+    scale = np.where(pc.equal(signs, "%"), 100, 1)
+    return Spelled({mark: _parse(cells, mark) / scale for mark in ".,"}, signs, words)
+
+
+def numbers_among(words: Sequence[str] | None) -> np.ndarray:
+    """Of the declared spellings of a missing value, those such as -999."""
+    if not words:
+        return np.empty(0)
+    values = parse_numbers(pa.array(words, pa.string())).by_mark["."]
+    return values[~np.isnan(values)]
+
+
+def contains(text: pa.Array, character: str) -> bool:
+    """Whether any cell holds this ASCII character. Far quicker than a search cell by cell."""
+    _, offsets, content = text.buffers()
+    if content is None or len(text) == 0:
+        return False
+    ends = np.frombuffer(offsets, np.int32 if text.type == pa.string() else np.int64)
+    start, stop = ends[text.offset], ends[text.offset + len(text)]
+    return bool(np.any(np.frombuffer(content, np.uint8)[start:stop] == ord(character)))
 
 
 def _parse(text: pa.Array, mark: str) -> np.ndarray:
@@ -102,45 +135,8 @@ def _parse(text: pa.Array, mark: str) -> np.ndarray:
     pattern = rf"^[-+]?(({whole}([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?|(?i:inf|infinity))$"
     valid = pc.if_else(pc.match_substring_regex(text, pattern), text, None)
     digits = pc.replace_substring_regex(valid, rf"{grouping}|^\+", "")
-    return _floats(pc.replace_substring(digits, ",", "."))
+    return as_floats(pc.replace_substring(digits, ",", "."))
 
 
-def _floats(text: pa.Array) -> np.ndarray:
+def as_floats(text: pa.Array) -> np.ndarray:
     return pc.cast(text, pa.float64()).to_numpy(zero_copy_only=False)
-
-
-def day_comes_first(text: pa.Array) -> bool | None:
-    """Whether 01/02/2024 is in February, judged by the whole column. None if it cannot tell."""
-    found = pc.extract_regex(text.unique(), _YEAR_LAST).drop_null()
-    if len(found) == 0:
-        return False
-    first, second = (pc.max(found.field(part).cast(pa.int64())).as_py() for part in "ab")
-    if (first > 12) != (second > 12):
-        return first > 12
-    return True if first <= 12 and found.field("mark")[0].as_py() == "." else None
-
-
-def parse_days(column: pa.Array, day_first: bool = False) -> np.ndarray:
-    """float64 days since 1970 in UTC, NaN where a cell is not a date."""
-    import pandas as pd
-
-    def days(cells: pd.Series, turn: bool) -> np.ndarray:
-        moments = pd.to_datetime(cells, format="mixed", dayfirst=turn, utc=True, errors="coerce")
-        elapsed = (moments - pd.Timestamp(0, unit="s", tz="UTC")) / pd.Timedelta(days=1)
-        return elapsed.to_numpy(dtype=np.float64, na_value=np.nan)
-
-    if pa.types.is_temporal(column.type):
-        return days(column.to_pandas(), False)
-    coded = column.dictionary_encode()
-    cells = coded.dictionary.to_pandas()
-    cells = cells.where(np.asarray(pc.match_substring_regex(coded.dictionary, DATE)))
-    # dayfirst would also turn 2024-01-02 into February, so it is kept from such cells.
-    turned = cells.str.match(r"\d\d?[-/.]", na=False) & day_first
-    found = np.fmax(days(cells.where(turned), True), days(cells.where(~turned), False))
-    return np.append(found, np.nan)[coded.indices.fill_null(len(cells)).to_numpy()]
-
-
-def parse_hours(text: pa.Array) -> np.ndarray:
-    """float64 hours since midnight, NaN where a cell is not a time of day."""
-    times = pc.if_else(pc.match_substring_regex(text, TIME_OF_DAY), text, None)
-    return parse_days(pc.utf8_replace_slice(times, 0, 0, "1970-01-01 ")) * 24

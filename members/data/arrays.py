@@ -14,6 +14,9 @@ from members.data.settings import DataSettings
 
 
 class ArraySplit(EncodedSplit):
+    values: np.ndarray | None = None
+    """For a table, the [N, columns] that its schema decoded."""
+
     def __init__(self, features: np.ndarray) -> None:
         super().__init__(len(features))
         self.features = np.ascontiguousarray(features)

@@ -16,7 +16,7 @@ from members.data.arrays import ArrayEncoder, ArraySplit
 from members.data.base import Split
 from members.data.encoder import Stored
 from members.data.preprocessing import Preprocessor
-from members.data.tabular.columns import NumberColumn
+from members.data.tabular.column import ScaledColumn
 from members.data.tabular.encoder import TableEncoder
 
 FILE, FORMAT = "input_range.json", 1
@@ -53,7 +53,7 @@ class InputRange(Stored):
             stops = itertools.accumulate(column.width for column in encoder.columns)
             spans = list(itertools.pairwise([0, *stops]))
         columns = zip(getattr(encoder, "columns", ()), spans, strict=True)
-        categories = [span for column, span in columns if not isinstance(column, NumberColumn)]
+        categories = [span for column, span in columns if not isinstance(column, ScaledColumn)]
         low, high, unknown = _summarise(train, categories)
         if isinstance(encoder, ArrayEncoder):
             if len(low) > _MOST_RANGES:

@@ -14,7 +14,7 @@ from analysis.io.delimited import ReadOptions
 from analysis.io.diagnostics import Diagnostics
 from analysis.io.errors import InputError
 from analysis.io.source import Source
-from analysis.io.table import Table, from_array, from_columns, from_records, is_frame
+from analysis.io.table import Table, from_columns, is_frame
 from analysis.io.text import counted, listed, quoted
 from members.data import datasets
 from members.data.arrays import ArrayEncoder, as_array
@@ -27,13 +27,14 @@ from members.data.images.pixels import as_levels
 from members.data.images.sources import ImageFiles, ImagePixels
 from members.data.multimodal import MultimodalEncoder
 from members.data.settings import BUILT_IN, MEMORY, DataSettings
-from members.data.sources import as_inputs, input_array, open_place, read_whole
+from members.data.sources import input_array, open_place, read_whole
 from members.data.splitting import subsample
-from members.data.tabular.columns import finite_numbers
 from members.data.tabular.encoder import TableEncoder
+from members.data.tabular.inputs import as_table
+from members.data.tabular.numbers import finite_numbers
 from members.data.text import TextEncoder
 
-FORMAT = 2
+FORMAT = 3
 AnyEncoder = (
     TableEncoder
     | ArrayEncoder
@@ -82,6 +83,11 @@ class Prepared:
     """Those of the warnings that say that a value may have been misread."""
     warned_rows: dict[str, np.ndarray] = field(default_factory=dict)
     """The rows that a warning is about, unless it is about all."""
+
+    @property
+    def values(self) -> np.ndarray | None:
+        """For a table, the [N, columns] that its schema decoded."""
+        return getattr(self.encoded, "values", None)
 
     def kept(self, keys: Sequence[str]) -> dict[str, Any]:
         """The columns that tell the examples apart: their files, and those asked for."""
@@ -169,12 +175,11 @@ class Preprocessor:
             inputs: Any = raw.images
             columns = raw.columns
         elif isinstance(self.encoder, TableEncoder | MultimodalEncoder):
-            inputs = columns = _as_table(raw)
-            inputs.missing = self.encoder.reading["missing"]
+            inputs = columns = as_table(raw)
         elif isinstance(self.encoder, TextEncoder):
             inputs = columns = _as_texts(raw)
         elif isinstance(self.encoder, ImageEncoder) and (isinstance(raw, Table) or is_frame(raw)):
-            inputs = columns = _as_table(raw)
+            inputs = columns = as_table(raw)
             if name := only_path_column(columns, list(columns.columns), "Keep one such column."):
                 inputs, files = listed_images(columns, name), columns.columns[name].to_pylist()
         elif isinstance(self.encoder, ImageEncoder):
@@ -266,26 +271,6 @@ def _as_in_training(encoder: TableEncoder | TextEncoder | MultimodalEncoder) -> 
     )
 
 
-def _as_table(raw: Any) -> Table:
-    if isinstance(raw, Table):
-        return raw
-    if is_frame(raw):
-        return as_inputs(raw, "the input")
-    if hasattr(raw, "iloc"):  # One row of a DataFrame.
-        raw = raw.to_dict()
-    if isinstance(raw, Mapping):
-        columns = [value if np.ndim(value) else [value] for value in raw.values()]
-        if len({len(column) for column in columns}) > 1:
-            raise InputError("The input's columns differ in length.")
-        return from_columns("the input", raw, columns)
-    if isinstance(raw, list) and raw and all(isinstance(row, Mapping) for row in raw):
-        return from_records("the input", raw)
-    array = as_array(raw, "the input")
-    if array.ndim > 2:
-        raise InputError(f"The model was trained on a table, not on shape {list(array.shape)}.")
-    return from_array(array if array.dtype.names else np.atleast_2d(array), "the input")
-
-
 def _as_texts(raw: Any) -> Table:
     """A list, array or Series of strings is a column, where for a table it would be a row."""
     if not isinstance(raw, Table | Mapping) and not is_frame(raw) and np.ndim(raw) == 1:
@@ -293,7 +278,7 @@ def _as_texts(raw: Any) -> Table:
             return from_columns("the input", ["0"], [list(raw)])
         if not hasattr(raw, "iloc") and not all(isinstance(row, Mapping) for row in raw):
             raise InputError("The model was trained on text: give a table or a list of strings.")
-    return _as_table(raw)
+    return as_table(raw)
 
 
 def _as_images(raw: Any, encoder: ImageEncoder) -> Any:
@@ -311,7 +296,7 @@ def _as_images(raw: Any, encoder: ImageEncoder) -> Any:
 def _as_examples(raw: Any, shape: list[int]) -> np.ndarray:
     """An array with the examples along its first axis."""
     if isinstance(raw, Table) or is_frame(raw):
-        table = _as_table(raw)
+        table = as_table(raw)
         raw = np.stack([finite_numbers(table, name) for name in table.columns], axis=1)
     array = as_array(raw, "the input")
     if array.dtype.kind not in "biuf":

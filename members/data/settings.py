@@ -77,6 +77,11 @@ class DataSettings(Section):
         description="How inputs are scaled: `standard` to mean 0 and variance 1 on train, "
         "while `auto` first compresses a table's long-tailed columns.",
     )
+    calendar: Literal["auto"] | bool = Field(
+        default="auto",
+        description="Adds the cycles of the day, week and year to dates, `time` included: "
+        "`auto` those that training spans several times, `true` all that the dates can show.",
+    )
 
     header: bool | None = Field(
         default=None, description="Whether a text table names its columns; inferred by default."

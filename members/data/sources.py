@@ -23,8 +23,8 @@ from members.data.images.sources import ImagePixels
 from members.data.raw_split import RawSplit
 from members.data.settings import BUILT_IN, MEMORY, DataSettings
 from members.data.split_names import split_name
-from members.data.tabular.columns import category_codes
-from members.data.tabular.inference import as_numbers
+from members.data.tabular.categories import category_codes
+from members.data.tabular.inference import as_times
 from members.randomness import CPU, preserved_globals, seed_globals
 
 UNLABELLED = "unlabelled"
@@ -250,7 +250,7 @@ def _read_roles(raw: RawSplit, table: Table, settings: DataSettings, held_out: b
             raw.weights = table.numbers(name)
             wrong = ~np.isfinite(raw.weights) | (raw.weights < 0)
         else:
-            raw.times = as_numbers(table, name)
+            raw.times = as_times(table, name)
             wrong = np.isnan(raw.times)
         if wrong.any():
             needed = "a finite number from 0 up" if key == "weight" else "a value"

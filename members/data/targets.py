@@ -18,8 +18,8 @@ from analysis.io.table import MISSING_LABELS, Table
 from analysis.io.text import counted, listed, quoted
 from members.data.base import DataInfo, TaskName
 from members.data.raw_split import RawSplit
-from members.data.tabular.columns import check_units, finite_numbers, is_code, unit_of, word_units
 from members.data.tabular.lookalikes import lookalikes, respellings
+from members.data.tabular.numbers import check_units, finite_numbers, is_code, unit_of, word_units
 
 MAX_CLASSES = 25_000
 _CLASS_COLUMN = re.compile(r"(?i)(^|[_ ])(labels?|class|category|digit)([_ ]?id)?$")

@@ -40,7 +40,8 @@ class TreeColumns(Stored):
             else:
                 if column.flag_blanks:
                     found.flags.append((len(found.numbers), start + 1))
-                found.numbers.append(start)
+                cycles = start + (2 if column.flag_blanks else 1)  # Only a date has any.
+                found.numbers += [start, *range(cycles, end)]
             start = end
         return found
 

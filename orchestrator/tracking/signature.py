@@ -64,7 +64,9 @@ def _usual_cell(column: dict[str, Any]) -> Any:
         return column["fill"]
     days = column["fill"] / (24 if column["kind"] == "time" else 1)
     moment = datetime.datetime(1970, 1, 1) + datetime.timedelta(days)
-    return f"{moment:%H:%M}" if column["kind"] == "time" else moment.date().isoformat()
+    if column["kind"] == "time":
+        return f"{moment:%H:%M}"
+    return f"{moment:%Y-%m-%dT%H:%MZ}" if column.get("zone") else moment.date().isoformat()
 
 
 def _input_schema(preprocessor: dict[str, Any]) -> Schema:
@@ -118,7 +120,10 @@ def _table_schema(preprocessor: dict[str, Any]) -> Schema:
     # MLflow cuts surplus unnamed columns off the end, which is right only if the target is there.
     if not preprocessor["named"] and inputs == layout[: len(inputs)]:
         return Schema([ColSpec(AnyType()) for _ in inputs])
-    return Schema([ColSpec(AnyType(), column["name"]) for column in preprocessor["columns"]])
+    required = {column["name"]: not column.get("is_time") for column in preprocessor["columns"]}
+    if not any(required.values()):  # MLflow wants one at least.
+        required = dict.fromkeys(required, True)
+    return Schema([ColSpec(AnyType(), name, needed) for name, needed in required.items()])
 
 
 def _output_schema(task: str, names: list[Any]) -> Schema:

@@ -1,38 +1,34 @@
-"""Turns tables into model inputs."""
+"""Fits a schema to a training table, and turns tables into splits."""
 
 from collections import defaultdict
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import numpy as np
-import pyarrow as pa
 
 from analysis.io.diagnostics import Diagnostics
 from analysis.io.errors import InputError
 from analysis.io.memory import require_memory
-from analysis.io.source import Source
 from analysis.io.table import Table
-from analysis.io.text import counted, listed, quoted
+from analysis.io.text import listed, quoted
 from members.data.arrays import ArraySplit
 from members.data.encoder import Encoder, FitOptions
 from members.data.settings import TEXT_BACKBONE, DataSettings
 from members.data.tabular import inference
-from members.data.tabular.columns import CategoryColumn, EmbeddedColumn, NumberColumn
+from members.data.tabular.calendar import CYCLES
+from members.data.tabular.categories import CategoryColumn, EmbeddedColumn
+from members.data.tabular.column import Cells, ScaledColumn
+from members.data.tabular.dates import DateColumn
 from members.data.tabular.lookalikes import lookalikes
+from members.data.tabular.numbers import NumberColumn, check_units
+from members.data.tabular.schema import AnyColumn, Schema
 from members.data.text import is_prose
 
 DROPPED = "Dropped: "
 """How the note on unused columns begins."""
 
 
-class TableEncoder(Encoder):
+class TableEncoder(Schema, Encoder):
     kind: Literal["table"] = "table"
-    columns: list[inference.Column]
-    layout: list[str]
-    """Every column of the training table, to match inputs that have no names by position."""
-    targets: list[str]
-    named: bool
-    reading: dict[str, Any]
-    """The training file's separator, decimal mark, encoding, and declared missing values."""
 
     @classmethod
     def fit(
@@ -47,18 +43,23 @@ class TableEncoder(Encoder):
     ) -> Self:
         """Fits an encoding for each column but the `reserved`, which include the `targets`."""
         declared = _declared_kinds(table, settings, reserved, targets)
-        columns: list[inference.Column] = []
+        columns: list[AnyColumn] = []
         dropped: dict[str, inference.Dropped] = {}
+        time = _time_input(table, reserved, declared, settings, diagnostics, options)
         for name in table.columns:
-            if name in reserved:
+            found: AnyColumn | inference.Dropped
+            if time is not None and name == time.name:
+                found = time
+            elif name in reserved:
                 continue
-            found = inference.choose(table, name, rows, declared.get(name), diagnostics, options)
+            else:
+                kind = declared.get(name)
+                found = inference.choose(table, name, rows, kind, diagnostics, options)
             if isinstance(found, inference.Dropped):
                 dropped[name] = found
-            elif isinstance(found, NumberColumn):
-                columns.append(found.fitted(table, rows, settings.scaling))
             else:
-                columns.append(found)
+                cells = Cells(table, name, rows)
+                columns.append(_fitted(found, cells, settings, diagnostics, options))
         if not columns:
             rest = (
                 f"but {_explain(dropped)}"
@@ -87,7 +88,7 @@ class TableEncoder(Encoder):
         )
 
     def input_shape(self) -> list[int]:
-        return [sum(column.width for column in self.columns)]
+        return [self.width]
 
     def feature_columns(self) -> np.ndarray:
         """[features] the number of the input column that each feature comes from."""
@@ -95,11 +96,10 @@ class TableEncoder(Encoder):
 
     def embedded(self) -> list[list[int]]:
         """As in DataInfo."""
-        columns = (self.columns[number] for number in self.feature_columns())
         return [
-            [place, len(c.categories) + 1]
-            for place, c in enumerate(columns)
-            if isinstance(c, EmbeddedColumn)
+            [features.start, len(column.categories) + 1]
+            for column, features in zip(self.columns, self.slices(), strict=True)
+            if isinstance(column, EmbeddedColumn)
         ]
 
     def encode(
@@ -107,51 +107,52 @@ class TableEncoder(Encoder):
     ) -> ArraySplit:
         if not isinstance(inputs, Table):
             raise InputError("The model was trained on a table, and this is none.")
-        if inputs.separator == self.reading["separator"]:
-            inputs.usual_decimal = self.reading["decimal"]
-        names = self._match(inputs)
-        (width,) = self.input_shape()
-        require_memory(len(rows) * width * 4, f"Encoding {inputs.source} as {width:,} inputs")
-        features = np.zeros((len(rows), width), dtype=np.float32)
-        start = 0
-        for column, name in zip(self.columns, names, strict=True):
-            column.write(features[:, start : start + column.width], inputs, name, rows, diagnostics)
-            start += column.width
-        return ArraySplit(features)
+        size = len(rows) * (self.width * 4 + len(self.columns) * 8)
+        require_memory(size, f"Encoding {inputs.source} as {self.width:,} inputs")
+        values = self.decode(inputs, diagnostics, rows)
+        split = ArraySplit(self.features(values))
+        split.values = values
+        return split
 
-    def needed(self, source: Source) -> list[str] | None:
-        """The columns to read of a source. None for all, as they match by position."""
-        names = source.header()
-        found = [names.match(column.name) for column in self.columns]
-        return None if None in found or not self.named else list(filter(None, found))
 
-    def _match(self, table: Table) -> list[str]:
-        """The table's name for each column that the model needs."""
-        needed = [column.name for column in self.columns]
-        found = [table.match(name) for name in needed]
-        if table.named and None not in found:
-            return [name for name in found if name is not None]
-        # Positions count only where one side has no names, and a named model's file must have them.
-        if not self.named or (not table.named and table.lines is None):
-            without_targets = [name for name in self.layout if name not in self.targets]
-            found_width = len(table.columns)
-            for width in range(found_width + table.empty_last_columns, found_width - 1, -1):
-                for layout in (self.layout, without_targets, needed):
-                    if len(layout) == width:
-                        for place in range(found_width, width):
-                            table.columns[str(place)] = pa.nulls(len(table), pa.string())
-                            table.empty_last_columns -= 1
-                        by_position = dict(zip(layout, table.columns, strict=True))
-                        return [by_position[name] for name in needed]
-            raise InputError(
-                f"{table.source} has {counted(len(table.columns), 'column')}. Without names they "
-                f"match by position, so it needs the {len(without_targets)} of training, in order."
-            )
-        absent = [name for name, match in zip(needed, found, strict=True) if match is None]
-        raise InputError(
-            f"{table.source} lacks the column{'s' * (len(absent) > 1)} {listed(absent, 20)}"
-            + ("." if table.named else ": it has no header.")
-        )
+def _time_input(
+    table: Table,
+    reserved: list[str],
+    declared: dict[str, str],
+    settings: DataSettings,
+    diagnostics: Diagnostics,
+    options: FitOptions,
+) -> DateColumn | None:
+    """The column of data.time, if it feeds the members too."""
+    if settings.time is None or options.released:
+        return None
+    name = table.find(settings.time, "data.time")
+    if name in declared or reserved.count(name) > 1:  # Dropped, or also a target or the weight.
+        return None
+    found = inference.date_or_time(table, name, diagnostics) if settings.calendar else None
+    if isinstance(found, DateColumn):
+        return found.changed(is_time=True)
+    why = "it holds no dates" if settings.calendar else "data.calendar is false"
+    diagnostics.note(f"{quoted(name)} orders the splits (data.time), and is no input: {why}.")
+    return None
+
+
+def _fitted(
+    column: AnyColumn,
+    cells: Cells,
+    settings: DataSettings,
+    diagnostics: Diagnostics,
+    options: FitOptions,
+) -> AnyColumn:
+    if not isinstance(column, ScaledColumn):
+        return column
+    values = column.read(cells, Diagnostics())
+    column = column.fitted(values, settings.scaling)
+    if isinstance(column, NumberColumn):
+        check_units(cells.table, column.name, column.unit, diagnostics)
+    if isinstance(column, DateColumn) and not options.released:
+        return column.with_calendar(values, settings.calendar)
+    return column
 
 
 def _declared_kinds(
@@ -179,14 +180,21 @@ def _explain(dropped: dict[str, inference.Dropped]) -> str:
     return f"{reasons}.{''.join(keys)}"
 
 
-def _describe(columns: list[inference.Column], diagnostics: Diagnostics) -> None:
-    numbers = [column for column in columns if isinstance(column, NumberColumn)]
+def _describe(columns: list[AnyColumn], diagnostics: Diagnostics) -> None:
+    numbers = [column for column in columns if isinstance(column, ScaledColumn)]
+    dates = [column for column in columns if isinstance(column, DateColumn)]
     groups = {
         "Numbers": [
-            f"{c.name} in {c.unit}" if c.unit else c.name for c in numbers if c.kind == "number"
+            f"{c.name} in {c.unit}" if c.unit else c.name for c in columns if c.kind == "number"
         ],
-        "Dates": [c.name for c in numbers if c.kind == "date"],
-        "Times of day": [c.name for c in numbers if c.kind == "time"],
+        "Dates": [c.name for c in dates],
+        **{
+            f"With the cycle of the {cycle} (data.calendar)": [
+                c.name for c in dates if cycle in c.cycles
+            ]
+            for cycle in CYCLES
+        },
+        "Times of day": [c.name for c in columns if c.kind == "time"],
         "Categories": [c.name for c in columns if c.kind == "category"],
         "Categories with a learned embedding": [c.name for c in columns if c.kind == "embedded"],
         "Long tails compressed (data.scaling)": [c.name for c in numbers if c.knee is not None],

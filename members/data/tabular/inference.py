@@ -1,30 +1,30 @@
 """Decides what a column of a training table is: numbers, dates, times, categories or no input."""
 
+import datetime
 import re
 from typing import Literal, NamedTuple
 
 import numpy as np
-import pyarrow as pa
+import pyarrow.compute as pc
 
+from analysis.io import dates
 from analysis.io import values as parsing
 from analysis.io.diagnostics import Diagnostics
 from analysis.io.errors import InputError, TableError
 from analysis.io.table import Table
 from analysis.io.text import listed, quoted
 from members.data.encoder import FitOptions
-from members.data.tabular.columns import (
+from members.data.tabular.categories import (
     MAX_CATEGORIES,
     MAX_ONE_HOT,
     CategoryColumn,
     EmbeddedColumn,
-    NumberColumn,
     category_codes,
-    is_code,
-    unit_of,
-    word_units,
 )
-
-Column = NumberColumn | CategoryColumn | EmbeddedColumn
+from members.data.tabular.column import Cells
+from members.data.tabular.dates import SEVERAL_ZONES, DateColumn, TimeColumn
+from members.data.tabular.numbers import NumberColumn, is_code, word_units
+from members.data.tabular.schema import AnyColumn
 
 _ID_NAME = re.compile(r"(?i:(^|[ _.-])(id|uuid)$)|[a-z]I[dD]$")
 _INDEX_NAME = re.compile(r"(?i)index|row|Unnamed: \d+")
@@ -43,7 +43,7 @@ def choose(
     declared: str | None,
     diagnostics: Diagnostics,
     options: FitOptions,
-) -> Column | Dropped:
+) -> AnyColumn | Dropped:
     """The encoding of a column, or why it is dropped.
 
     Args:
@@ -57,23 +57,24 @@ def choose(
         if declared is None:
             return Dropped("neither numbers nor text")
         raise InputError(f"data.{declared}: {quoted(name)} holds neither numbers nor text.")
-    values, invalid = table.numbers(name), table.invalid_rows(name)
-    if declared is None and np.isnan(values[rows]).all() and not np.isin(rows, invalid).any():
+    if declared is None and _is_empty(table, name, rows):
         return Dropped("empty")
     if declared == "categorical" or (declared is None and name in table.categorical and not legacy):
         return _categories(table, name, rows, declared, options.embed)
     if not _is_numeric(table, name) or (legacy and word_units(table, name)):
-        if found := _date_or_time(table, name, diagnostics, legacy and not declared):
+        found = _spelled_moments(
+            table, name, diagnostics, legacy and not declared, options.released
+        )
+        if found is not None:
             return found
-    elif declared is None and not _is_label(table, name, rows, legacy):
+    elif declared is None and not _is_label(table, name, rows, options):
         if table.units(name) <= {""} and _counts_rows(table, name):
             return Dropped("row numbers", "numeric")
-        compact_dates = not legacy and 19e6 < np.nanmin(values) <= np.nanmax(values) < 21e6
-        if compact_dates and parsing.fraction_matching(table.text(name), parsing.DATE) == 1:
-            return NumberColumn(name=name, kind="date")
+        if not legacy and _holds_compact_dates(table, name):
+            return _date_column(table, name, diagnostics, options.released)
         declared = "numeric"
     if declared == "numeric":
-        return NumberColumn(name=name, unit=unit_of(table, name))
+        return NumberColumn.like(table, name)
     if 1 < len(units := word_units(table, name)) <= 5 and len(table.text(name).unique()) > 20:
         diagnostics.warn(
             f"Column {quoted(name)} mixes the units {listed(units)}, so it is not read as numbers."
@@ -81,43 +82,105 @@ def choose(
     return _categories(table, name, rows, None, options.embed, may_be_ids=True)
 
 
-def as_numbers(table: Table, name: str) -> np.ndarray:
+def date_or_time(table: Table, name: str, said: Diagnostics) -> DateColumn | TimeColumn | None:
+    """None for a column of numbers or words."""
+    if not _is_numeric(table, name):
+        return _spelled_moments(table, name, said, legacy=False, released=False)
+    return _date_column(table, name, said, False) if _holds_compact_dates(table, name) else None
+
+
+def as_times(table: Table, name: str) -> np.ndarray:
     """[N] float64 of a column of numbers, dates or times, NaN where missing."""
-    column = None if _is_numeric(table, name) else _date_or_time(table, name, Diagnostics(), False)
+    column = date_or_time(table, name, Diagnostics()) or NumberColumn.like(table, name)
     try:
-        return (column or NumberColumn(name=name)).values(table, name)
+        return column.read(Cells(table, name), Diagnostics())
     except TableError as error:  # Its hints are for inputs.
         raise InputError(str(error)) from None
 
 
-def _date_or_time(
-    table: Table, name: str, diagnostics: Diagnostics, legacy: bool
-) -> NumberColumn | None:
-    kind = table.columns[name].type
-    if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
-        return NumberColumn(name=name, kind="date")
-    text = table.text(name)
-    words = text.unique()
-    if parsing.fraction_matching(words, parsing.TIME_OF_DAY) == 1 and not legacy:
-        return NumberColumn(name=name, kind="time")
-    if not parsing.fraction_matching(words, parsing.DATE) or (
-        parsing.fraction_matching(text, parsing.DATE) < 0.9
-        or (legacy and parsing.fraction_matching(words, r"^\d{8}"))
-    ):
+def _is_empty(table: Table, name: str, rows: np.ndarray) -> bool:
+    filled = ~np.isnan(table.numbers(name))
+    filled[table.invalid_rows(name)] = True
+    return not filled[rows].any()
+
+
+def _holds_compact_dates(table: Table, name: str) -> bool:
+    values = table.numbers(name)
+    in_range = 19e6 < np.fmin.reduce(values) <= np.fmax.reduce(values) < 21e6
+    return in_range and parsing.fraction_matching(table.coded(name)[0], dates.DATE) == 1
+
+
+def _spelled_moments(
+    table: Table, name: str, diagnostics: Diagnostics, legacy: bool, released: bool
+) -> DateColumn | TimeColumn | None:
+    if dates.is_date_type(table.columns[name].type):
+        return _date_column(table, name, diagnostics, released)
+    words, codes = table.coded(name)
+    if parsing.fraction_matching(words, dates.TIME_OF_DAY) == 1 and not legacy:
+        return TimeColumn(name=name)
+    # 18.00.00 is no date in any order, though 12.05.07 beside it could be one.
+    if parsing.fraction_matching(words, dates.DOTTED_TIME) == 1 and not released:
+        orders = dates.orders_of(words)
+        no_dates = np.isnan(dates.parse_dates(words.drop_null(), None).days).any()
+        if no_dates or (orders.day_first.any() and orders.month_first.any()):
+            return TimeColumn(name=name)
+    is_date = pc.match_substring_regex(words, dates.DATE)
+    if not is_date.true_count or pc.mean(is_date.take(codes)).as_py() < 0.9:
         return None
-    if (day_first := parsing.day_comes_first(words)) is None:
-        raise InputError(
-            f"{table.cell(name, table.invalid_rows(name)[0])}, and no date tells day from month. "
-            "Write dates like 2024-12-31, or name the column in data.drop."
-        )
-    if parsing.fraction_matching(words, parsing.TWO_DIGIT_YEAR):
-        days = parsing.parse_days(words, day_first)
-        first, last = (1970 + f(days) // 365.25 for f in (np.nanmin, np.nanmax))
+    if legacy and parsing.fraction_matching(words, r"^\d{8}"):
+        return None
+    return _date_column(table, name, diagnostics, released)
+
+
+def _date_column(table: Table, name: str, diagnostics: Diagnostics, released: bool) -> DateColumn:
+    kind, year = table.columns[name].type, datetime.date.today().year
+    day_first, zone = None, getattr(kind, "tz", None)
+    if not dates.is_date_type(kind):
+        words = table.coded(name)[0]
+        day_first = _day_comes_first(table, name)
+        days, offsets = dates.parse_dates(words, day_first, year)
+        offsets = offsets[~np.isnan(days)]
+        zone = _zone(name, offsets, diagnostics)
+        if parsing.fraction_matching(words, dates.TWO_DIGIT_YEAR) and len(offsets):
+            first, last = (dates.as_text(f(days))[:4] for f in (np.nanmin, np.nanmax))
+            diagnostics.warn(
+                f"Column {quoted(name)} has two-digit years, read as {first} to {last}. If that "
+                "is wrong, write all four digits."
+            )
+    if released:
+        return DateColumn(name=name, day_first=bool(day_first))
+    return DateColumn(name=name, day_first=day_first, zone=zone, fitted_in=year)
+
+
+def _day_comes_first(table: Table, name: str) -> bool | None:
+    """Whether 01/02/2024 is in February, judged by the whole column. None if it has no such."""
+    orders = dates.orders_of(table.coded(name)[0])
+    day_first, month_first = bool(orders.day_first.any()), bool(orders.month_first.any())
+    if day_first != month_first:
+        return day_first
+    if not day_first and not np.any(orders.either & ~orders.dotted):
+        return True if orders.dotted.any() else None
+    raise InputError(
+        f"{table.cell(name, table.invalid_rows(name)[0])}, and no date tells day from month. "
+        "Write dates like 2024-12-31, or name the column in data.drop."
+    )
+
+
+def _zone(name: str, offsets: np.ndarray, diagnostics: Diagnostics) -> str | None:
+    """The zone of dates with these offsets in minutes, NaN for none."""
+    found = np.unique(offsets[~np.isnan(offsets)])
+    if len(found) == 0:
+        return None
+    if np.isnan(offsets).any():
         diagnostics.warn(
-            f"Column {quoted(name)} has two-digit years, read as {first:.0f} to {last:.0f}. If "
-            "that is wrong, write all four digits."
+            f"Column {quoted(name)} has dates with a time zone and without. Those without count "
+            "as UTC."
         )
-    return NumberColumn(name=name, kind="date", day_first=day_first)
+        return "UTC"
+    if len(found) > 1:
+        return SEVERAL_ZONES
+    hours, minutes = divmod(abs(int(found[0])), 60)
+    return f"{'+' if found[0] > 0 else '-'}{hours:02}:{minutes:02}" if found[0] else "UTC"
 
 
 def _categories(
@@ -127,7 +190,7 @@ def _categories(
     declared: str | None,
     embed: bool,
     may_be_ids: bool = False,
-) -> Column | Dropped:
+) -> AnyColumn | Dropped:
     values = table.numbers(name)
     numeric = len(table.invalid_rows(name)) == 0
     numbered = numeric and not np.any(np.abs(values) >= 2**53) and not word_units(table, name)
@@ -142,7 +205,9 @@ def _categories(
         repeated = {word: count for word, count in counts if word and count > 1}
         if may_be_ids and sum(repeated.values()) < filled / 3:
             return Dropped("IDs or free text", key or "categorical")
-        return EmbeddedColumn(name=name, categories=sorted(repeated), numbered=numbered)
+        return EmbeddedColumn(
+            name=name, categories=sorted(repeated), numbered=numbered, blanks=None in words
+        )
     if may_be_ids and len(known) > max(filled / 2, 5 if len(known) == filled else 20):
         return Dropped(
             "IDs or free text", key or ("categorical" if len(known) <= MAX_CATEGORIES else None)
@@ -175,12 +240,14 @@ def _is_numeric(table: Table, name: str) -> bool:
     return unitless and any(np.isfinite(reading).all() for reading in by_mark.values())
 
 
-def _is_label(table: Table, name: str, rows: np.ndarray, legacy: bool) -> bool:
+def _is_label(table: Table, name: str, rows: np.ndarray, options: FitOptions) -> bool:
     """Whether a column's numbers name things, as IDs and postcodes do."""
-    called_id = _ID_NAME.search(name) or (legacy and _INDEX_NAME.fullmatch(name))
+    called_id = _ID_NAME.search(name) or (options.legacy and _INDEX_NAME.fullmatch(name))
     if called_id and _is_whole(table.numbers(name)[rows]):
         return True
-    return not legacy and is_code(table, name)
+    if word_units(table, name) and not options.released:  # Such as 945xx, or 021b.
+        return parsing.fraction_matching(table.coded(name)[0], r"^0\d+\D+$|\d[xX]{2,}$") > 0
+    return not options.legacy and is_code(table, name)
 
 
 def _counts_rows(table: Table, name: str) -> bool:

@@ -84,7 +84,7 @@ def test_the_latest_rows_are_held_out(load, people, form):
     data = load(people, target="bought", time="when", validation=0.21, test=0.11)
     days = [sorted(set(day[split.rows])) for split in data.splits.values()]
     assert days == [list(range(14)), [14, 15, 16, 17], [18, 19]]
-    assert data.provenance["test"].ordered and not data.warnings and data.info.input_shape == [7]
+    assert data.provenance["test"].ordered and not data.warnings and data.info.input_shape == [8]
     overlapping = load({"train": people[:40], "test": people[40:]}, target="bought", time="when")
     assert "Not every test example is later than those of train" in overlapping.warnings[0]
 

@@ -91,7 +91,8 @@ def test_ordinary_variant_gives_the_clean_result(load, people, variant):
     for column, expected in zip(
         *(d.preprocessor.to_json()["columns"] for d in (found, clean)), strict=True
     ):
-        assert column | {"unit": ""} == expected | {"unit": ""}
+        spelling = dict.fromkeys(("unit", "decimal", "grouped"))
+        assert column | spelling == expected | spelling
 
 
 def test_cells_keep_their_values(load, batch):

@@ -8,7 +8,7 @@ import torch
 from analysis.io import memory
 from analysis.io.errors import InputError
 from analysis.io.table import MAX_COLUMNS
-from members.data.tabular.columns import MAX_CATEGORIES
+from members.data.tabular.categories import MAX_CATEGORIES
 from members.data.targets import MAX_CLASSES
 
 
