@@ -35,7 +35,7 @@ def analyze(
     delta: float = Options.delta,
     target_range: tuple[float, float] | None = None,
     floor: float | None = None,
-    tolerance: float = Options.tolerance,
+    tolerance: float | None = None,
     weights: Sequence[float] | None = None,
     coverage: float = Options.coverage,
     abstain: float = Options.abstain,
@@ -64,7 +64,7 @@ def analyze(
         delta: The chance that a certificate fails.
         target_range: (low, high) that a regression target can never leave, known beforehand.
         floor: The least probability of a class in the cross-entropy certificates.
-        tolerance: The fraction by which the subset's loss may exceed the whole ensemble's.
+        tolerance: The fraction by which the subset's loss may exceed the whole's, 0.01 by default.
         weights: Member weights at which to decompose and bound the loss as well.
         coverage: The level of intervals or sets that the verdict speaks of.
         abstain: The fraction of inputs to abstain on that the verdict speaks of.

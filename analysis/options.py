@@ -21,7 +21,7 @@ class Options:
     delta: float = 0.05
     target_range: tuple[float, float] | None = None
     floor: float | None = None
-    tolerance: float = 0.01
+    tolerance: float | None = None
     weights: Sequence[float] | None = None
     coverage: float = 0.9
     abstain: float = 0.1
@@ -35,13 +35,17 @@ class Options:
         names = [self.by] if isinstance(self.by, str | int) else self.by or ()
         object.__setattr__(self, "by", tuple(dict.fromkeys(map(str, names))))
 
+    @property
+    def subset_tolerance(self) -> float:
+        return 0.01 if self.tolerance is None else self.tolerance
+
     def check(self, predictions: Predictions) -> None:
         if not 1e-100 <= self.delta <= 0.5:
             raise InputError(
                 f"--delta is {self.delta}, but it is the chance that a certificate fails, above 0 "
                 "and at most 0.5. For 95% confidence use 0.05."
             )
-        if not 0 <= self.tolerance < math.inf:
+        if not 0 <= self.subset_tolerance < math.inf:
             raise InputError(f"--tolerance is {self.tolerance}, but must be 0 or more.")
         check_fractions(self.coverage, self.abstain)
         self._check_threshold(predictions)

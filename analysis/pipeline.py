@@ -18,12 +18,14 @@ from analysis.outcomes import evaluate
 from analysis.posthoc import fitting
 from analysis.posthoc.subsets import leave_one_out, size_curve, subset_losses
 from analysis.posthoc.threshold import certify_threshold, fit_threshold
+from analysis.saved_options import options_to_save, with_saved_options
 from analysis.schema import Pairwise, Results, TrainingExpression, TrainResults
 from analysis.scores import Scores, scan
 from analysis.segments.api import asked_columns, class_coverage, worse_segments
 from analysis.segments.figures import ByExample
 from analysis.sources.source import Source
 from analysis.uncertainty.calibrating import calibrate
+from analysis.weighted import mean_own_loss, weighted_figures
 
 
 def analyze_source(
@@ -34,6 +36,7 @@ def analyze_source(
     if options.not_independent:
         predictions = replace(predictions, provenance=predictions.provenance.dependent())
     options.check(predictions)
+    options, unkept = with_saved_options(options, source.run.get("options"), predictions)
     asked = asked_columns(options.by, predictions, source.columns, source.other_columns)
     seen, fit = fitting.scan_and_set_aside(predictions, source.validation)
     scores, loss = seen.scores, seen.scores.loss
@@ -44,7 +47,7 @@ def analyze_source(
         predictors["vote"] = replace(predictions.uniform, rule="vote")
     decided = None
     if fit is not None:
-        learned, decided = fitting.fit(fit, predictions, options.tolerance, options.delta)
+        learned, decided = fitting.fit(fit, predictions, options.subset_tolerance, options.delta)
         predictors |= learned
     positive = options.positive_class(predictions.names)
     cut = None
@@ -132,12 +135,15 @@ def analyze_source(
         uncertainty=uncertainty,
         calibration=calibration,
         drift=drift,
+        options=options_to_save(options, predictions.names),
+        example_weighted=weighted_figures(predictions, scores, outcomes[default], source.baselines),
+        own_loss=mean_own_loss(predictions),
         positive=positive,
         segments={column.name: by_example.by(column, values) for column, values in asked},
         worse_segments=worse_segments(source.columns, by_example, sample),
         class_coverage=class_coverage(predictions, by_example),
     )
-    warnings = find_warnings(results, seen, source.notes, source.run.get("warnings"))
+    warnings = find_warnings(results, seen, source.notes + unkept, source.run.get("warnings"))
     return EnsembleAnalysis(results, warnings, source)
 
 

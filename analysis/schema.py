@@ -19,6 +19,7 @@ from analysis.segments.figures import Segment
 from analysis.segments.search import Search
 from analysis.uncertainty.calibrating import Uncertainty
 from analysis.uncertainty.calibration import Calibration
+from analysis.weighted import WeightedFigures
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,9 @@ class Results:
     uncertainty: Uncertainty | None
     calibration: Calibration | None
     drift: Drift | None
+    options: dict[str, Any]
+    example_weighted: WeightedFigures | None
+    own_loss: float | None
     positive: int
     segments: dict[str, list[Segment]]
     worse_segments: Search | None

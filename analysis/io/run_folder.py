@@ -21,6 +21,7 @@ PREDICTIONS_DIR = "predictions"
 MODEL_DIR, MODEL_FILE = "model", "model.json"
 CHECKPOINTS_DIR, MANIFEST_FILE = "checkpoints", "manifest.json"
 ANALYSIS_INPUTS = (
+    ANALYSIS_FILE,
     RUN_FILE,
     CONFIG_FILE,
     HISTORY_FILE,

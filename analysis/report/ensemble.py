@@ -22,6 +22,7 @@ QUESTIONS = {
     "union": "Is their union better?",
     "quality": QUALITY,
     "baselines": QUALITY,
+    "weights": QUALITY,
     "threshold": QUALITY,
     "drift": "Has it drifted?",
     "drivers": DRIVERS,

@@ -11,6 +11,7 @@ from analysis.report.runs import runs_verdict, union_verdict
 from analysis.report.segments import segments_verdict
 from analysis.report.task_tables import baseline_name, costs_text, mean_cost_text
 from analysis.report.trees import trees_verdict
+from analysis.report.weighted import weighted_verdict
 from analysis.schema import Results
 from analysis.uncertainty.calibration import Abstention, Calibration
 from analysis.uncertainty.ranks import examples_needed
@@ -24,6 +25,7 @@ def verdict(results: Results) -> dict[str, str]:
         "drift": drift_verdict(results),
         "baselines": _baselines(results),
         "segments": segments_verdict(results),
+        "weights": weighted_verdict(results),
         "risk": _risk(results),
         "threshold": _threshold(results),
         "coverage": _coverage(results),

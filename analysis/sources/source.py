@@ -21,6 +21,7 @@ from analysis.io.run_folder import (
 )
 from analysis.predictions import SPLITS, Predictions
 from analysis.provenance import INDEPENDENT_ROWS
+from analysis.saved_options import read_saved_options
 from analysis.scores import scan
 from analysis.sources.arrays import INPUT_KINDS, from_arrays, from_mapping, read_npz
 from analysis.sources.equal_outputs import find_repeats
@@ -161,6 +162,9 @@ def open_run(folder: Path, split: str) -> Source:
         _check_companion(other, splits[split], name)
     notes: list[str] = []
     run = read_record(folder, notes)
+    saved = read_saved_options(folder)
+    if saved is not None:  # Until then, run.json has those of the run that it started from.
+        run["options"] = saved
     config = folder / CONFIG_FILE
     run["config"] = config.read_text("utf-8-sig", "replace") if config.is_file() else ""
     # Only training writes a fingerprint. Other models, such as trees, often give equal outputs.

@@ -28,7 +28,7 @@ Floor = Annotated[
     Option(help="Least class probability when certifying cross-entropy (0.01/classes)."),
 ]
 Tolerance = Annotated[
-    float, Option(help="Fraction by which the subset's loss may exceed the whole's.")
+    float | None, Option(help="Fraction by which the subset's loss may exceed the whole's (0.01).")
 ]
 Weights = Annotated[
     str | None, Option(metavar="W1,W2,...", help="Also analyse at these member weights.")
@@ -87,7 +87,7 @@ def analyze(
     delta: Delta = 0.05,
     target_range: TargetRange = None,
     floor: Floor = None,
-    tolerance: Tolerance = 0.01,
+    tolerance: Tolerance = None,
     weights: Weights = None,
     coverage: Coverage = 0.9,
     abstain: Abstain = 0.1,

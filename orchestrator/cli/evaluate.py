@@ -26,7 +26,7 @@ def evaluate(
     delta: flags.Delta = 0.05,
     target_range: flags.TargetRange = None,
     floor: flags.Floor = None,
-    tolerance: flags.Tolerance = 0.01,
+    tolerance: flags.Tolerance = None,
     weights: flags.Weights = None,
     coverage: flags.Coverage = 0.9,
     abstain: flags.Abstain = 0.1,
