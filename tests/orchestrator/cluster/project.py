@@ -80,7 +80,8 @@ class Project:
 
         config, said = load_config(self.folder / "config.yaml", overrides), Notes()
         with open_folder(out if "://" in out else self.folder / out, resume=True) as folder:
-            list(Run(config, load_data(config.data), folder, said).epochs())
+            data = load_data(config.data, resumes=folder.record().get("fingerprint"))
+            list(Run(config, data, folder, said).epochs())
         return said
 
     def record(self, out="run"):
