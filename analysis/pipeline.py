@@ -1,5 +1,6 @@
 """The steps of an analysis, in order."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -7,12 +8,12 @@ import numpy as np
 from analysis.bounds import certificates
 from analysis.bounds.held_out import HeldOut
 from analysis.comparison import compare_baselines, compare_runs, compare_trees
-from analysis.decomposition import pairwise_diversity
 from analysis.diagnostics import find_warnings
 from analysis.drift import Drift
 from analysis.ensemble_analysis import EnsembleAnalysis
 from analysis.intervals import paired
-from analysis.metrics import measure, pairwise_disagreement
+from analysis.io.progress import progress
+from analysis.metrics import measure, member_differences
 from analysis.options import Options
 from analysis.outcomes import evaluate
 from analysis.posthoc import fitting
@@ -27,11 +28,25 @@ from analysis.sources.source import Source
 from analysis.uncertainty.calibrating import calibrate
 from analysis.weighted import mean_own_loss, weighted_figures
 
+# The calls of `advance`, and what follows the last.
+_STEPS = 7
+
 
 def analyze_source(
     source: Source, options: Options, drift: Drift | None = None, covered: np.ndarray | None = None
 ) -> EnsembleAnalysis:
     """`covered` says, for [N] new examples, how much of each the run's own calibration covers."""
+    with progress("Analysing", _STEPS, "steps") as advance:
+        return _analyze(source, options, drift, covered, advance)
+
+
+def _analyze(
+    source: Source,
+    options: Options,
+    drift: Drift | None,
+    covered: np.ndarray | None,
+    advance: Callable[[int], None],
+) -> EnsembleAnalysis:
     predictions = source.predictions
     if options.not_independent:
         predictions = replace(predictions, provenance=predictions.provenance.dependent())
@@ -40,6 +55,7 @@ def analyze_source(
     asked = asked_columns(options.by, predictions, source.columns, source.other_columns)
     seen, fit = fitting.scan_and_set_aside(predictions, source.validation)
     scores, loss = seen.scores, seen.scores.loss
+    advance(1)
 
     default = predictions.default_name
     predictors = {"uniform": predictions.uniform, default: predictions.default}
@@ -64,7 +80,9 @@ def analyze_source(
         )
         claims = certificates.allowed(claims, predictions.provenance)
         predictors |= {claim.predictor_name: claim.predictor for claim in claims}
+    advance(1)
     outcomes = evaluate(predictors, predictions, scores, ranked=[default])
+    advance(1)
     issued = certificates.issue(claims, outcomes, scores, options.delta)
 
     rows = np.arange(scores.examples) if fit is None else fit.held_out
@@ -80,6 +98,7 @@ def analyze_source(
             predictions, fit_on, sample, outcome, options, source.train, source.columns
         )
         covered = recalibrated if covered is None else covered
+    advance(1)
     by_example = ByExample(predictions, scores, outcomes[default], covered, positive)
 
     losses_at = {}
@@ -90,14 +109,13 @@ def analyze_source(
         losses_at["given"] = scores.decompose(given)
 
     losses = scores.decompose(np.array(predictors[default].weights))
-    diversity = pairwise_diversity(scores.features())
-    if scores.is_regression:
-        disagreement = np.sqrt(2 * pairwise_diversity(scores.of_means.features()))
-    else:
-        disagreement = pairwise_disagreement(scores.predictions)
+    diversity, disagreement = scores.pairwise_diversity(), member_differences(scores)
+    advance(1)
     of_subsets = subset_losses(scores)
     best = scores.example_losses(np.array([losses[loss].best]))
     trained = scores.size * (source.folds if predictions.split == "validation" else 1)
+    metrics = measure(seen, outcomes[default], disagreement, len(predictions.names), positive)
+    advance(1)
     results = Results(
         name=source.name,
         task=predictions.task,
@@ -123,7 +141,7 @@ def analyze_source(
         },
         default_predictor=default,
         decisions=decided,
-        metrics=measure(seen, outcomes[default], disagreement, len(predictions.names), positive),
+        metrics=metrics,
         baselines=compare_baselines(source.baselines, outcomes[default], positive),
         runs=compare_runs(source.runs, predictions, scores, outcomes[default], positive),
         leave_one_out=leave_one_out(of_subsets, scores.size),

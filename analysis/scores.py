@@ -14,7 +14,7 @@ from analysis import decomposition
 from analysis.io.errors import InputError
 from analysis.predictions import CHUNK_VALUES, Predictions
 from analysis.predictor import Predictor
-from analysis.scratch import ExampleArrays, slices, take
+from analysis.scratch import ExampleArrays, require_room_to_analyse, slices, take
 
 # What a true-class probability of exactly 0 counts as, so that cross-entropy stays finite.
 ZERO_PROBABILITY = 1e-12
@@ -121,11 +121,7 @@ class Scores:
         return (winners != self.labels).astype(np.float64)
 
     def constant_loss(self, loss: str) -> float:
-        """The loss of the best prediction that ignores the input."""
-        if loss == "squared":
-            return float(self.labels.var(axis=0).mean())
-        fractions = np.bincount(self.labels) / self.examples
-        return float(entr(fractions).sum() if loss == "cross_entropy" else 1 - fractions.max())
+        return constant_loss(self.labels, loss)
 
     def pairwise_diversity(self) -> np.ndarray:
         """[M, M] that of the main loss's features."""
@@ -171,6 +167,14 @@ class Scores:
         return losses
 
 
+def constant_loss(labels: np.ndarray, loss: str) -> float:
+    """The loss of the best prediction that ignores the input."""
+    if loss == "squared":
+        return float(labels.var(axis=0).mean())
+    fractions = np.bincount(labels) / len(labels)
+    return float(entr(fractions).sum() if loss == "cross_entropy" else 1 - fractions.max())
+
+
 @dataclass(eq=False)
 class Scan:
     """The scores, and what else the pass learned from the members' probabilities.
@@ -192,6 +196,7 @@ class Scan:
 
 def scan(predictions: Predictions, keep: np.ndarray | None = None) -> Scan:
     """Checks and summarises the predictions; `keep` is a sorted array of example positions."""
+    require_room_to_analyse(predictions.examples)
     _check_labels(predictions)
     size, labels = predictions.size, predictions.labels
     found, kept = ExampleArrays(predictions.examples, axis=1), None

@@ -72,4 +72,6 @@ class ExampleArrays(dict[str, np.ndarray]):
                 shape = list(piece.shape)
                 shape[self._axis] = self._examples
                 self[name] = scratch_array(tuple(shape), piece.dtype)
+            elif not np.can_cast(piece.dtype, self[name].dtype):  # As whole numbers, then NaN.
+                self[name] = self[name].astype(np.result_type(self[name], piece))
             self[name][*before, part] = piece

@@ -26,6 +26,7 @@ from analysis.predictions import (
     output_width,
 )
 from analysis.provenance import Provenance
+from analysis.scratch import ExampleArrays
 
 FORMAT = 1
 METADATA_KEY = b"ensemblage"
@@ -220,14 +221,14 @@ def read_predictions(path: str | os.PathLike[str]) -> Predictions:
         for column in ("row", "label", *columns):
             if column not in file.schema_arrow.names:
                 raise InputError(f"{path} has no column {column!r}.")
-        table = file.read(["row", "label"], use_threads=False)
-        rows = _matrix(table["row"], 1)[:, 0]
-        labels = _matrix(table["label"], len(names) if kind in REGRESSION_KINDS else 1)
-        optional = {
-            name: _matrix(file.read([name], use_threads=False)[name], 1)[:, 0]
-            for name in {"input_id", "input_distance", "weight", "own_loss"}
-            & set(file.schema_arrow.names)
-        }
+        widths = {"row": 1, "label": len(names) if kind in REGRESSION_KINDS else 1}
+        for name in ("input_id", "input_distance", "weight", "own_loss"):
+            if name in file.schema_arrow.names:
+                widths[name] = 1
+        beside = _read_columns(file, widths)
+        labels = beside.pop("label")
+        optional = {name: values[:, 0] for name, values in beside.items()}
+        rows = optional.pop("row")
         if not np.all(np.abs(optional.get("input_distance", 0)) < 1e100):
             raise InputError(f"{path}: an input_distance is NaN, infinite or huge.")
         class_weights = header.get("class_weights") and np.array(header["class_weights"], float)
@@ -260,6 +261,17 @@ def read_predictions(path: str | os.PathLike[str]) -> Predictions:
         own_losses=optional.get("own_loss"),
         origins=_read_origins(header, path),
     )
+
+
+def _read_columns(file: pq.ParquetFile, widths: dict[str, int]) -> ExampleArrays:
+    """[N, width] for each name."""
+    found, start = ExampleArrays(file.metadata.num_rows), 0
+    batches = file.iter_batches(columns=list(widths), use_threads=False)
+    for batch in batches if file.metadata.num_rows else [file.read(list(widths))]:
+        pieces = {name: _matrix(batch[name], width) for name, width in widths.items()}
+        found.fill(slice(start, start + len(batch)), pieces)
+        start += len(batch)
+    return found
 
 
 def _read_origins(header: dict[str, Any], path: Path) -> list[Origin] | None:

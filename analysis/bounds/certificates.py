@@ -18,7 +18,7 @@ from analysis.outcomes import Outcome
 from analysis.predictions import Predictions
 from analysis.predictor import Predictor, floored
 from analysis.provenance import Provenance, Repeats, unseen_rows
-from analysis.scores import ZERO_PROBABILITY, Scores
+from analysis.scores import ZERO_PROBABILITY, Scores, constant_loss
 
 UNSEEN = "test_set_unseen"
 _WEIGHTS_IN_WORDS = {
@@ -153,15 +153,11 @@ def plan(
     if options.target_range is not None:
         low, high = options.target_range
         suffix, limits = "clipped", {"clip": (low, high)}
-        pairs = PairLosses.squared(
-            np.clip(scores.predictions, low, high) - scores.labels, high - low
-        )
+        pairs = _over_blocks(scores, partial(_clipped_pairs, low, high))
     else:
         floor = options.probability_floor(classes)
         suffix, limits = "floored", {"floor": floor}
-        # Zeros were raised to a tiny probability, which must not flatter an even tinier floor.
-        logs = np.where(scores.true_logs <= math.log(ZERO_PROBABILITY), -np.inf, scores.true_logs)
-        pairs = PairLosses.cross_entropy(floored(logs, floor, classes), floor)
+        pairs = _over_blocks(scores, partial(_floored_pairs, floor, classes))
         if "calibrated" in predictors:
             direct["calibrated"] = held_out
 
@@ -183,6 +179,22 @@ def plan(
     return claims
 
 
+def _clipped_pairs(low: float, high: float, scores: Scores) -> PairLosses:
+    return PairLosses.squared(np.clip(scores.predictions, low, high) - scores.labels, high - low)
+
+
+def _floored_pairs(floor: float, classes: int, scores: Scores) -> PairLosses:
+    # Zeros were raised to a tiny probability, which must not flatter an even tinier floor.
+    logs = np.where(scores.true_logs <= math.log(ZERO_PROBABILITY), -np.inf, scores.true_logs)
+    return PairLosses.cross_entropy(floored(logs, floor, classes), floor)
+
+
+def _over_blocks(scores: Scores, pairs_of: Callable[[Scores], PairLosses]) -> PairLosses:
+    of_one = pairs_of(scores.take(np.arange(1)))  # For the limits, which no example changes.
+    means = scores.average(lambda block: pairs_of(block).means)
+    return replace(of_one, means=means, examples=scores.examples)
+
+
 def issue(
     claims: list[Claim], outcomes: dict[str, Outcome], scores: Scores, delta: float
 ) -> list[Certificate]:
@@ -190,10 +202,10 @@ def issue(
     per_loss = Counter(claim.loss for claim in claims)
     details = []
     for claim in claims:
-        losses, covered = outcomes[claim.predictor_name][claim.loss], scores
+        losses, labels = outcomes[claim.predictor_name][claim.loss], scores.labels
         data = "test"
         if claim.examples is not None and len(claim.examples) < len(losses):
-            losses, covered = losses[claim.examples], scores.take(claim.examples)
+            losses, labels = losses[claim.examples], labels[claim.examples]
             data = "test, without the fifth that was fitted on"
         details.append(
             Certificate(
@@ -206,7 +218,7 @@ def issue(
                 examples=len(losses),
                 confidence=1 - delta,
                 observed=float(losses.mean()),
-                constant_loss=covered.constant_loss(claim.loss),
+                constant_loss=constant_loss(labels, claim.loss),
                 bound=claim.bound(losses, delta),
                 # The union bound: these hold together, so one may pick among them.
                 simultaneous_bound=claim.bound(losses, delta / per_loss[claim.loss]),
@@ -282,7 +294,8 @@ def _variants(optimized: np.ndarray, options: Options) -> dict[str, np.ndarray]:
 
 
 def _vote_claims(scores: Scores, options: Options) -> list[Claim]:
-    joint = JointErrors.of(scores.errors)
+    pairs = scores.average(lambda block: JointErrors.of(block.errors).pairs)
+    joint = JointErrors(pairs, scores.examples)
     optimized = optimal_weights(joint, options.delta)
     claims = []
     for name in VOTE_BOUNDS:

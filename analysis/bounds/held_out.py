@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,6 +10,13 @@ from analysis.bounds.direct import clopper_pearson
 from analysis.bounds.kl import MIN_EXAMPLES, kl_upper
 from analysis.predictions import Predictions
 from analysis.provenance import unseen_rows
+
+
+class Tally(NamedTuple):
+    """The sum of the losses of some examples, and their number."""
+
+    total: float
+    examples: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +56,11 @@ class HeldOut:
         """The rows, with each input once."""
         return self.rows if self.distinct is None else self.distinct
 
+    @property
+    def samples(self) -> list[np.ndarray]:
+        """Equal rows may be independent draws or copies, so a bound must hold on each of these."""
+        return [self.rows] if self.distinct is None else [self.rows, self.distinct]
+
     def only(self, chosen: np.ndarray) -> "HeldOut":
         """Those at which [N] booleans are true, which must not tell copies apart."""
         distinct = None if self.distinct is None else self.distinct[chosen[self.distinct]]
@@ -76,19 +89,27 @@ class HeldOut:
 
         [N] `losses` are booleans, or squared losses within the `target_range`.
         """
-        if self.no_guarantee or (losses.dtype != bool and target_range is None):
+        own = (losses[rows[chosen[rows]]] for rows in self.samples)
+        tallies = [Tally(float(each.sum()), len(each)) for each in own]
+        return self.bound_from(tallies, losses.dtype, delta, target_range)
+
+    def bound_from(
+        self,
+        tallies: list[Tally],
+        dtype: np.dtype,
+        delta: float,
+        target_range: tuple[float, float] | None,
+    ) -> float | None:
+        """The same from the tally on each of the `samples`, of losses that have this type."""
+        if self.no_guarantee or (dtype.kind != "b" and target_range is None):
             return None
 
-        def on(rows: np.ndarray) -> float:
-            own = losses[rows[chosen[rows]]]
+        def of(total: float, examples: float) -> float:
             if target_range is None:
-                return clopper_pearson(int(own.sum()), len(own), delta)
+                return clopper_pearson(int(total), int(examples), delta)
             most = (target_range[1] - target_range[0]) ** 2
-            return (
-                most * kl_upper(own.mean() / most, -math.log(delta) / len(own))
-                if len(own)
-                else most
-            )
+            if not examples:
+                return most
+            return most * kl_upper(total / examples / most, -math.log(delta) / examples)
 
-        # Equal rows may be independent draws or copies, and the larger bound holds either way.
-        return max(on(rows) for rows in (self.rows, self.distinct) if rows is not None)
+        return max(of(*tally) for tally in tallies)

@@ -1,17 +1,20 @@
 """Fits the scores on validation, calibrates them on test, and measures how they do there."""
 
-from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
+from functools import partial
+from operator import itemgetter
 from typing import Self
 
 import numpy as np
 
-from analysis.bounds.held_out import HeldOut
+from analysis.bounds.held_out import HeldOut, Tally
 from analysis.io.columns import Columns
 from analysis.options import Options
 from analysis.outcomes import Outcome
 from analysis.predictions import CHUNK_VALUES, Predictions
 from analysis.scores import pick, probabilities
+from analysis.scratch import ExampleArrays, slices, take
 from analysis.uncertainty.calibration import (
     NEW_CLASS,
     Abstention,
@@ -70,10 +73,26 @@ class _Rows:
     errors: np.ndarray
     distances: np.ndarray | None
 
-    def take(self, rows: np.ndarray) -> Self:
-        pooled = Pooled(*(getattr(self.pooled, each.name)[rows] for each in fields(Pooled)))
-        distances = None if self.distances is None else self.distances[rows]
-        return type(self)(pooled, self.errors[rows], distances)
+    def select(self, pick_rows: Callable[[np.ndarray], np.ndarray]) -> Self:
+        pooled = Pooled(*(pick_rows(getattr(self.pooled, each.name)) for each in fields(Pooled)))
+        distances = None if self.distances is None else pick_rows(self.distances)
+        return type(self)(pooled, pick_rows(self.errors), distances)
+
+    def scored(self, scorer: Scorer) -> ExampleArrays:
+        """[N] `risk` and `novelty`; [N, D] conformal `scores`, and for regression `scales`."""
+        found = ExampleArrays(len(self.errors))
+        for part in slices(len(self.errors), max(1, CHUNK_VALUES // self.errors.shape[1])):
+            own = self.select(itemgetter(part))
+            pieces = {
+                "risk": scorer.risk(own.pooled, own.distances),
+                "novelty": scorer.novelty(own.pooled, own.distances),
+                "scores": own.errors,
+            }
+            if scorer.is_regression:
+                scales = scorer.scale(own.pooled)
+                pieces |= {"scales": scales, "scores": own.errors / scales}
+            found.fill(part, pieces)
+        return found
 
 
 def calibrate(
@@ -103,23 +122,24 @@ def calibrate(
         scorer = replace(scorer, weights=list(predictions.fitted_weights))
     whole, sampled, sample = _read(predictions, scorer)
     fit = None
-    if fit_on is not None:
-        fit = _read(fit_on, scorer)[0] if isinstance(fit_on, Predictions) else whole.take(fit_on)
+    if isinstance(fit_on, Predictions):
+        fit = _read(fit_on, scorer)[0]
+    elif fit_on is not None:
+        fit = whole.select(partial(take, examples=fit_on))
     scorer = _fit_scorer(scorer, fit, whole)
     if scorer.kind == "values" and fold_size == 1 < predictions.size and train is not None:
         # One out-of-fold member has no spread. The cuts need no labels, so train can set them.
         scorer = replace(scorer, across_folds=True)
         fit = _read(train, scorer)[0]
 
-    rows = held_out.rows
-    scales = scorer.scale(whole.pooled) if scorer.is_regression else np.ones_like(whole.errors)
-    scores, risk = whole.errors / scales, scorer.risk(whole.pooled, whole.distances)
+    rows, scored = held_out.rows, whole.scored(scorer)
+    scores, risk = scored["scores"], scored["risk"]
     if not scorer.is_regression:
         scores[np.isin(predictions.labels, predictions.provenance.new_classes)] = NEW_CLASS
     losses = outcome["squared" if scorer.is_regression else "zero_one"]
     abstention = []
     if fit is not None:
-        cuts = RankedScores.of(scorer.risk(fit.pooled, fit.distances))
+        cuts = RankedScores.of(fit.scored(scorer)["risk"])
         abstention = _abstention(cuts, risk, losses, held_out, options)
     classes = None if scorer.is_regression else (predictions.names, predictions.labels)
     calibration = Calibration(
@@ -131,16 +151,17 @@ def calibrate(
         uses_inputs=whole.distances is not None,
         scorer=scorer,
         errors=[ranked(each, held_out, max(20, 400 // scores.shape[1])) for each in scores.T],
-        novelty=ranked(scorer.novelty(whole.pooled, whole.distances), held_out),
+        novelty=ranked(scored["novelty"], held_out),
         abstention=abstention,
         groups=calibrate_groups(scores, held_out, classes, columns, options.coverage, options.by),
     )
     coverage, covered = [], None
+    quantiles_at = _from_the_other_half(scores, held_out)
     for level in sorted({*LEVELS, options.coverage}):
         if len(held_out.counted) // 2 >= examples_needed(level):
-            quantiles = _from_the_other_half(scores, held_out, level)
+            quantiles = quantiles_at(level)
             if scorer.is_regression:
-                size = (2 * quantiles * scales)[rows].mean(axis=0).tolist()
+                size = (2 * take(quantiles * scored["scales"], rows).mean(axis=0)).tolist()
             else:
                 size = [float((sample <= quantiles[sampled]).sum(axis=1).mean())]
             hits = covers(quantiles, scores)[rows]
@@ -148,7 +169,7 @@ def calibrate(
             if level == options.coverage:
                 covered = np.full(len(scores), np.nan, np.float32)
                 covered[rows] = hits.mean(axis=1)
-    auroc = None if scorer.is_regression else roc_auc(risk[rows], losses[rows])
+    auroc = None if scorer.is_regression else roc_auc(take(risk, rows), losses[rows])
     asked = calibration.abstaining(options.abstain) if abstention else None
     return calibration, Uncertainty(options.coverage, coverage, asked, auroc), covered
 
@@ -156,7 +177,7 @@ def calibrate(
 def ranked(scores: np.ndarray, held_out: HeldOut, exact: int = 400) -> RankedScores:
     """Those of [N] scores that are held out."""
     distinct = None if held_out.distinct is None else scores[held_out.distinct]
-    return RankedScores.of(scores[held_out.rows], exact, distinct)
+    return RankedScores.of(take(scores, held_out.rows), exact, distinct)
 
 
 def covers(quantiles: np.ndarray, scores: np.ndarray) -> np.ndarray:
@@ -165,7 +186,7 @@ def covers(quantiles: np.ndarray, scores: np.ndarray) -> np.ndarray:
 
 def _read(predictions: Predictions, scorer: Scorer) -> tuple[_Rows, np.ndarray, np.ndarray]:
     """The rows, and for classes the positions of a sample of them with its [n, C] scores."""
-    parts: dict[str, list[np.ndarray]] = defaultdict(list)
+    found, samples = ExampleArrays(predictions.examples), []
     # Other votes may name other classes.
     scorer = replace(scorer, classes=len(predictions.names))
     stride = 1 + predictions.examples * scorer.classes // _SET_VALUES
@@ -173,16 +194,15 @@ def _read(predictions: Predictions, scorer: Scorer) -> tuple[_Rows, np.ndarray, 
         if predictions.kind in ("probs", "log_probs"):
             chunk = probabilities(chunk, predictions, part.start)[0]
         pooled, log_probs = scorer.pool(chunk.astype(int) if predictions.kind == "votes" else chunk)
-        for each in fields(Pooled):
-            parts[each.name].append(getattr(pooled, each.name))
+        labels = predictions.labels[part]
         if log_probs is None:
-            parts["errors"].append(np.abs(pooled.prediction - predictions.labels[part]))
+            errors = np.abs(pooled.prediction - labels)
         else:
-            parts["errors"].append(class_scores(pick(log_probs, predictions.labels[part]))[:, None])
-            parts["sample"].append(class_scores(log_probs[-part.start % stride :: stride]))
-    joined = {name: np.concatenate(arrays) for name, arrays in parts.items()}
-    errors, sample = joined.pop("errors"), joined.pop("sample", np.empty(0))
-    rows = _Rows(Pooled(**joined), errors, predictions.input_distances)
+            errors = class_scores(pick(log_probs, labels))[:, None]
+            samples.append(class_scores(log_probs[-part.start % stride :: stride]))
+        found.fill(part, vars(pooled) | {"errors": errors})
+    errors, sample = found.pop("errors"), np.concatenate(samples) if samples else np.empty(0)
+    rows = _Rows(Pooled(**found), errors, predictions.input_distances)
     return rows, np.arange(0, predictions.examples, stride), sample
 
 
@@ -203,20 +223,33 @@ def _fit_scorer(scorer: Scorer, fit: _Rows | None, whole: _Rows) -> Scorer:
 def _abstention(
     cuts: RankedScores, risk: np.ndarray, losses: np.ndarray, held_out: HeldOut, options: Options
 ) -> list[Abstention]:
+    fractions = sorted({options.abstain, *(each / 1000 for each in _PER_THOUSAND)})
+    limits = np.array([min(cuts.quantile(1 - each), cuts.values[0]) for each in fractions])
+    # One pass gives every cut's tally: a row counts from the lowest limit that accepts it.
+    ascending, places = np.unique(limits, return_inverse=True)
+    lowest, size = np.searchsorted(ascending, risk), len(ascending) + 1
+    tallies = [
+        np.stack([np.bincount(lowest[rows], each, size) for each in (losses[rows], None)], axis=1)
+        for rows in held_out.samples
+    ]
     found = []
-    for fraction in sorted({options.abstain, *(each / 1000 for each in _PER_THOUSAND)}):
-        cut = min(cuts.quantile(1 - fraction), cuts.values[0])
-        accepted = losses[held_out.among(risk <= cut)]
-        observed = float(accepted.mean()) if len(accepted) else None
-        bound = held_out.bound(losses, risk <= cut, options.delta, options.target_range)
-        count = int(np.count_nonzero(risk[held_out.counted] <= cut))
-        found.append(Abstention(fraction, cut, count, observed, bound))
+    for fraction, cut, place in zip(fractions, limits.tolist(), places, strict=True):
+        accepted = [Tally(*each[: place + 1].sum(axis=0).tolist()) for each in tallies]
+        observed = accepted[0].total / accepted[0].examples if accepted[0].examples else None
+        bound = held_out.bound_from(accepted, losses.dtype, options.delta, options.target_range)
+        found.append(Abstention(fraction, cut, int(accepted[-1].examples), observed, bound))
     return found
 
 
-def _from_the_other_half(scores: np.ndarray, held_out: HeldOut, level: float) -> np.ndarray:
-    """[N, D] for each example, the quantile of the held-out half that it is not in."""
-    first, second = held_out.halves()
-    quantiles = np.tile([ranked(s, first).quantile(level) for s in scores.T], (len(scores), 1))
-    quantiles[first.rows] = [ranked(each, second).quantile(level) for each in scores.T]
+def _from_the_other_half(scores: np.ndarray, held_out: HeldOut) -> Callable[[float], np.ndarray]:
+    """For a level, [N, D] each example's quantile in the held-out half that it is not in."""
+    halves = held_out.halves()
+    ranks = [[ranked(each, half) for each in scores.T] for half in halves]
+    in_first = np.zeros((len(scores), 1), bool)
+    in_first[halves[0].rows] = True
+
+    def quantiles(level: float) -> np.ndarray:
+        of_first, of_second = ([each.quantile(level) for each in half] for half in ranks)
+        return np.where(in_first, of_second, of_first)
+
     return quantiles
