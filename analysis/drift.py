@@ -1,10 +1,12 @@
 """Compares an ensemble's results on new examples with those on its run's test split."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from analysis.intervals import Difference, unpaired
+from analysis.io.progress import progress
 from analysis.outcomes import default_outcome
 from analysis.predictions import Predictions
 from analysis.provenance import SEEN
@@ -45,7 +47,8 @@ def measure_drift(
         return Drift(new.examples, 0, False, unknown_labels, level, {}), None
     repeats = new.provenance.repeats
     unseen_only = repeats is not None and repeats.many_seen
-    now, then = (_by_example(each, calibration, level) for each in (new, stored))
+    with progress("Comparing with the test split", new.examples + stored.examples) as advance:
+        now, then = (_by_example(each, calibration, level, advance) for each in (new, stored))
     covered = now.get("coverage")
     if unseen_only:
         now, then = _unseen(now, new), _unseen(then, stored)
@@ -57,7 +60,10 @@ def measure_drift(
 
 
 def _by_example(
-    predictions: Predictions, calibration: Calibration | None, level: float
+    predictions: Predictions,
+    calibration: Calibration | None,
+    level: float,
+    advance: Callable[[int], None],
 ) -> dict[str, np.ndarray]:
     scores = scan(predictions).scores
     outcome = default_outcome(predictions, scores)
@@ -67,7 +73,7 @@ def _by_example(
     elif scores.loss == "nll":
         values["squared"] = outcome["squared"]
     if calibration is not None:
-        values |= _assessed(predictions, calibration, level)
+        values |= _assessed(predictions, calibration, level, advance)
     return values
 
 
@@ -77,7 +83,7 @@ def _unseen(values: dict[str, np.ndarray], predictions: Predictions) -> dict[str
 
 
 def _assessed(
-    predictions: Predictions, calibration: Calibration, level: float
+    predictions: Predictions, calibration: Calibration, level: float, advance: Callable[[int], None]
 ) -> dict[str, np.ndarray]:
     """[N] how many of each example's targets `predict` covers, and whether it finds it novel."""
     distances, covered, novel = predictions.input_distances, [], []
@@ -89,6 +95,7 @@ def _assessed(
             covered.append(pick(found["set"], labels))
         else:
             covered.append(((found["lower"] <= labels) & (labels <= found["upper"])).mean(axis=1))
+        advance(len(labels))
     needs = {"coverage": (covered, level), "novel": (novel, 1 - NOVEL)}
     return {
         name: np.concatenate(parts)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Self
 
 import numpy as np
@@ -75,6 +76,7 @@ def _stored(score: float) -> float:
     return float(f"{score * (1 + _SLACK):.6g}")
 
 
+@lru_cache(maxsize=64)
 def _ranks(examples: int, exact: int) -> np.ndarray:
     """The kept ranks from 1, followed by examples + 1."""
     ranks = [1]

@@ -55,6 +55,17 @@ def test_the_betting_bound_is_where_wealth_reaches_one_over_delta():
     assert betting_bound(np.full(30, 5.0), 5, 0.05) == 5
 
 
+@pytest.mark.parametrize("scale", [1e-4, 1, 3])
+def test_the_betting_bound_on_its_grid_is_barely_above_the_exact_one(scale, monkeypatch):
+    losses = np.random.default_rng(0).beta(2, 8, 20_000) * scale
+    on_a_grid = betting_bound(losses, 1, 0.05)
+    monkeypatch.setattr("analysis.bounds.direct._GRID_CELLS", len(losses))
+    exact = betting_bound(losses, 1, 0.05)
+    assert exact <= on_a_grid <= exact * (1 + 1e-6)
+    monkeypatch.setattr("analysis.bounds.direct._GRID_CELLS", 2)
+    assert betting_bound(losses, 1, 0.05) >= exact
+
+
 @pytest.mark.parametrize(
     ("tandem", "examples", "published"), [(0.04278, 1902, 0.25256), (0.07619, 7329, 0.35727)]
 )
