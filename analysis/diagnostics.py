@@ -90,6 +90,8 @@ def _identical(results: Results, scores: Scores) -> Found:
     same = (apart <= 1e-12 * scale) & (scale > 0)
     if scores.loss != "squared":
         same &= np.array(results.pairwise.disagreement) == 0
+    if results.folds > 1:  # A user's own file stands in every fold.
+        same &= np.array([origin.file is None for origin in results.origins])
     groups = sorted({tuple(np.flatnonzero(row)) for row in same if row.sum() > 1})
     if groups:
         names = "; ".join(listed([results.members[i] for i in group]) for group in groups[:5])

@@ -17,6 +17,7 @@ from analysis.io.atomic import atomic_write
 from analysis.io.errors import InputError
 from analysis.io.redaction import redact_values
 from analysis.io.run_folder import MODEL_FILE
+from analysis.io.table import Table
 from members import references
 from members.backbones.finetuned import FinetunedMember
 from members.backbones.lora import one_batch
@@ -30,14 +31,29 @@ from members.models.weights import unpack
 from members.specs import LoraConfig, MemberConfig, MemberSpec
 from members.stored_code import allow_code, is_trusted, store_code, warn_of_other_code
 from members.task import Task, make_task
+from members.trees.imported import IMPORTED, ImportedMember
+from members.trees.member import TREES, TreeMember
 
-FORMAT = 2
+FORMAT = 3
+# Earlier versions open a model of networks alone.
+_FORMAT_OF_NETWORKS = 2
+_OTHER_KINDS: dict[str, Callable[[Path, dict[str, Any], DataInfo], nn.Module]] = {
+    TREES: TreeMember.load,
+    IMPORTED: ImportedMember.load,
+}
+"""How to load a member that is no network, by its `kind`. Its entry lists its `files`."""
 # What a backbone holds for each example is far more than the example itself.
 _FINETUNED_BATCH = 64
 
 
 def weights_file(folder: Path, index: int) -> Path:
+    """`index` counts the networks alone."""
     return folder / f"member-{index}.safetensors"
+
+
+def networks_of(description: dict[str, Any]) -> list[dict[str, Any]]:
+    """Their entries, in the order of their files."""
+    return [entry for entry in description["members"] if "kind" not in entry]
 
 
 def describe_model(
@@ -54,7 +70,7 @@ def describe_model(
     """
     stored = {model: store_code(folder, model) for model in {s.config.model for s in specs}}
     description: dict[str, Any] = {
-        "format": FORMAT,
+        "format": _FORMAT_OF_NETWORKS,
         "loss": loss,
         "data": dataclasses.asdict(info),
         "preprocessor": preprocessor.to_json(),
@@ -77,6 +93,27 @@ def describe_model(
     atomic_write(folder / MODEL_FILE, json.dumps(description, indent=1).encode())
 
 
+def add_members(
+    folder: Path,
+    entries: list[dict[str, Any]],
+    source: Path,
+    order: list[tuple[int, int]],
+    weights: Sequence[float],
+) -> None:
+    """Adds members whose files are in `source` to a model of networks, and weighs them all.
+
+    `order` has (0, position) for a network, and (1, position) for one of the `entries`.
+    """
+    description = read_description(folder)
+    for name in {name for entry in entries for name in entry["files"]}:
+        atomic_write(folder / name, (source / name).read_bytes())
+    both = networks_of(description), entries
+    pairs = zip(order, weights, strict=True)
+    members = [both[side][place] | {"weight": weight} for (side, place), weight in pairs]
+    description |= {"format": FORMAT, "members": members}
+    atomic_write(folder / MODEL_FILE, json.dumps(description, indent=1).encode())
+
+
 def model_inputs(folder: Path) -> list[Any]:
     """What stored models must have in common for their members to form one ensemble."""
     description = read_description(folder)
@@ -93,11 +130,19 @@ def join_models(models: dict[str, Path], order: list[tuple[int, int]], folder: P
     shutil.copytree(sources[0], folder, ignore=shutil.ignore_patterns("member-*.safetensors"))
     for code in (source / "code" for source in sources if (source / "code").is_dir()):
         shutil.copytree(code, folder / "code", dirs_exist_ok=True)  # Named by their content.
-    for index, (model, member) in enumerate(order):
-        shutil.copyfile(weights_file(sources[model], member), weights_file(folder, index))
+    networks = 0
+    for model, member in order:
         entry = descriptions[model]["members"][member]
+        if "kind" in entry:
+            for name in entry["files"]:  # Named by their content too.
+                shutil.copyfile(sources[model] / name, folder / name)
+        else:
+            own = weights_file(sources[model], networks_of(descriptions[model]).index(entry))
+            shutil.copyfile(own, weights_file(folder, networks))
+            networks += 1
         members.append(entry | {"name": f"{names[model]}/{entry['name']}"})
     description = descriptions[0] | {"members": members}
+    description["format"] = max(each["format"] for each in descriptions)
     atomic_write(folder / MODEL_FILE, json.dumps(description, indent=1).encode())
 
 
@@ -119,6 +164,8 @@ class TrainedEnsemble:
     preprocessor: Preprocessor
     names: list[str]
     modules: list[nn.Module]
+    weights: list[float | None]
+    """Each member's in the default predictor, where training fitted one."""
 
     @classmethod
     def load(
@@ -128,7 +175,7 @@ class TrainedEnsemble:
         description = read_description(folder)
         for factory in models:
             references.register(factory)
-        stored = dict.fromkeys(member["model"] for member in description["members"])
+        stored = dict.fromkeys(member["model"] for member in networks_of(description))
         foreign = [model for model in stored if not is_trusted(model)]
         if foreign := foreign + [about["name"] for about in _factories(description)]:
             allow_code(folder, foreign, trust_code)
@@ -142,27 +189,48 @@ class TrainedEnsemble:
             {model: find_factory(references.relocated(model, folder.joinpath)) for model in stored},
             backbones=backbones,
         )
-        members = description["members"]
-        modules = [load_member(folder, index, each, builder) for index, each in enumerate(members)]
+        members, networks, modules = description["members"], networks_of(description), []
+        for entry in members:
+            if "kind" in entry:
+                modules.append(_OTHER_KINDS[entry["kind"]](folder, entry, builder.task.info))
+            else:
+                modules.append(load_member(folder, networks.index(entry), entry, builder))
         if foreign:
             warn_of_other_code(folder)
         preprocessor = backbones or Preprocessor.from_json(description["preprocessor"])
-        return cls(builder.task, preprocessor, [member["name"] for member in members], modules)
+        names, weights = [e["name"] for e in members], [e.get("weight") for e in members]
+        return cls(builder.task, preprocessor, names, modules, weights)
+
+    @property
+    def needs_table(self) -> bool:
+        """Whether a member takes the table's columns as they come, and not the encoded inputs."""
+        return any(isinstance(module, ImportedMember) for module in self.modules)
 
     def outputs(self, inputs: Inputs) -> np.ndarray:
         return member_outputs(self.modules, inputs, self.task)
 
 
 @torch.no_grad()
-def member_outputs(modules: Sequence[nn.Module], inputs: Inputs, task: Task) -> np.ndarray:
-    """[M, n, C] log-probabilities, or values in the targets' own units."""
+def member_outputs(
+    modules: Sequence[nn.Module], inputs: Inputs, task: Task, table: Table | None = None
+) -> np.ndarray:
+    """[M, n, C] log-probabilities, or values in the targets' own units.
+
+    `table` holds the rows that were encoded as `inputs`, for the members that need them.
+    """
+
+    def run(module: nn.Module, batch: Inputs) -> torch.Tensor:
+        if isinstance(module, ImportedMember):
+            return module(table).float().to(getattr(batch, "device", "cpu"))
+        return run_module(module, batch, task).float()
+
     batches = [inputs]
     if any(isinstance(module, FinetunedMember) for module in modules):
         batches = split_inputs(inputs, _FINETUNED_BATCH)
     parts = []
     for batch in batches:
         with one_batch():
-            parts.append(torch.stack([run_module(each, batch, task).float() for each in modules]))
+            parts.append(torch.stack([run(each, batch) for each in modules]))
     raw = torch.cat(parts, dim=1)
     return task.outputs_in_own_units(task.outputs(raw).cpu().numpy())
 

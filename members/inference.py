@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from analysis.io.table import Table
 from members.data.base import Inputs
 from members.ensemble import member_outputs
 from members.models.tabular import TabularMember
@@ -25,11 +26,11 @@ class Forward:
         self._group()
 
     @torch.no_grad()
-    def __call__(self, inputs: Inputs) -> np.ndarray:
+    def __call__(self, inputs: Inputs, table: Table | None = None) -> np.ndarray:
         if self._state() != self._stacked_state:
             self._group()
         if not self._stacks or not isinstance(inputs, Tensor):
-            return member_outputs(self._modules, inputs, self._task)
+            return member_outputs(self._modules, inputs, self._task, table)
         by_position: dict[int, np.ndarray] = {}
         for stack in self._stacks:
             outputs = self._task.outputs(stack(inputs)).cpu().numpy()
@@ -39,7 +40,7 @@ class Forward:
         if others:
             modules = [self._modules[index] for index in others]
             by_position.update(
-                zip(others, member_outputs(modules, inputs, self._task), strict=True)
+                zip(others, member_outputs(modules, inputs, self._task, table), strict=True)
             )
         return np.stack([by_position[index] for index in range(len(self._modules))])
 

@@ -8,6 +8,8 @@ TASK_NAMES = ("auto", "gaussian")
 Measure = Literal["variance", "tight", "gap"]
 OptimizerName = Literal["sgd", "adam", "adamw"]
 Finetune = Literal["head", "lora", "full"]
+TREE_LIBRARIES = ("lightgbm", "catboost")
+"""Any other entry of ensemble.trees is a file."""
 
 
 def is_library_backbone(name: str) -> bool:

@@ -106,7 +106,9 @@ def _predictions(
         with progress("Predicting", examples.count) as advance:
             for prepared, places, part in examples.chunks():
                 rows = examples.rows[part] - places.start
-                for _, outputs in ensemble.batches(prepared.split, rows, first_row=places.start):
+                for _, outputs in ensemble.batches(
+                    prepared.split, rows, first_row=places.start, table=prepared.columns
+                ):
                     yield outputs
                 hashes = examples.preprocessor.encoder.identities(prepared.encoded)
                 if hashes is not None and seen_file.is_file():

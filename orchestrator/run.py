@@ -5,6 +5,7 @@ import os
 import socket
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,14 @@ from orchestrator.training.pinned import check_pins, pins_of
 from orchestrator.training.spec import make_spec
 from orchestrator.training.state import overfitting_advice
 from orchestrator.training.trainer import Ready, Trainer, WorkersAvailable
+from orchestrator.training.trees import (
+    FitJobs,
+    FittedTrees,
+    check_trees,
+    fit_here,
+    fit_trees,
+    join_trees,
+)
 from orchestrator.training.worker_group import WorkerGroup, local_workers
 
 Event = Ready | dict[str, Any]
@@ -67,6 +76,7 @@ class Run:
         self.is_trained = record.get("status") in ("finished", "stopped")
         if self.is_trained:
             return
+        check_trees(self.config, data)
         pins = pins_of(self.config, data)
         doubts = check_pins(pins, record.get("pinned")) if stored is not None else []
         for doubt in doubts:
@@ -103,7 +113,9 @@ class Run:
         interrupts = interrupts or Interrupts()
         with self._folder.recording_end(), self._explaining_full_disk():
             with self._worker_groups() as start:
+                trees = self._fit_trees()
                 yield from self._attempts(start, interrupts)
+            join_trees(trees, self.config.ensemble.folds or 1, self._folder.path)
             self._conclude(self._folder.path)
             self._folder.update(status="stopped" if self._pruned else "finished")
             self.is_trained = True
@@ -124,6 +136,18 @@ class Run:
             from orchestrator.cluster.worker_group import ray_workers
 
             yield ray_workers(self._spec, cluster, self._reporter)
+
+    def _fit_trees(self) -> list[FittedTrees]:
+        fit_jobs: FitJobs = fit_here
+        if self.config.cluster.workers:
+            from orchestrator.cluster.tree_tasks import fit_on_ray
+
+            fit_jobs = partial(fit_on_ray, self.config.cluster)
+        folder, reporter = self._folder.path, self._reporter
+        trees = fit_trees(self._spec, self.config, self._data, folder, reporter, fit_jobs)
+        if trees:
+            self._folder.update(tree_rounds=[each.rounds for each in trees])
+        return trees
 
     def _attempts(self, start: StartWorkers, interrupts: Interrupts) -> Iterator[Event]:
         failures, yielded, restarts = 0, 0, 0

@@ -40,6 +40,14 @@ from members.specs import TrainedMember
 _FROM_DISK = "disk-"
 
 
+@dataclass(frozen=True)
+class ImportedOutputs:
+    """A user's model file as an ImportedMember, and its [N, width] outputs by split."""
+
+    member: Any
+    outputs: dict[str, np.ndarray]
+
+
 @dataclass
 class Data:
     splits: dict[str, Split]
@@ -67,6 +75,8 @@ class Data:
     """The members of the run whose preprocessing this is, if it starts from one."""
     checksums: Checksums | None = None
     """Of a Dataset's inputs, of which the fingerprint covers only the first few."""
+    imported: Sequence[ImportedOutputs] = ()
+    """For each file in ensemble.trees."""
 
     @property
     def is_from_disk(self) -> bool:

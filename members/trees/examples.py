@@ -30,7 +30,7 @@ class Examples:
         return Examples(self.matrix[rows], self.targets[rows], weights)
 
     def of_target(self, target: int) -> "Examples":
-        return Examples(self.matrix, self.targets[:, target], self.weights)
+        return Examples(self.matrix, self.targets[:, target].copy(), self.weights)
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,13 @@ from torch import Tensor, nn
 
 from analysis.io.atomic import atomic_write
 from analysis.io.errors import InputError
+from members.data.base import DataInfo
 from members.trees.boosters import LIBRARIES, Booster, Boosting
 from members.trees.columns import TreeColumns
 from members.trees.examples import TreeData
 
+TREES = "trees"
+"""Their kind in model.json."""
 # No class is less likely than exp(-16) times the likeliest, not even one that training lacked.
 LOGIT_RANGE = 16.0
 
@@ -96,14 +99,19 @@ class TreeMember(nn.Module):
     def save(self, folder: Path) -> dict[str, Any]:
         """Writes the library's own files, and returns the member's entry of model.json."""
         files = [store_file(folder, each.to_bytes(), each.suffix) for each in self.boosters]
-        columns = self.columns.model_dump(mode="json")
-        return {"kind": self.library, "files": files, "columns": columns, "spreads": self.spreads}
+        return {
+            "kind": TREES,
+            "model": self.library,
+            "files": files,
+            "columns": self.columns.model_dump(mode="json"),
+            "spreads": self.spreads,
+        }
 
     @classmethod
-    def load(cls, folder: Path, entry: dict[str, Any]) -> Self:
-        library = LIBRARIES[entry["kind"]]
+    def load(cls, folder: Path, entry: dict[str, Any], info: DataInfo) -> Self:
+        library = LIBRARIES[entry["model"]]
         boosters = [library.from_bytes(read_file(folder, name)) for name in entry["files"]]
-        return cls(entry["kind"], boosters, TreeColumns(**entry["columns"]), entry["spreads"])
+        return cls(entry["model"], boosters, TreeColumns(**entry["columns"]), entry["spreads"])
 
 
 def store_file(folder: Path, content: bytes, suffix: str) -> str:

@@ -38,13 +38,14 @@ def predict(
         ),
     ],
     predictor: Annotated[
-        str,
+        str | None,
         typer.Option(
             metavar="NAME",
             help="How to combine the members: uniform, or what the analysis found or certified, "
-            "such as weighted, calibrated, subset, vote or threshold.",
+            "such as weighted, calibrated, subset, vote or threshold. Default: weighted for a run "
+            "with trees, else uniform.",
         ),
-    ] = "uniform",
+    ] = None,
     keep: Annotated[
         list[str] | None,
         typer.Option(metavar="COLUMN", help="Copy this input column, such as an ID. Repeatable."),

@@ -1,5 +1,6 @@
 """Decides whether a config and its data continue a stored run."""
 
+from pathlib import Path
 from typing import Any
 
 from analysis.io.redaction import redact, redact_values
@@ -69,4 +70,6 @@ def _same(key: str, value: Any, old: Any) -> bool:
         and isinstance(old, str)
     ):
         return value.rpartition("/")[2] == old.rpartition("/")[2]
+    if key == "ensemble.trees":
+        return [Path(each).name for each in value] == [Path(each).name for each in old]
     return bool(value == old or (key == "ensemble.start_from" and value and old))

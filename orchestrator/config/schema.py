@@ -18,7 +18,14 @@ from pydantic import (
 from members import references
 from members.data.settings import TEXT_BACKBONE, DataSettings
 from members.settings import Section
-from members.specs import TASK_NAMES, Finetune, Measure, OptimizerName, is_library_backbone
+from members.specs import (
+    TASK_NAMES,
+    TREE_LIBRARIES,
+    Finetune,
+    Measure,
+    OptimizerName,
+    is_library_backbone,
+)
 from orchestrator.config.sweep import SweepSettings
 
 MAX_MEMBERS = 1024
@@ -121,6 +128,12 @@ class EnsembleSettings(Section):
     members: list[MemberSettings] = _key(
         [], "A mixed ensemble, in place of the keys above.", max_length=MAX_MEMBERS
     )
+    trees: list[Annotated[str, Field(min_length=1)]] = _key(
+        [],
+        "For tables: [boosted members](tables.md#trees) beside the networks. Each is `lightgbm`, "
+        "`catboost`, or a model file of either.",
+        max_length=32,
+    )
     start_from: str | None = _key(
         None,
         "The run whose members and preprocessing to [start from](training.md#starting-from-a-run). "
@@ -139,6 +152,18 @@ class EnsembleSettings(Section):
     def total(self) -> int:
         """The members of all folds."""
         return self.size * (self.folds or 1)
+
+    @property
+    def tree_files(self) -> list[str]:
+        return [each for each in self.trees if each not in TREE_LIBRARIES]
+
+    @field_validator("trees", mode="before")
+    @classmethod
+    def _one_as_list(cls, value: Any) -> Any:
+        listed = [value] if isinstance(value, str | os.PathLike) else value or []
+        if not isinstance(listed, list | tuple):
+            return listed
+        return [os.fspath(each) if isinstance(each, os.PathLike) else each for each in listed]
 
     @model_validator(mode="after")
     def _count_members(self) -> Self:
@@ -400,6 +425,10 @@ class Config(Section):
         config.data = config.data.absolute()
         if (earlier := config.ensemble.start_from) and ":/" not in earlier:
             config.ensemble.start_from = str(Path(earlier).expanduser().resolve())
+        config.ensemble.trees = [
+            each if each in TREE_LIBRARIES else str(Path(each).expanduser().resolve())
+            for each in config.ensemble.trees
+        ]
         for key, function in config.objective.own_functions().items():
             setattr(config.objective, key, references.absolute(function))
         for kind in config.model_sections():

@@ -14,7 +14,7 @@ from orchestrator.predict.streaming import Execution
 def predict(
     source: Source,
     inputs: Any,
-    predictor: str | Predictor = "uniform",
+    predictor: str | Predictor | None = None,
     *,
     keep: Sequence[str] = (),
     coverage: float | None = None,

@@ -22,7 +22,7 @@ from orchestrator.storage.prediction_table import for_each_target, prediction_co
 class Request:
     """What `Ensemble.predict` was asked for. It travels to the workers."""
 
-    predictor: str | Predictor = "uniform"
+    predictor: str | Predictor | None = None
     keep: Sequence[str] = ()
     coverage: float | None = None
     uncertainty: bool = False
@@ -64,7 +64,8 @@ class ChunkPredictor:
         if calibration is not None and calibration.uses_inputs:
             distances = self.model.input_distances(chunk.split)
         combined, assessed = [], []
-        for rows, outputs in self.model.batches(chunk.split, used=self._used, first_row=first_row):
+        batches = self.model.batches(chunk.split, None, self._used, first_row, chunk.columns)
+        for rows, outputs in batches:
             combined.append(self.predictor.combine(outputs))
             if calibration is not None:
                 own = None if distances is None else distances[rows]

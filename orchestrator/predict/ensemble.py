@@ -41,12 +41,12 @@ class Ensemble(LoadedModel):
         self, folder: Path, models: Models = (), device: str = "cpu", trust_code: bool = True
     ) -> None:
         super().__init__(folder, models, device, trust_code)
-        self.run_analysis = RunAnalysis(self.folder, self.task, len(self.members))
+        self.run_analysis = RunAnalysis(self.folder, self.task, self.trained.weights)
 
     def predict(
         self,
         inputs: Any,
-        predictor: str | Predictor = "uniform",
+        predictor: str | Predictor | None = None,
         *,
         keep: Sequence[str] = (),
         coverage: float | None = None,
@@ -59,14 +59,15 @@ class Ensemble(LoadedModel):
     ) -> Any:
         """One row per example: `prediction`, `probability_<label>` and `disagreement`.
 
-        `coverage`, `uncertainty` and `abstain` describe the equally weighted ensemble, whatever
-        the predictor.
+        `coverage`, `uncertainty` and `abstain` describe the default predictor, whichever is
+        asked for.
 
         Args:
             inputs: What the ensemble was trained on, with or without targets: a file or folder,
                 a DataFrame, a dict for one row, an array, images, or a Dataset of torch or Ray.
             predictor: How to combine the members: a name from the run's analysis, such as
-                "weighted", "subset", "vote" or "threshold", or `analysis.predictor(name)`.
+                "weighted", "subset", "vote" or "threshold", or `analysis.predictor(name)`. By
+                default "weighted" for a run with trees, and otherwise "uniform".
             keep: Columns of the input to copy in front, such as an ID.
             coverage: Adds `lower` and `upper`, or `set`, which hold the truth this often.
             uncertainty: Adds `entropy` or `std`, `epistemic` and `novelty_p`.
@@ -105,7 +106,8 @@ class Ensemble(LoadedModel):
 
     def outputs(self, inputs: Any) -> np.ndarray:
         """[members, examples, classes or targets]: log-probabilities, or values in own units."""
-        batches = self.batches(self._prepare(inputs).split)
+        prepared = self._prepare(inputs)
+        batches = self.batches(prepared.split, table=prepared.columns)
         return np.concatenate([outputs for _, outputs in batches], axis=1)
 
     @property

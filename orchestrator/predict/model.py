@@ -13,6 +13,7 @@ import torch
 from analysis.io.errors import InputError
 from analysis.io.run_folder import MODEL_DIR
 from analysis.io.source import CHUNK_ROWS
+from analysis.io.table import Table
 from members.backbones.preprocessing import BackbonePreprocessor
 from members.data.base import Split
 from members.data.input_range import InputRange
@@ -65,10 +66,12 @@ class LoadedModel:
         examples: np.ndarray | None = None,
         used: Iterable[int] | None = None,
         first_row: int = 0,
+        table: Table | None = None,
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yields some `examples` at a time, and the `used` members' outputs; by default all.
 
-        `first_row` is the split's place in a longer input, for errors.
+        `first_row` is the split's place in a longer input, for errors. `table` is what it was
+        encoded from, which a user's own trees take.
         """
         used = tuple(range(len(self.members)) if used is None else used)
         forward = self._forward(used)
@@ -78,7 +81,8 @@ class LoadedModel:
         examples = np.arange(len(split)) if examples is None else examples
         for start in range(0, len(examples), size):
             rows = examples[start : start + size]
-            outputs = forward(split.inputs(rows))
+            own = table.take(rows) if table is not None and self.trained.needs_table else None
+            outputs = forward(split.inputs(rows), own)
             # Minus infinity is a probability of zero.
             broken = np.isnan(outputs) if self.task == "classification" else ~np.isfinite(outputs)
             if broken.any():

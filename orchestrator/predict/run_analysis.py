@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from analysis.io.errors import InputError
 from analysis.io.run_folder import ANALYSIS_FILE
 from analysis.io.temporary import TemporaryFolder
+from analysis.origins import default_weights
 from analysis.predictor import Predictor, named_predictor, stored_analysis
 from members.data.base import TaskName
 from orchestrator.storage.fetching import download_predictions
@@ -24,12 +25,18 @@ class RunAnalysis:
         remote: The place and the tracking URI that the folder was downloaded from, if it was.
     """
 
-    def __init__(self, folder: Path, task: TaskName, members: int) -> None:
-        self._folder, self._task, self._members = folder, task, members
-        self._predictors = {"uniform": Predictor.uniform(task, members)}
+    def __init__(self, folder: Path, task: TaskName, weights: list[float | None]) -> None:
+        """`weights` are those that the model stores for its members."""
+        self._folder, self._task, self._members = folder, task, len(weights)
+        self._predictors = {"uniform": Predictor.uniform(task, len(weights))}
+        fitted = default_weights(weights)
+        if fitted is not None:
+            self._predictors["weighted"] = Predictor(task, fitted)
+        self.default_name = "uniform" if fitted is None else "weighted"
         self.remote: tuple[str, str | None] | None = None
 
-    def predictor(self, wanted: str | Predictor) -> Predictor:
+    def predictor(self, wanted: str | Predictor | None) -> Predictor:
+        wanted = self.default_name if wanted is None else wanted
         if isinstance(wanted, Predictor):
             return self._check_fits(wanted, "That predictor")
         if wanted not in self._predictors:

@@ -24,7 +24,7 @@ def answer(ensemble: Ensemble, inputs: Any, params: dict[str, Any]) -> pd.DataFr
         InputError: Also where `predict` would warn that it may have misread a value.
     """
     request = Request(
-        predictor=params.get("predictor", "uniform"),
+        predictor=params.get("predictor"),
         coverage=params.get("coverage") or None,  # A param's default cannot be None.
         uncertainty=bool(params.get("uncertainty")),
         abstain=params.get("abstain") or None,

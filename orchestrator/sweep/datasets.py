@@ -74,4 +74,5 @@ def _key(config: Config) -> tuple[str, bool, str]:
     backbones = [(k.backbone, k.backbone_args, k.finetune == "head") for k in kinds]
     uses = repr(backbones) if any(kind.backbone for kind in kinds) else ""
     weights = repr([kind.weights for kind in kinds if kind.weights])  # They have seen examples.
-    return config.data.model_dump_json(), config.prefers_tabular, uses + weights
+    files = repr(config.absolute().ensemble.tree_files)
+    return config.data.model_dump_json(), config.prefers_tabular, uses + weights + files

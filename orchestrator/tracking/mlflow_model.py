@@ -76,6 +76,7 @@ def _optional_packages(description: dict[str, Any]) -> set[str]:
         "tokenizers": any(about["takes_text"] for about in backbones),
         "peft": any(member.get("lora") for member in description["members"]),
     }
+    needed |= {member["model"]: True for member in description["members"] if "kind" in member}
     return {package for package, is_needed in needed.items() if is_needed}
 
 

@@ -21,6 +21,7 @@ from orchestrator.training.backbones import (
     load_backbones,
     through_backbones,
 )
+from orchestrator.training.imported_trees import with_imported_trees
 from orchestrator.training.start_from import EarlierRun
 from orchestrator.training.starting_weights import with_starting_weights
 
@@ -74,6 +75,7 @@ def load_for(
     folds = config.ensemble.folds
     if earlier is not None:
         data = earlier.added_to(data, folds is not None)
+    data = with_imported_trees(data, config, source)
     return data if folds is None else with_folds(data, folds, config.data.split_seed)
 
 

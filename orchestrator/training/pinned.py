@@ -30,6 +30,8 @@ def pins_of(config: Config, data: Data) -> Pins:
             pins[f"the weights file {file.name}"] = _digest(file.read_bytes())
         if references.is_reference(kind.model):
             pins[_MODEL + kind.model.rpartition("/")[2]] = _code_digest(kind.model)
+    for each in data.imported:
+        pins[f"the trees in {each.member.file}"] = _digest(each.member.content)
     for key, reference in config.objective.own_functions().items():
         pins[f"objective.{key} in {reference.rpartition('/')[2]}"] = _code_digest(reference)
     if data.checksums is not None:

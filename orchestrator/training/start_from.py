@@ -17,7 +17,7 @@ from analysis.io.text import counted
 from members.data.base import DataInfo
 from members.data.loading import Data
 from members.data.preprocessing import AnyEncoder, Preprocessor
-from members.ensemble import read_description, weights_file
+from members.ensemble import networks_of, read_description, weights_file
 from members.models.weights import unpack
 from members.specs import MemberConfig, TrainedMember
 from orchestrator.config.files import load_config
@@ -55,7 +55,7 @@ class EarlierRun:
                     _member_weights(folder, index),
                 )
                 for index, (place, entry) in enumerate(
-                    zip(places, description["members"], strict=True)
+                    zip(places, networks_of(description), strict=True)
                 )
             ]
             seen = SeenBefore.read(records, "the run that this one started from")

@@ -13,7 +13,7 @@ from typing import Any
 from analysis.io.mlflow_store import in_mlflow
 from members import references
 from members.data.settings import local_path
-from members.specs import is_library_backbone
+from members.specs import TREE_LIBRARIES, is_library_backbone
 from orchestrator.errors import ConfigError
 
 _PATH_KEYS = ("source", "validation", "test", "unlabelled", "weights", "backbone", "start_from")
@@ -44,6 +44,10 @@ class UserFiles:
         if key.endswith("_args") or "_args." in key:
             if key.endswith(_BACKBONE_FILES) and isinstance(node, str):
                 self._take_weights(Path(node).expanduser(), key)
+            return node
+        if name == "trees" and isinstance(node, str) and node not in TREE_LIBRARIES:
+            if not Path(node).expanduser().is_absolute():
+                self.add(Path(node), key)
             return node
         if (name, node) == ("unlabelled", "shuffled"):
             return node
