@@ -6,6 +6,7 @@ import numpy as np
 
 from members.data.base import Split
 from members.data.encoder import Encoder, Stored
+from members.data.tabular.calendar import CYCLES, CycleName
 from members.data.tabular.encoder import TableEncoder
 
 _BLOCK_VALUES = 1 << 22
@@ -40,10 +41,20 @@ class TreeColumns(Stored):
             else:
                 if column.flag_blanks:
                     found.flags.append((len(found.numbers), start + 1))
-                cycles = start + (2 if column.flag_blanks else 1)  # Only a date has any.
-                found.numbers += [start, *range(cycles, end)]
+                found.numbers.append(start)
+                if column.kind == "date":
+                    found._add_cycles(column.cycles, start + (2 if column.flag_blanks else 1))
             start = end
         return found
+
+    def _add_cycles(self, cycles: list[CycleName], start: int) -> None:
+        for name in cycles:
+            end = start + len(CYCLES[name].features)
+            if name == "week":
+                self.one_hots.append((start, end))
+            else:
+                self.numbers.extend(range(start, end))
+            start = end
 
     @property
     def width(self) -> int:

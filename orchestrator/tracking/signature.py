@@ -13,7 +13,6 @@ from mlflow.types.schema import AnyType
 from orchestrator.storage.prediction_table import prediction_columns
 
 _PARAMS: tuple[tuple[str, str, Any], ...] = (
-    ("predictor", "string", "uniform"),
     ("coverage", "double", 0.0),
     ("uncertainty", "boolean", False),
     ("abstain", "double", 0.0),
@@ -25,10 +24,12 @@ _IMAGE_SIDE, _LARGEST_EXAMPLE = 8, 10_000
 
 
 def signature_of(description: dict[str, Any]) -> ModelSignature:
+    is_weighted = any("weight" in member for member in description["members"])
+    predictor = ("predictor", "string", "weighted" if is_weighted else "uniform")
     return ModelSignature(
         _without_casts(_input_schema(description["preprocessor"])),
         _output_schema(description["data"]["task"], description["data"]["names"]),
-        ParamSchema([ParamSpec(*param) for param in _PARAMS]),
+        ParamSchema([ParamSpec(*param) for param in (predictor, *_PARAMS)]),
     )
 
 

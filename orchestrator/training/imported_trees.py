@@ -60,9 +60,7 @@ def with_imported_trees(data: Data, config: Config, source: Any) -> Data:
     provenance["test"] = replace(provenance["test"], not_held_out=reason)
     warnings = [*data.warnings, f"{reason[0].upper()}{reason[1:]}"]
     warnings += [_useless(each.member) for each in imported if _is_useless(each, data)]
-    return replace(
-        data, imported=imported, provenance=provenance, warnings=warnings
-    )
+    return replace(data, imported=imported, provenance=provenance, warnings=warnings)
 
 
 def _chunks(source: Source, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Table]]:

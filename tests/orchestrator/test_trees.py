@@ -12,7 +12,10 @@ from scipy.stats import ttest_rel
 
 import ensemblage
 from analysis.storage import read_predictions
+from members.data.loading import load_data
+from members.data.settings import DataSettings
 from members.ensemble import TrainedEnsemble, join_models
+from members.trees.columns import TreeColumns
 from members.trees.member import TreeMember
 from members.trees.stopping import Stopping
 from orchestrator.training.trainer import Trainer
@@ -274,3 +277,15 @@ def test_boosting_stops_when_gains_are_tiny_or_time_is_up():
     assert stopping.best_round == 3 and not stopping.timed_out
     stopping = Stopping(patience=2, seconds=0)
     assert not stopping.goes_on(1.0) and stopping.timed_out and stopping.best_round == 1
+
+
+def test_trees_get_one_column_for_each_category_and_the_weekday():
+    when = pd.date_range("2024-01-01", periods=60)
+    frame = table(60).assign(when=when)
+    data = load_data(DataSettings(source="<memory>", target="y"), frame)
+    train, columns = data.splits["train"], TreeColumns.of(data.preprocessor.encoder)
+    matrix, rows = columns.read(train, np.arange(len(train))), frame.iloc[train.rows]
+    assert columns.categorical == [3, 4]
+    assert list(np.isnan(matrix[:, 1])) == list(rows["b c"].isna())
+    assert list(matrix[:, 3]) == ["pqr".index(kind) + 1 for kind in rows.kind]
+    assert list(matrix[:, 4]) == list(rows.when.dt.day_of_week + 1)
