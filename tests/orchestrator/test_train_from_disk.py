@@ -58,7 +58,7 @@ def test_a_shuffled_table_trains_stores_a_sample_and_is_started_from(frame, tmp_
 
     for each in (run, later):
         assert each.analysis.to_dict()["metrics"]["ensemble"]["accuracy"] > 0.9
-        assert each.analysis.to_dict()["certificates"]["withheld"] is None
+        assert "test_set_average" in each.analysis.to_dict()["certificates"]
     assert len(run.analysis.to_dict()["baselines"]) == 3
     train = read_predictions(tmp_path / "run/predictions/train.parquet")
     assert train.examples == 175

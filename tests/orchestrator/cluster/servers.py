@@ -133,6 +133,9 @@ class TwoHosts:
         """What to put before a command."""
         return ["ip", "netns", "exec", self._names[host], "env", "-u", "GLOO_SOCKET_IFNAME"]
 
+    def cache(self, host):
+        return self._folder / f"cache-{host}"
+
     def cable(self, state):
         return ["ip", "-n", self._names[1], "link", "set", "eth0", state]
 
@@ -145,6 +148,7 @@ class TwoHosts:
         options = *([f"--address={self.address}"] if host else head), "--num-cpus=1"
         # A host that is cut off gives no answer, rather than a refusal.
         env = self.env | {"RAY_health_check_timeout_ms": "1500"}
+        env["ENSEMBLAGE_CACHE"] = str(self.cache(host))
         node = _node(self.ADDRESSES[host], options, self._folder, env, self.on(host))
         self._nodes[host] = node
         node.wait_for(lambda: "started" in node.log.read_text())

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from tests.orchestrator.cluster.servers import TwoHosts, wait_until
@@ -40,6 +41,34 @@ def hosts(_head, project):
 
 def started(result):
     return re.findall(r"Starting (\d) Ray worker", result.stderr)
+
+
+def test_a_table_on_disk_reaches_each_host_once_and_outlasts_a_worker(hosts, project):
+    rows = np.random.default_rng(0).normal(size=(300_000, 4))  # Enough to be shuffled in blocks.
+    frame = pd.DataFrame(rows, columns=list("abcd")).assign(kind=rows[:, :3].argmax(1))
+    frame.sort_values("kind").to_parquet(project.folder / "large.parquet", row_group_size=50_000)
+    keys = {"data.source": project.folder / "large.parquet", "data.memory_gb": 0}
+    keys |= {"data.validation": 0.05, "data.test": 0.05, "train.baselines": False}
+    keys |= {"train.batch_size": 54_000, "train.epochs": 2}
+    (project.faults / "8").unlink()
+    project.train_here("alone", keys | {"data.cache": project.folder / "cache"})
+    project.plan(8, "signal", name="SIGKILL", after=project.written(5))
+    project.env["ENSEMBLAGE_CACHE"] = str(hosts.cache(0))
+    keys |= {"cluster.workers": 2, "cluster.address": hosts.address}
+
+    with ThreadPoolExecutor(1) as pool:
+        training = pool.submit(project.train, *(f"{key}={value}" for key, value in keys.items()))
+        wait_until(lambda: project.fired(8) or training.done(), "a worker to be killed", 400)
+        copies = {file: file.stat().st_mtime_ns for file in hosts.cache(1).glob("stores/*/*")}
+        result = training.result()
+
+    assert result.returncode == 0, result.stderr
+    assert "Encoding on Ray Data, with 2 workers" in result.stderr
+    assert started(result) == ["2", "2"] and "Continuing from step" in result.stderr
+    assert {worker["node"] for worker in project.record()["workers"]} == {FIRST, SECOND}
+    assert copies and all(file.stat().st_mtime_ns == when for file, when in copies.items())
+    assert project.record()["fingerprint"] == project.record("alone")["fingerprint"]
+    np.testing.assert_allclose(project.outputs(), project.outputs("alone"), atol=1e-5, rtol=0)
 
 
 def test_parameter_server_goes_on_without_a_host(hosts, project, undisturbed):
