@@ -1,4 +1,7 @@
-"""The default ensemble for tables beside CatBoost and LightGBM, on the same splits of 15 tables.
+"""Our ensembles for tables beside CatBoost and LightGBM, on the same splits.
+
+The `small` suite is 15 tables against CatBoost. The `large` one is 4 tables, split by time where
+they have it, against LightGBM with calendar features. One recipe serves all.
 
 Choose settings with `--seeds 0 1 --show validation`: the test split must choose nothing.
 Results are added to a file, and what it holds already is not run again.
@@ -22,10 +25,21 @@ import ensemblage
 from members.data.loading import load_data
 from members.data.settings import DataSettings
 
-OURS: dict[str, dict[str, Any]] = {
-    "default": {},
-    "diversity=0": {"objective.diversity": 0},
-    "folds=5": {"ensemble.folds": 5},
+OURS: dict[str, tuple[str | None, dict[str, Any]]] = {
+    "tables": ("tables", {}),
+    "networks": (None, {}),
+    "diversity=0": (None, {"objective.diversity": 0}),
+    "folds=5": (None, {"ensemble.folds": 5}),
+}
+REFERENCE = {"small": "catboost", "large": "lightgbm"}
+LIGHTGBM = {
+    "n_estimators": 3000,
+    "learning_rate": 0.05,
+    "num_leaves": 63,
+    "colsample_bytree": 0.7,
+    "subsample": 0.8,
+    "subsample_freq": 1,
+    "reg_lambda": 1,
 }
 PATIENCE = 100
 
@@ -45,11 +59,22 @@ def tables(data: Path) -> dict[str, dict[str, Any]]:
     }
 
 
-def ours(data: dict[str, Any], overrides: dict[str, Any]) -> Figures:
+def large_tables(data: Path) -> dict[str, dict[str, Any]]:
+    """The same. flights_3m has too weak a signal to tell models apart."""
+    return {
+        each["name"]: {key: each[key] for key in ("target", "task", "time")}
+        | {"source": str(data / f"large/{each['name']}.parquet"), "limit": 150_000}
+        for each in json.loads((data / "large/index.json").read_text())
+        if each["name"] != "flights_3m"
+    }
+
+
+def ours(data: dict[str, Any], config: str | None, overrides: dict[str, Any]) -> Figures:
     """Log loss or RMSE by split, and CPU seconds of the whole run, with baselines and report."""
+    given = {f"data.{key}": value for key, value in data.items()} | {"tracking.uri": "none"}
     with tempfile.TemporaryDirectory() as folder:
-        config, began = {"data": data, "tracking.uri": "none"}, time.process_time()
-        run = ensemblage.train(config, overrides, out=folder, quiet=True)
+        began = time.process_time()
+        run = ensemblage.train(config, given | overrides, out=folder, quiet=True)
         figures = {"seconds": time.process_time() - began}
         for analysis in (run.analysis, ensemblage.analyze(run, "validation")):
             loss = analysis.losses[analysis.loss]["ensemble"]
@@ -57,25 +82,33 @@ def ours(data: dict[str, Any], overrides: dict[str, Any]) -> Figures:
     return figures
 
 
-def boosted(data: dict[str, Any], library: str) -> Figures:
-    """The same for trees, on unscaled columns with their own categories and missing values."""
+def as_frame(columns: list[Any], values: np.ndarray) -> pd.DataFrame:
+    """Unscaled columns with categories and missing values; a date becomes its calendar's fields."""
+    frame = {}
+    for place, (column, own) in enumerate(zip(columns, values.T, strict=True)):
+        if column.kind in ("category", "embedded"):
+            codes = np.nan_to_num(own, nan=-1).astype(int) + 1
+            frame[f"c{place}"] = pd.Categorical(codes, range(len(column.categories) + 1))
+        elif column.kind == "date":
+            dates = pd.to_datetime(np.round(own * 86_400), unit="s")
+            for field in ("hour", "day_of_week", "day", "month"):
+                frame[f"c{place}_{field}"] = getattr(dates, field)
+        else:
+            frame[f"c{place}"] = own
+    return pd.DataFrame(frame)
+
+
+def boosted(data: dict[str, Any], library: str, all_categories: bool) -> Figures:
+    """The same for trees, whose seconds are those of their fit alone."""
     import catboost
     import lightgbm
 
-    loaded, classes = load_data(DataSettings(**data, scaling="none")), data["task"] != "regression"
-
-    def examples(name: str) -> tuple[pd.DataFrame, np.ndarray]:
-        features, frame = loaded.splits[name].features, {}
-        for at, column in enumerate(loaded.preprocessor.encoder.columns):
-            own, features = features[:, : column.width], features[:, column.width :]
-            if column.kind == "category":
-                codes = np.where(own.any(1), own.argmax(1) + 1, 0)
-                frame[f"c{at}"] = pd.Categorical(codes, range(column.width + 1))
-            else:
-                frame[f"c{at}"] = np.where(own[:, 1:].any(1), np.nan, own[:, 0])
-        return pd.DataFrame(frame), loaded.splits[name].targets.ravel()
-
-    train, validation, test = map(examples, ("train", "validation", "test"))
+    loaded = load_data(DataSettings(**data), embed=all_categories)
+    classes = data["task"] != "regression"
+    train, validation, test = (
+        (as_frame(loaded.preprocessor.encoder.columns, split.values), split.targets.ravel())
+        for split in map(loaded.splits.get, ("train", "validation", "test"))
+    )
     began = time.process_time()
     if library == "catboost":
         kind = catboost.CatBoostClassifier if classes else catboost.CatBoostRegressor
@@ -86,7 +119,7 @@ def boosted(data: dict[str, Any], library: str) -> Figures:
         )
     else:
         kind = lightgbm.LGBMClassifier if classes else lightgbm.LGBMRegressor
-        model = kind(n_estimators=2000, learning_rate=0.05, n_jobs=1, verbose=-1)
+        model = kind(**LIGHTGBM, n_jobs=1, verbose=-1)
         stopping = lightgbm.early_stopping(PATIENCE, verbose=False)
         model.fit(*train, eval_set=[validation], callbacks=[stopping])
     figures = {"seconds": time.process_time() - began}
@@ -98,53 +131,57 @@ def boosted(data: dict[str, Any], library: str) -> Figures:
     return figures
 
 
-def summarise(results: pd.DataFrame, split: str) -> None:
+def summarise(results: pd.DataFrame, split: str, reference: str) -> None:
     """A table's ratio is the geometric mean over the seeds."""
     losses = results.pivot(index=["table", "seed"], columns="method", values=split)
-    ratios = np.exp(np.log(losses.div(losses["catboost"], axis=0)).groupby("table").mean())
+    ratios = np.exp(np.log(losses.div(losses[reference], axis=0)).groupby("table").mean())
     seconds = results.groupby("method").seconds.sum()
     totals = {
         "geometric mean": np.exp(np.log(ratios).mean()),
         "median": ratios.median(),
+        "worst": ratios.max(),
         "wins": (ratios < 1).sum(),
         "CPU seconds": seconds,
     }
     print("Mean loss", losses.groupby("table").mean().to_string(float_format="%.5g"), sep="\n")
-    print("\nLoss over CatBoost's", ratios.to_string(float_format="%.3f"), sep="\n")
+    print(f"\nLoss over {reference}'s", ratios.to_string(float_format="%.3f"), sep="\n")
     print(pd.DataFrame(totals).T.to_string(float_format="%.3f"))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path, help="a .jsonl file")
-    parser.add_argument("--methods", nargs="+", default=["catboost", "lightgbm", *OURS])
-    parser.add_argument("--seeds", nargs="+", type=int, default=[2, 3])
+    parser.add_argument("--methods", nargs="+", choices=["catboost", "lightgbm", *OURS])
+    parser.add_argument("--suite", choices=list(REFERENCE), default="small")
+    parser.add_argument("--seeds", nargs="+", type=int, help="default: 2 3, or 2 for large tables")
     parser.add_argument("--show", choices=["validation", "test"], default="test")
     parser.add_argument("--tables", nargs="+")
     parser.add_argument("--data", type=Path, default=DATA, help="see docs/speed.md")
     given = parser.parse_args()
-    sources = tables(given.data.resolve())
+    is_large, reference = given.suite == "large", REFERENCE[given.suite]
+    sources = (large_tables if is_large else tables)(given.data.resolve())
+    methods = given.methods or [reference, "networks", "tables"]
+    seeds = given.seeds or ([2] if is_large else [2, 3])
 
     def stored() -> pd.DataFrame:
         lines = given.results.read_text().splitlines() if given.results.exists() else []
         columns = ["method", "seed", "table", "validation", "test", "seconds"]
         rows = pd.DataFrame(map(json.loads, lines), columns=columns)
-        return rows[rows.seed.isin(given.seeds)]
+        return rows[rows.seed.isin(seeds) & rows.table.isin(sources)]
 
     torch.set_num_threads(1)
     threadpool_limits(1)
-    for method, seed, table in itertools.product(
-        given.methods, given.seeds, given.tables or sources
-    ):
+    for method, seed, table in itertools.product(methods, seeds, given.tables or sources):
         if [method, seed, table] in stored().values[:, :3].tolist():
             continue
         data = sources[table] | {"split_seed": seed}
-        figures = ours(data, OURS[method]) if method in OURS else boosted(data, method)
+        figures = ours(data, *OURS[method]) if method in OURS else boosted(data, method, is_large)
         with given.results.open("a") as file:
             print(
                 json.dumps({"method": method, "seed": seed, "table": table, **figures}), file=file
             )
-    summarise(stored(), given.show)
+    if reference in set(stored().method):
+        summarise(stored(), given.show, reference)
 
 
 if __name__ == "__main__":

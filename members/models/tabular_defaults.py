@@ -11,7 +11,12 @@ from members.data.loading import Data
 from members.models.tabular import CATEGORY_DIM, Sample, takes_many_values
 from members.task import Task
 
+MIN_GAIN = 0.001
+"""A smaller gain on validation is not worth further epochs."""
 _SAMPLE_ROWS = 4096
+_PATIENT_STEPS = 500
+# From so many rows, classes gain more from twice the width than from twice the steps.
+_ROWS_FOR_WIDTH, _WIDE = 50_000, 256
 # Wider tables gain too little from periodic embeddings for what these cost.
 _MOST_EMBEDDED_NUMBERS = 128
 
@@ -20,6 +25,10 @@ _MOST_EMBEDDED_NUMBERS = 128
 class TabularDefaults:
     batch_size: int
     steps: int
+    patience: int
+    """The most epochs to wait for a gain, when training for `steps`."""
+    wider: int | None
+    """A width that does better in half the `steps`, which take as long."""
     lr: float
     weight_decay: float
     model_args: dict[str, Any]
@@ -39,6 +48,8 @@ class TabularDefaults:
         return cls(
             batch_size=math.ceil(rows / per_epoch),  # So that the last batch is nearly full too.
             steps=min(80 * per_epoch, round(1000 * max(1.0, rows / 8000) ** 0.65)),
+            patience=math.ceil(_PATIENT_STEPS / per_epoch),
+            wider=_WIDE if classes and rows >= _ROWS_FOR_WIDTH else None,
             lr=0.08 if classes else 0.1,
             weight_decay=round((0.15 if classes else 0.06) * load, 6),
             model_args={

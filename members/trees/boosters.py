@@ -14,7 +14,7 @@ from analysis.io.errors import InputError
 from members.trees.examples import Examples
 from members.trees.stopping import Stopping
 
-_ROUNDS_WITHOUT_VALIDATION = 300
+_ROUNDS_WITHOUT_VALIDATION = 100
 _ROWS_PER_THREAD = 256
 
 
@@ -98,8 +98,8 @@ class LightGBMBooster(Booster):
             )
             model.add_valid(held_out, "validation")
         stopping = Stopping(10 if how.quick else 50, how.seconds)
-        most = 300 if how.quick else 2000
-        for _ in range(how.rounds or (most if validation else _ROUNDS_WITHOUT_VALIDATION)):
+        most = _most_rounds(how) if validation else _ROUNDS_WITHOUT_VALIDATION
+        for _ in range(how.rounds or most):
             model.update()
             if not stopping.goes_on(model.eval_valid()[0][2] if validation else None):
                 break
@@ -160,6 +160,16 @@ _RANDOM_LARGE = {
     "num_leaves": 127,
     "feature_fraction": 0.7,
 }
+# Each round costs a tree for every class, and a class's leaves have little curvature to penalise.
+_MANY_CLASSES = {"learning_rate": 0.1, "lambda_l2": 1, "min_data_in_leaf": 20}
+_ROUNDS, _QUICK_ROUNDS = 2000, 300
+
+
+def _most_rounds(how: Boosting) -> int:
+    trees_per_round = how.classes if how.classes > 2 else 1
+    if how.quick:
+        return min(_QUICK_ROUNDS, max(100, 1000 // trees_per_round))
+    return min(_ROUNDS, max(300, 4000 // trees_per_round))
 
 
 def _lightgbm_settings(rows: int, columns: int, how: Boosting) -> dict[str, Any]:
@@ -170,9 +180,10 @@ def _lightgbm_settings(rows: int, columns: int, how: Boosting) -> dict[str, Any]
     recipe = dict(_SMALL if rows < _MANY_ROWS else _LARGE)
     if how.variant % 2:
         recipe |= _RANDOM_SMALL if rows < _MANY_ROWS else _RANDOM_LARGE
-    # Each round costs a tree for every class.
-    if how.quick or (how.classes > 2 and rows * how.classes > 5 * _MANY_ROWS):
-        recipe["learning_rate"] = 0.1
+    if how.classes > 2 and rows * how.classes > 5 * _MANY_ROWS:
+        recipe |= _MANY_CLASSES
+    if how.quick:
+        recipe["learning_rate"] = 0.2 if _most_rounds(how) < _QUICK_ROUNDS else 0.1
     recipe["feature_fraction"] = column_fraction(columns, recipe["feature_fraction"])
     recipe["min_data_in_leaf"] = max(1, min(rows // 10, recipe["min_data_in_leaf"]))
     recipe |= {"bagging_fraction": 0.8, "bagging_freq": 1 if rows >= 50 else 0}
