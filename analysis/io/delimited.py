@@ -7,6 +7,7 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
@@ -39,6 +40,8 @@ class ReadOptions:
     """For text that is not Unicode."""
     separators: str = "\t;|, "
     """The candidates. Ties go to the first: 1,5;2,5 has two cells."""
+    cache: tuple[Path, float] | None = None
+    """The folder where a table's embedded images are kept, and from how many bytes on."""
     format: int | None = None
     """To resume a run, counts rows as the release with this preprocessing format did."""
 

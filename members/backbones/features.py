@@ -1,16 +1,21 @@
 """A frozen backbone's features of whole splits: computed once, cached and standardised."""
 
+import atexit
 import hashlib
 import json
-from collections.abc import Callable
+import math
+import uuid
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from analysis.io.array_cache import read_cached, write_cached
 from analysis.io.errors import InputError
+from analysis.io.progress import progress
 from members.backbones.backbone import Backbone, on_device
 from members.backbones.joining import contents_of, present_rows
 from members.backbones.preprocessing import BackboneInput
@@ -20,10 +25,17 @@ from members.data.base import Split
 from members.data.datasets import DatasetSplit
 from members.data.encoder import EncodedSplit, Encoder
 from members.data.images.encoder import ImageSplit
+from members.data.settings import DataSettings
+from members.data.store import MappedArray, StoreWriter, cached_store, memory_for
+from members.data.store_folders import remove_unless_locked
+from members.data.stored_split import ScaledFeatures, StoredSplit
 from members.randomness import CPU
 
 # Raise it whenever the same inputs would give other features.
 _CACHE_FORMAT = 2
+_BLOCK_ROWS = 8_192
+_SAMPLE_VALUES = 2**24
+"""Features on disk are scaled by a sample of so many."""
 
 
 @dataclass
@@ -32,7 +44,7 @@ class FeatureCache:
     wanted: BackboneInput
     encoder: Encoder | None
     """Of what the backbone reads. None for texts, which it gets as they are."""
-    folder: Path
+    settings: DataSettings
     device: torch.device
     tell: Callable[[str], None]
 
@@ -44,8 +56,11 @@ class FeatureCache:
         Fits the scaling that `wanted` lacks on train.
         """
         contents = {name: contents_of(source) for name, source in sources.items()}
+        count = sum(len(each) for own in inputs.values() for each in own)
+        on_disk = 4 * count * self.wanted.width > memory_for(self.settings)
+        compute = self._stored_features if on_disk else self._features
         features = {
-            name: [self._features(name, *pair) for pair in zip(own, contents[name], strict=True)]
+            name: [compute(name, *pair) for pair in zip(own, contents[name], strict=True)]
             for name, own in inputs.items()
         }
         if self.device != CPU:  # The device may be a worker's next.
@@ -57,8 +72,7 @@ class FeatureCache:
         for name in sources:
             for k, content in enumerate(contents[name]):
                 mean, scale = self.wanted.scaling(k)
-                scaled = (features[name][k] - np.float32(mean)) / np.float32(scale)
-                split = same_examples(ArraySplit(scaled), content)
+                split = _scaled(features[name][k], mean, scale, content)
                 if name != "test" and _augments(content):
                     live = FeatureSplit(inputs[name][k], self.backbone, mean, scale)
                     live.unaugmented, split = split, live
@@ -69,6 +83,9 @@ class FeatureCache:
         self.wanted.mean, self.wanted.scale = [], []
         for k, own in enumerate(features):
             present = present_rows(train, k)
+            if isinstance(own, MappedArray):
+                every = math.ceil(own.size / _SAMPLE_VALUES)
+                own, present = np.asarray(own)[::every], present[::every]
             if present.any() and not present.all():
                 own = own[present]
             mean, spread = own.mean(0, np.float64), own.std(0, np.float64)
@@ -85,17 +102,41 @@ class FeatureCache:
         cached = read_cached(file) if file else None
         if cached is not None:
             return np.array(cached)
-        self.tell(f"Running {self.backbone.architecture.name} on {len(inputs):,} {name} examples.")
-        rows = np.arange(len(inputs))
-        found = compute_features(self.backbone, inputs.to(self.device), rows, self.device)
-        if not found.isfinite().all():
-            raise InputError(
-                f"The backbone gives features that are not numbers on {name} examples."
-            )
-        features = found.cpu().numpy()
+        features = np.concatenate(list(self._blocks(name, inputs, len(inputs))))
         if file:
             write_cached(file, features)
         return features
+
+    def _stored_features(self, name: str, inputs: Split, source: Split) -> np.ndarray:
+        """The same, mapped from a store."""
+
+        def fill(writer: StoreWriter) -> dict[str, Any]:
+            writer.require(4 * len(inputs) * self.wanted.width)
+            for block in self._blocks(name, inputs, _BLOCK_ROWS):
+                writer.append("features", block)
+            return {}
+
+        if not len(inputs):
+            return self._features(name, inputs, source)
+        file, about = self._file(source), f"{self.backbone.architecture.name} on {name} examples"
+        identity = ["features", file.stem if file else uuid.uuid4().hex]
+        store, _ = cached_store(self.settings.cache_folder(), identity, about, fill)
+        if file is None:  # No later run could tell that they are its own.
+            atexit.register(remove_unless_locked, store.folder)
+        return store["features"]
+
+    def _blocks(self, name: str, inputs: Split, size: int) -> Iterator[np.ndarray]:
+        self.tell(f"Running {self.backbone.architecture.name} on {len(inputs):,} {name} examples.")
+        inputs = inputs.to(self.device)
+        with progress("Computing features", len(inputs), "examples") as advance:
+            for start in range(0, len(inputs), size):
+                rows = np.arange(start, min(start + size, len(inputs)))
+                found = compute_features(self.backbone, inputs, rows, self.device, done=advance)
+                if not found.isfinite().all():
+                    raise InputError(
+                        f"The backbone gives features that are not numbers on {name} examples."
+                    )
+                yield found.cpu().numpy()
 
     def _file(self, source: Split) -> Path | None:
         """None where something that cannot be hashed, such as the user's code, shapes features."""
@@ -110,7 +151,16 @@ class FeatureCache:
             self.encoder and self.encoder.model_dump(mode="json"),
         ]
         key = hashlib.sha256(json.dumps(about).encode() + digests.tobytes()).hexdigest()
-        return self.folder / "features" / f"{key[:32]}.npy"
+        return self.settings.cache_folder() / "features" / f"{key[:32]}.npy"
+
+
+def _scaled(features: np.ndarray, mean: list[float], scale: list[float], source: Split) -> Split:
+    if not isinstance(features, MappedArray):
+        scaled = (features - np.float32(mean)) / np.float32(scale)
+        return same_examples(ArraySplit(scaled), source)
+    split = same_examples(StoredSplit(ScaledFeatures(features, mean, scale)), source)
+    split.is_on_disk = True
+    return split
 
 
 def _augments(split: Split) -> bool:

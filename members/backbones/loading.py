@@ -85,8 +85,8 @@ def with_backbones(
         if isinstance(train, TokenSplit):
             wanted.shape = [train.max_tokens]
         if use.frozen:
-            encoder, folder = content_encoder(plain.encoder), settings.cache_folder()
-            cache = FeatureCache(backbone, wanted, encoder, folder, device, tell)
+            encoder = content_encoder(plain.encoder)
+            cache = FeatureCache(backbone, wanted, encoder, settings, device, tell)
             inputs = cache.feature_splits(inputs, sources)
         parts[name] = {n: with_columns(inputs[n], s, use.frozen) for n, s in sources.items()}
     if len(parts) > 1 and getattr(preprocessor.encoder, "structure", "tensor") != "tensor":

@@ -1,8 +1,7 @@
 """Splits that serve what members on a backbone take: tokens, pixels or features."""
 
 import copy
-import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Self
 
 import numpy as np
@@ -172,8 +171,9 @@ def compute_features(
     rows: np.ndarray,
     device: torch.device,
     seed: int | None = None,
+    done: Callable[[int], None] = lambda _: None,
 ) -> Tensor:
-    """[n, D] on the device, which the split is on too."""
+    """[n, D] on the device, which the split is on too. `done` is told each batch's size."""
     network = on_device(backbone.network(), device)
     if seed is not None:  # Augmentation follows from the whole batch.
         return backbone.features(network, split.inputs(rows, seed)).float()
@@ -181,10 +181,10 @@ def compute_features(
     order, size = np.arange(len(rows)), 16 if device.type == "cpu" else 128
     if isinstance(split, TokenSplit):
         order, size = np.argsort(split.lengths[rows], kind="stable"), 64
-    starts = range(0, len(rows) + size, size)
-    parts = [
+    parts = []
+    for start in range(0, len(rows), size):
+        inputs = split.inputs(rows[order[start : start + size]])
         # Cloned, as a view of the first token would keep all the others in memory.
-        backbone.features(network, split.inputs(rows[order[start:stop]])).float().clone()
-        for start, stop in itertools.pairwise(starts)
-    ]
+        parts.append(backbone.features(network, inputs).float().clone())
+        done(len(parts[-1]))
     return torch.cat(parts)[np.argsort(order)]

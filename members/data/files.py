@@ -110,7 +110,7 @@ def open_uri(uri: str, options: ReadOptions, diagnostics: Diagnostics) -> Any:
 
 
 def _open_file(file: File, options: ReadOptions, diagnostics: Diagnostics) -> Any:
-    return _table_or_images(open_table(file, options, diagnostics))
+    return _table_or_images(open_table(file, options, diagnostics), options)
 
 
 def _open_folder(folder: Path, options: ReadOptions, diagnostics: Diagnostics) -> Any:
@@ -225,15 +225,19 @@ def _open_shards(
     keys = re.findall(rf"/({_SPLIT_KEYS})=([^/]*)", f"/{path}")
     of_splits = [key for key, value in keys if split_name(value)]
     partitioned = None if options.format == 1 else folder
-    return _table_or_images(ColumnarSource(files, name, partitioned, of_splits))
+    return _table_or_images(ColumnarSource(files, name, partitioned, of_splits), options)
 
 
-def _table_or_images(source: Source) -> Source | LabelledImages:
+def _table_or_images(source: Source, options: ReadOptions) -> Source | LabelledImages:
     if not isinstance(source, ColumnarSource):
         return source
     image = next((column.name for column in source.schema if holds_images(column)), None)
     if image is None:
         return source
+    if options.cache is not None and source.nbytes > options.cache[1]:
+        name = source.names[source.schema.get_field_index(image)]
+        others = source.read([other for other in source.names if other != name])
+        return LabelledImages(ImageBytes.stored(source, name, options.cache[0]), others)
     table = source.read_arrow()
     columns = from_frame(table.drop_columns([image]), source.name)
     return LabelledImages(ImageBytes.of(table, image, source.name), columns)

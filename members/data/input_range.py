@@ -69,8 +69,8 @@ class InputRange(Stored):
             categories=list(itertools.compress(categories, unknown <= _RARE)),
         )
 
-    def distances(self, split: Split) -> np.ndarray:
-        """[N] 0 for ordinary inputs.
+    def distances(self, split: Split, every: int = 1) -> np.ndarray:
+        """For every so many rows: 0 for ordinary inputs.
 
         Otherwise by how many ranges the farthest number lies outside, plus the margin for each
         unknown category.
@@ -78,7 +78,7 @@ class InputRange(Stored):
         assert isinstance(split, ArraySplit)
         low, high = np.array(self.low), np.array(self.high)
         width, found = np.where(high > low, high - low, 1), []
-        for block in _blocks(split):
+        for block in _blocks(split, every):
             numbers = block if self.numbers is None else block[:, self.numbers]
             far = (np.maximum(low - numbers, numbers - high) / width).max(axis=1, initial=0)
             unknown = sum(~block[:, start:end].any(axis=1) for start, end in self.categories)
@@ -99,12 +99,12 @@ class InputRange(Stored):
         return found
 
 
-def _blocks(split: ArraySplit) -> Iterator[np.ndarray]:
+def _blocks(split: ArraySplit, every: int = 1) -> Iterator[np.ndarray]:
     """[n, features] at a time, since a split may be on disk."""
     width = math.prod(split.features.shape[1:])
-    step = max(1, _BLOCK_VALUES // width)
+    step = every * max(1, _BLOCK_VALUES // width)
     for start in range(0, max(1, len(split)), step):
-        yield split.features[start : start + step].reshape(-1, width)
+        yield split.features[start : start + step : every].reshape(-1, width)
 
 
 def _summarise(

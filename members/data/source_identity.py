@@ -2,13 +2,13 @@
 
 import functools
 import hashlib
+import inspect
 import os
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-import analysis.io
 from analysis.io.file import File
 from analysis.io.source import Source
 
@@ -36,7 +36,7 @@ def source_identity(source: Source) -> Any:
 def code_identity() -> str:
     """Changes with the code that reads and encodes, so that no store outlives a correction."""
     digest = hashlib.sha256()
-    for package in (Path(__file__).parent, Path(analysis.io.__file__).parent):
+    for package in (Path(__file__).parent, Path(inspect.getfile(Source)).parent):
         for file in sorted(package.rglob("*.py")):
             digest.update(file.read_bytes())
     return digest.hexdigest()

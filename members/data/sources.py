@@ -23,6 +23,7 @@ from members.data.images.sources import ImagePixels
 from members.data.raw_split import RawSplit
 from members.data.settings import BUILT_IN, MEMORY, DataSettings
 from members.data.split_names import split_name
+from members.data.store import memory_for
 from members.data.tabular.categories import category_codes
 from members.data.tabular.inference import as_times
 from members.randomness import CPU, preserved_globals, seed_globals
@@ -42,6 +43,7 @@ def open_splits(
     options = ReadOptions(
         **settings.model_dump(include={"header", "skip_lines", "separator", "encoding", "sheet"}),
         expected=[str(k) for k in target_keys(settings) if not str(k).lstrip("-").isdecimal()],
+        cache=(settings.cache_folder(), memory_for(settings)),
     )
     if source is None:
         if settings.source == MEMORY:

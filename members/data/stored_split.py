@@ -1,6 +1,6 @@
 """A split whose examples stay on disk, and the order in which they lie there."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -85,20 +85,42 @@ class StoredFeatures:
         return self[:].astype(dtype or self.dtype, copy=False)
 
 
+class ScaledFeatures:
+    """Stands for (features - mean) / scale in the same way."""
+
+    ndim, dtype = 2, np.dtype(np.float32)
+
+    def __init__(self, features: MappedArray, mean: list[float], scale: list[float]) -> None:
+        self._features, self.shape = features, features.shape
+        self._mean, self._scale = np.array(mean, np.float32), np.array(scale, np.float32)
+
+    def __len__(self) -> int:
+        return len(self._features)
+
+    def __getitem__(self, rows: np.ndarray | slice) -> np.ndarray:
+        return (np.asarray(self._features)[rows] - self._mean) / self._scale
+
+    def take(self, rows: np.ndarray, axis: int = 0) -> np.ndarray:
+        return self[rows]
+
+
 class StoredSplit(ArraySplit):
-    """Its features, and whatever else it has for each example, are mapped from a store."""
+    """Its features, and whatever else it has for each example, are mapped from a store.
+
+    Where training rows are shuffled, only the first of them have `values`.
+    """
 
     is_on_disk = True
     pool: "StoredSplit | None" = None
     """In a training split: it and the validation split as one, since they lie side by side."""
 
-    def __init__(self, features: Any, digests: np.ndarray | None = None) -> None:
+    def __init__(self, features: Any, identities: np.ndarray | None = None) -> None:
         # Without the base class's placeholders, which would take memory for every row.
-        self.features, self._digests = features, digests
+        self.features, self._identities = features, identities
         self.device, self._resident, self._on_cpu = torch.device("cpu"), None, True
 
-    def digests(self) -> np.ndarray:
-        return super().digests() if self._digests is None else self._digests
+    def identities(self) -> np.ndarray:
+        return super().identities() if self._identities is None else self._identities
 
     def _bulk(self) -> None:  # type: ignore[override]
         return None
@@ -125,10 +147,15 @@ class Shuffle:
         turn, seat = np.divmod(arrivals, self._shards)
         return self._bounds[(seat + self._first_shard[turn]) % self._shards] + turn
 
-    def finish(self, arrays: Sequence[np.ndarray], advance: Any) -> None:
-        """Shuffles each shard of the written arrays in place, all of them alike."""
+    def shard_end(self, rows: int) -> int:
+        """The end of the first shards that hold so many rows, or of all."""
+        return int(self._bounds[min(np.searchsorted(self._bounds, rows), self._shards)])
+
+    def finish(self, arrays: Sequence[np.ndarray], advance: Callable[[int], None]) -> None:
+        """Shuffles each shard in place, alike in all the arrays that reach that far."""
         for start, stop in zip(self._bounds[:-1], self._bounds[1:], strict=True):
             order = self._rng.permutation(stop - start)
             for array in arrays:
-                array[start:stop] = array[start:stop].take(order, axis=0)
+                if stop <= len(array):
+                    array[start:stop] = array[start:stop].take(order, axis=0)
             advance(stop - start)

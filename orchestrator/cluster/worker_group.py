@@ -66,7 +66,7 @@ def ray_workers(
     """A function that starts the workers, given whether earlier ones were lost."""
     # Decided once, so that a run that loses its last GPU does not go on without one.
     needs = within_free_cores(cluster, worker_needs(cluster, live_nodes(), alone=started_here()))
-    shipped, code, size = ship(spec), CodeSnapshot(), len(spec.members)
+    shipped, code, size = ship(spec.for_workers()), CodeSnapshot(), len(spec.members)
     # NCCL refuses two ranks on one GPU.
     backend = "nccl" if needs.get("GPU") == 1 else "gloo"
     exchange = cluster.exchange

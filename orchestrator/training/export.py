@@ -1,6 +1,5 @@
 """Writes a trained model and its predictions, and checks that they belong together."""
 
-import math
 from pathlib import Path
 
 import numpy as np
@@ -38,7 +37,6 @@ from orchestrator.training.spec import TrainingSpec
 from orchestrator.training.trainer import Trainer
 
 _CHECKED_EXAMPLES = 8
-_SAMPLE_FROM_DISK = 50_000
 # Of a probability, or a standardised target. Above what a GPU's TF32 products differ from a CPU's.
 _TOLERANCE = 0.01
 
@@ -71,7 +69,7 @@ def export(spec: TrainingSpec, config: Config, data: Data, trainer: Trainer, fol
     for name in SPLITS:
         if not len(split := spec.splits[name]):
             continue
-        every = stored_every(spec, name)
+        every = spec.stored_every(name)
         with (
             PredictionWriter(
                 predictions_file(folder, name),
@@ -82,7 +80,7 @@ def export(spec: TrainingSpec, config: Config, data: Data, trainer: Trainer, fol
                 weight_norms=norms,
                 l2=config.objective.l2,
                 provenance=data.provenance[name],
-                input_distances=input_range.distances(split)[::every] if input_range else None,
+                input_distances=input_range.distances(split, every) if input_range else None,
                 sample_weights=None if split.weights is None else split.weights[::every],
                 class_weights=spec.class_weights,
                 own_losses=_own_losses(spec, trainer, name),
@@ -93,12 +91,6 @@ def export(spec: TrainingSpec, config: Config, data: Data, trainer: Trainer, fol
             for part, outputs in trainer.predict(name, every):
                 writer.write(split.rows[part], split.targets[part], outputs)
                 advance(outputs.shape[1])
-
-
-def stored_every(spec: TrainingSpec, name: str) -> int:
-    """Of every so many rows of a split, one gets stored predictions."""
-    split = spec.splits[name]
-    return math.ceil(len(split) / _SAMPLE_FROM_DISK) if name == "train" and split.is_on_disk else 1
 
 
 def _own_losses(spec: TrainingSpec, trainer: Trainer, split: str) -> np.ndarray | None:
@@ -119,7 +111,7 @@ def check_saved_model(folder: Path, spec: TrainingSpec, reporter: Reporter) -> N
     task, name = spec.task, "test" if len(spec.splits["test"]) else "train"
     _, stored = next(iter(read_predictions(predictions_file(folder, name)).chunks()))
     stored = stored[:, :_CHECKED_EXAMPLES]
-    split, rows = spec.splits[name], np.arange(stored.shape[1]) * stored_every(spec, name)
+    split, rows = spec.splits[name], np.arange(stored.shape[1]) * spec.stored_every(name)
     inputs, entries = split.inputs(rows), read_description(folder / MODEL_DIR)["members"]
     pairs = zip(entries, spec.members, strict=True)
     builder = ModelBuilder(

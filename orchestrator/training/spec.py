@@ -1,10 +1,12 @@
 """Turns a config and its data into the spec that every worker receives."""
 
+import copy
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import Self, TypeVar, cast
 
 import numpy as np
 import torch
@@ -43,6 +45,7 @@ from orchestrator.training.defaults import resolve
 from orchestrator.training.start_from import continued
 
 _PROBE_EXAMPLES = 8
+_STORED_FROM_DISK = 50_000
 T = TypeVar("T")
 
 
@@ -68,6 +71,20 @@ class TrainingSpec:
     def is_joint(self) -> bool:
         coupled = self.objective.diversity != 0 or self.unlabelled is not None
         return coupled and len(self.members) > self.objective.term.folds
+
+    def stored_every(self, name: str) -> int:
+        """Of every so many rows of a split, one gets stored predictions."""
+        split = self.splits[name]
+        if name != "train" or not split.is_on_disk:
+            return 1
+        return math.ceil(len(split) / _STORED_FROM_DISK)
+
+    def for_workers(self) -> Self:
+        """Without a table's decoded values, which only the driver uses."""
+        splits = {id(split): copy.copy(split) for split in self.splits.values()}
+        for split in splits.values():
+            vars(split).pop("values", None)
+        return replace(self, splits={name: splits[id(own)] for name, own in self.splits.items()})
 
     def sharded_term(self, shards: int) -> DiversityTerm:
         """The term for one of so many parts of each batch."""

@@ -243,8 +243,9 @@ def _write_predictions(
             split=name,
             origins=[each.origin for each in trees],
         ) as writer:
-            for start in range(0, len(split), step):
-                rows = np.arange(start, min(start + step, len(split)))
+            stored = range(0, len(split), spec.stored_every(name))
+            for start in range(0, len(stored), step):
+                rows = np.array(stored[start : start + step])
                 if name == "validation" and data.folds is not None:
                     outputs = out_of_fold(rows, data.folds[rows])
                 else:

@@ -7,7 +7,7 @@ import pytest
 import ensemblage
 from analysis.storage import read_predictions
 from members.data import block_sampler
-from orchestrator.training import export
+from orchestrator.training import spec
 
 SMALL = {
     "data.target": "label",
@@ -49,12 +49,16 @@ def test_a_small_table_trains_exactly_as_in_memory(fit, outputs, frame):
 @pytest.mark.slow
 def test_a_shuffled_table_trains_stores_a_sample_and_is_started_from(frame, tmp_path, monkeypatch):
     monkeypatch.setattr(block_sampler, "BLOCK_ROWS", 4)
-    monkeypatch.setattr(export, "_SAMPLE_FROM_DISK", 200)
+    monkeypatch.setattr(spec, "_STORED_FROM_DISK", 200)
     frame.to_parquet(tmp_path / "table.parquet")
     keys = SMALL | {"data.source": tmp_path / "table.parquet", "data.memory_gb": 0}
 
-    run = ensemblage.train(keys, {"train.epochs": 8}, out=tmp_path / "run", quiet=True)
-    later = ensemblage.train({"train.epochs": 1}, start_from=run, out=tmp_path / "on", quiet=True)
+    run = ensemblage.train(
+        keys, {"train.epochs": 8, "ensemble.trees": ["lightgbm"]}, out=tmp_path / "run", quiet=True
+    )
+    later = ensemblage.train(
+        {"train.epochs": 1, "ensemble.trees": []}, start_from=run, out=tmp_path / "on", quiet=True
+    )
 
     for each in (run, later):
         assert each.analysis.to_dict()["metrics"]["ensemble"]["accuracy"] > 0.9

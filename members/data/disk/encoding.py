@@ -28,12 +28,17 @@ from members.data.targets import Targets
 from members.seeds import derive_seed
 
 _ROWS_AT_ONCE = 2**18
+_TRAINING_VALUES = 65_536
+"""So many training rows at least keep their decoded values, to describe the columns."""
 
 
 class _EncodedPiece(NamedTuple):
     split: str
-    first: int
+    places: np.ndarray
+    """In the split."""
     arrays: dict[str, np.ndarray]
+    values: np.ndarray
+    """Of those rows whose places have them."""
     said: Diagnostics
 
 
@@ -41,31 +46,31 @@ class _EncodedPiece(NamedTuple):
 class _PieceEncoder:
     encoder: TableEncoder
     settings: DataSettings
-    told: set[str]
-    """The splits whose warnings count. A category that the split left out of train has none."""
+    shuffles: dict[str, Shuffle]
+    with_values: dict[str, int]
+    """How many of each split's first rows keep their decoded values."""
+    origin: str
     said: Diagnostics = field(default_factory=Diagnostics)
 
     def __call__(self, piece: Piece) -> _EncodedPiece:
         table = piece.table
-        table.decimal = self.settings.decimal
-        table.missing = table.missing if self.settings.missing is None else self.settings.missing
-        said = self.said if piece.split in self.told else Diagnostics()
+        table.is_last = False  # A column that is empty here may have values elsewhere.
+        # A rare category that the split left out of train is not the user's fault.
+        said = self.said if piece.split == self.origin else Diagnostics()
         encoded = self.encoder.encode(table, np.arange(len(table)), self.settings, said)
         numbers, codes = one_hot_layout(self.encoder).compact(encoded.features)
         hashes = self.encoder.identities(encoded)
-        assert hashes is not None
+        assert hashes is not None and encoded.values is not None
         arrays = {"numbers": numbers, "codes": codes, "identities": hashes}
-        return _EncodedPiece(piece.split, piece.first, arrays, self.said)
+        places = _places(piece.first, len(table), self.shuffles.get(piece.split))
+        values = encoded.values[places < self.with_values[piece.split]]
+        return _EncodedPiece(piece.split, places, arrays, values, self.said)
 
 
 def one_hot_layout(encoder: TableEncoder) -> OneHotLayout:
-    stops = itertools.accumulate(column.width for column in encoder.columns)
-    spans = [
-        (stop - column.width, stop)
-        for column, stop in zip(encoder.columns, stops, strict=True)
-        if column.kind == "category"
-    ]
-    return OneHotLayout(encoder.input_shape()[0], spans)
+    columns = zip(encoder.columns, encoder.slices(), strict=True)
+    spans = [(own.start, own.stop) for column, own in columns if column.kind == "category"]
+    return OneHotLayout(encoder.width, spans)
 
 
 class SplitWriter:
@@ -104,7 +109,15 @@ class SplitWriter:
         if raw["train"].groups is not None:
             rows["groups"] = np.zeros((), np.uint64)
         total = sum(self._sizes.values())
-        writer.require(total * sum(row.nbytes for row in rows.values()))
+        self._with_values = dict(self._sizes)
+        if self._shuffles:
+            self._with_values["train"] = self._shuffles["train"].shard_end(_TRAINING_VALUES)
+        of_values = 8 * len(encoder.columns) * sum(self._with_values.values())
+        writer.require(total * sum(row.nbytes for row in rows.values()) + of_values)
+        self._values = {
+            name: writer.create(f"{name}_values", (count, len(encoder.columns)), np.float64)
+            for name, count in self._with_values.items()
+        }
         self._arrays = {
             name: writer.create(name, (total, *row.shape), row.dtype) for name, row in rows.items()
         }
@@ -116,15 +129,18 @@ class SplitWriter:
         with progress("Encoding", sum(self._sizes.values())) as advance:
             for origin, source in sources.items():
                 for piece in self._encoded_pieces(origin, source, mapper):
-                    self._put(piece.split, piece.first, piece.arrays)
+                    self._put(piece.split, piece.places, piece.arrays)
+                    values = self._values[piece.split]
+                    values[piece.places[piece.places < len(values)]] = piece.values
                     diagnostics.merge(piece.said)
-                    advance(len(piece.arrays["numbers"]))
+                    advance(len(piece.places))
         for name in SPLITS:
             self._put_roles(name)
         with progress("Shuffling", sum(self._sizes[name] for name in self._shuffles)) as advance:
             for name, shuffle in self._shuffles.items():
                 own = slice(*self._spans[name])
-                shuffle.finish([array[own] for array in self._arrays.values()], advance)
+                arrays = [array[own] for array in self._arrays.values()]
+                shuffle.finish([*arrays, self._values[name]], advance)
         origins = {name: self._raw[origin] for name, (origin, _) in self._chosen.items()}
         weighted = [name for name, raw in origins.items() if raw.weights is not None]
         return {"sizes": self._sizes, "shuffled": list(self._shuffles), "weighted": weighted}
@@ -133,10 +149,12 @@ class SplitWriter:
         self, origin: str, source: Source, mapper: Mapper
     ) -> Iterator[_EncodedPiece]:
         chosen = {name: rows for name, (own, rows) in self._chosen.items() if own == origin}
-        size = chunk_rows(max(len(source.names), self._encoder.input_shape()[0]))
+        size = chunk_rows(max(len(source.names), self._encoder.width))
         count = len(self._targets.values[origin])
         readers = piece_readers(source, count, chosen, self._encoder.needed(source), size)
-        encode = _PieceEncoder(self._encoder, self._settings, {origin})
+        encode = _PieceEncoder(
+            self._encoder, self._settings, self._shuffles, self._with_values, origin
+        )
         if isinstance(source, TableSource):  # Sending it would copy all of it.
             mapper = map_here
         return mapper(encode, readers, any(file.filesystem is None for file in source.files))
@@ -149,23 +167,20 @@ class SplitWriter:
         for first in range(0, len(chosen), _ROWS_AT_ONCE):
             rows = chosen[first : first + _ROWS_AT_ONCE]
             own = {key: column[rows] for key, column in columns.items() if column is not None}
-            self._put(name, first, own | {"rows": rows})
+            places = _places(first, len(rows), self._shuffles.get(name))
+            self._put(name, places, own | {"rows": rows})
         if raw.weights is None and "weights" in self._arrays:  # For when it trains too.
             weights = self._arrays["weights"]
             weights[slice(*self._spans[name])] = weights[slice(*self._spans["train"])].mean()
 
-    def _put(self, name: str, first: int, arrays: Mapping[str, np.ndarray]) -> None:
-        places = first + np.arange(len(next(iter(arrays.values()))))
-        if name in self._shuffles:
-            places = self._shuffles[name].places(places)
-        places += self._spans[name][0]
+    def _put(self, name: str, places: np.ndarray, arrays: Mapping[str, np.ndarray]) -> None:
         for key, values in arrays.items():
-            self._arrays[key][places] = values
+            self._arrays[key][slice(*self._spans[name])][places] = values
 
 
 def open_splits(store: Store, encoder: TableEncoder) -> dict[str, EncodedSplit]:
     about, layout = store.about["splits"], one_hot_layout(encoder)
-    arrays = {name: store[name] for name in store.sizes()}
+    arrays = {name: store[name] for name in store.sizes() if not name.endswith("_values")}
 
     def split_of(name: str, start: int, stop: int) -> StoredSplit:
         own = {key: array.rows(start, stop) for key, array in arrays.items()}
@@ -173,6 +188,7 @@ def open_splits(store: Store, encoder: TableEncoder) -> dict[str, EncodedSplit]:
         split = StoredSplit(features, own["identities"])
         split.targets, split.rows, split.groups = own["targets"], own["rows"], own.get("groups")
         split.weights = own["weights"] if name in about["weighted"] else None
+        split.values = store[f"{name}_values"]
         split.is_shuffled = name in about["shuffled"]
         return split
 
@@ -180,6 +196,12 @@ def open_splits(store: Store, encoder: TableEncoder) -> dict[str, EncodedSplit]:
     splits = {name: split_of(name, *span) for name, span in spans.items()}
     splits["train"].pool = split_of("train", 0, spans["validation"][1])
     return dict(splits)
+
+
+def _places(first: int, count: int, shuffle: Shuffle | None) -> np.ndarray:
+    """Where in their split the rows lie that come after so many others in the source."""
+    arrivals = np.arange(first, first + count)
+    return arrivals if shuffle is None else shuffle.places(arrivals)
 
 
 def _spans(sizes: Mapping[str, int]) -> dict[str, tuple[int, int]]:

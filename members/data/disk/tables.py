@@ -9,7 +9,7 @@ import numpy as np
 from analysis.io.diagnostics import Diagnostics
 from analysis.io.progress import progress
 from analysis.io.redaction import redact
-from analysis.io.source import Source, TableSource
+from analysis.io.source import Columns, Source, TableSource
 from analysis.io.table import Table, concatenated, from_frame, is_frame
 from members.data.base import DataInfo
 from members.data.choosing import check_rows, choose_rows
@@ -170,12 +170,15 @@ class TablesOnDisk:
         encoder = fit_encoder(raw, rows, self.settings, diagnostics, self.options)
         encoder.identity = "decoded"
         if len(rows) < len(train):
+            assert isinstance(encoder, TableEncoder)
+            needed = encoder.needed(self.sources["train"])
+            encoder = encoder.refitted(self._training_chunks(found.rows, train, needed))
             diagnostics.note(
                 f"The columns' kinds and scaling come from {len(rows):,} of the training rows."
             )
         return encoder
 
-    def _training_chunks(self, count: int, train: np.ndarray, columns: Any) -> Iterator[Table]:
+    def _training_chunks(self, count: int, train: np.ndarray, columns: Columns) -> Iterator[Table]:
         source = self.sources["train"]
         size = chunk_rows(len(columns or source.names))
         with progress("Fitting the columns", len(train)) as advance:

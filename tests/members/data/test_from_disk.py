@@ -1,5 +1,6 @@
 """Tables that go to the store: the same examples as in memory, and what changes for large ones."""
 
+import io
 import os
 import pickle
 import shutil
@@ -7,10 +8,11 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 
 from analysis.io.errors import InputError
 from members.data import block_sampler, choosing, stored_split
-from members.data.disk import pieces, survey
+from members.data.disk import encoding, pieces, survey
 from members.data.folds import with_folds
 from members.data.loading import load_data
 from members.data.settings import MEMORY, DataSettings
@@ -62,6 +64,7 @@ def load(tmp_path, monkeypatch):
 def large(monkeypatch):
     """Makes the table count as one that no sample, sort or window holds."""
     monkeypatch.setattr(survey, "SAMPLE_ROWS", 500)
+    monkeypatch.setattr(encoding, "_TRAINING_VALUES", 700)
     monkeypatch.setattr(choosing, "STRETCH_ROWS", 800)
     monkeypatch.setattr(stored_split, "_SHARD_ROWS", 300)
     monkeypatch.setattr(block_sampler, "BLOCK_ROWS", 8)
@@ -117,13 +120,16 @@ def test_wide_categories_send_a_small_file_to_disk(load, frame):
 def test_a_large_sorted_table_is_shuffled_and_keeps_its_rows_whole(load, frame, tmp_path):
     frame = frame.copy()
     frame.loc[1_234, "label"] = "rare"
+    frame.loc[range(5, 60, 5), "city"] = [f"town {n}" for n in range(11)]
     frame.loc[2_000:2_400, "label"] = None
 
     data = load(frame, weight="weight")
 
     train = data.splits["train"]
     assert data.info.names == ["a", "b", "c", "rare"]
-    assert "count" not in [column.name for column in data.preprocessor.encoder.columns]
+    columns = {column.name: column for column in data.preprocessor.encoder.columns}
+    assert "count" not in columns
+    assert columns["city"].width == frame.city[train.rows].nunique(dropna=False)
     assert any("left out 401 rows" in warning for warning in data.warnings)
     rows = np.concatenate([split.rows for split in data.splits.values()])
     assert sorted(rows) == list(frame.index[frame.label.notna()])
@@ -135,6 +141,9 @@ def test_a_large_sorted_table_is_shuffled_and_keeps_its_rows_whole(load, frame, 
         assert [data.info.names[target] for target in split.targets] == list(own.label)
         np.testing.assert_array_equal(split.weights, own.weight)
         np.testing.assert_array_equal(split.features, data.preprocessor.prepare(own).split.features)
+        decoded = data.preprocessor.encoder.decode(own)
+        np.testing.assert_array_equal(split.values, decoded[: len(split.values)])
+        assert len(split.values) == len(split) or 700 <= len(split.values) < 1_000
         share = 0.7 if name == "train" else 0.15
         assert np.sum(own.label == "a") == pytest.approx(1_000 * share, abs=4)
     assert len(pickle.dumps(data.splits)) < 10_000
@@ -165,6 +174,24 @@ def test_a_bad_cell_is_named_by_its_row_in_the_file(load, frame, tmp_path, row):
     with pytest.raises(InputError, match=f"row {row + 1}: column 'x' holds 'oops'"):
         load(frame, test=0, validation=0)
     assert not [path for path in (tmp_path / "cache" / "stores").iterdir() if path.is_dir()]
+
+
+def test_the_images_of_a_large_parquet_file_are_mapped(load, tmp_path):
+    def png(level):
+        content = io.BytesIO()
+        Image.new("L", (4, 4 + level % 3), level % 256).save(content, "png")
+        return {"bytes": content.getvalue(), "path": None}
+
+    file = tmp_path / "images.parquet"
+    pd.DataFrame({"image": map(png, range(600)), "label": np.arange(600) % 2}).to_parquet(file)
+
+    disk, memory = (load(file, memory_gb, drop=[]) for memory_gb in (0, 1))
+
+    assert disk.fingerprint == memory.fingerprint
+    images, _ = disk.splits["train"].undecoded
+    assert len(pickle.dumps(images)) < 1_000 < len(images.content)
+    rows = np.arange(len(memory.splits["train"]))
+    assert disk.splits["train"].inputs(rows).equal(memory.splits["train"].inputs(rows))
 
 
 def test_the_store_is_reused_until_the_file_or_the_settings_change(load, file, frame):

@@ -146,3 +146,13 @@ def test_blocks_are_found(name, count, last):
 
     blocks = find_blocks(timm.create_model(name, num_classes=0, device="meta"))
     assert (len(blocks), blocks[-1]) == (count, last)
+
+
+def test_features_beyond_memory_are_mapped_and_train_alike(fit, outputs, pictures, factory):
+    keys = {"ensemble.backbone": factory, "ensemble.size": 2, "data.limit": None}
+    mapped = load(pictures, keys | {"data.memory_gb": 0}).splits["train"]
+
+    memory, disk = (fit(keys | {"data.memory_gb": size}, pictures) for size in (1, 0))
+
+    assert mapped.is_on_disk
+    np.testing.assert_array_equal(outputs(disk), outputs(memory))
