@@ -69,8 +69,8 @@ class EnsembleAnalysis(Analysis):
             if groups.column is not None:
                 raise InputError("Outputs alone have no columns. For per=COLUMN, use predict.")
             quantiles = groups.for_rows(None)
-            if warning := groups.warning(None):
-                warn(warning, stacklevel=2)
+            if groups.warning:
+                warn(groups.warning, stacklevel=2)
         return calibration.assess(outputs, None, coverage, uncertainty, abstain, quantiles)
 
     def write_report(self, path: str | os.PathLike[str]) -> Path:

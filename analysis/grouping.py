@@ -60,17 +60,21 @@ def _bins(values: np.ndarray) -> tuple[list[str], list[float]]:
     """Each value alone if there are few, or else bins of about equal size with round edges."""
     distinct = np.unique(values)
     if len(distinct) <= _FEW_VALUES:
-        return list(map(_number, distinct)), ((distinct[:-1] + distinct[1:]) / 2).tolist()
+        # An array's values come back from float32 features, a little off.
+        digits = 5 - math.floor(math.log10(np.diff(distinct).min())) if len(distinct) > 1 else 6
+        return [_number(round(each, digits) + 0.0) for each in distinct.tolist()], (
+            (distinct[:-1] + distinct[1:]) / 2
+        ).tolist()
     cuts = np.quantile(values, np.arange(1, _BINS) / _BINS, method="lower")
     # Where most values are the largest, the others still get a bin.
     cuts = np.unique(np.minimum(cuts, distinct[-2]))
     gap = np.diff(cuts).min() if len(cuts) > 1 else np.diff(distinct).min()
     scale = 10.0 ** (1 - math.floor(math.log10(max(gap, 1e-300))))
-    edges = [float(f"{math.ceil(cut * scale - 1e-6) / scale:.12g}") for cut in cuts]
+    edges = [float(f"{math.ceil(cut * scale - 1e-3) / scale:.12g}") for cut in cuts]
     edges = sorted(set(edges))
     names = list(map(_number, edges))
     between = [f"over {low} to {high}" for low, high in pairwise(names)]
-    return [f"up to {names[0]}", *between, f"over {names[-1]}"], edges
+    return [f"up to {names[0]}", *between, f"over {names[-1]}"], [e + 1e-3 / scale for e in edges]
 
 
 def _periods(days: np.ndarray) -> tuple[list[str], list[float]]:

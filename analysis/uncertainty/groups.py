@@ -111,21 +111,19 @@ class PerGroup:
             return self.quantiles[:, 0]
         return self.quantiles[self.grouping.assign(values)]
 
-    def warning(self, values: np.ndarray | None) -> str | None:
-        """Names those of the groups in use that have too few examples."""
+    @property
+    def warning(self) -> str | None:
+        """Names the groups that have too few examples."""
         small = np.flatnonzero(np.isinf(self.quantiles[:, 0]))
-        if values is not None:
-            small = np.intersect1d(small, self.grouping.assign(values))
         if not len(small):
             return None
         names = listed([self.grouping.labels[group] for group in small])
-        too_few = f"too few test examples for --coverage {self.level:g}"
-        needed = f"which needs {examples_needed(self.level):,} in a group"
+        needed = f"the {examples_needed(self.level):,} test examples that {self.level:g} needs"
         if self.column is None:
-            return f"Class {names} has {too_few}, {needed}. Such a class is in every set."
+            return f"A class with too few of {needed} is in every set: {names}."
         return (
-            f"In {quoted(self.column)}, {names} has {too_few}, {needed}. Such rows get a set of "
-            "every class, or an unbounded interval."
+            f"Rows get a set of every class, or an unbounded interval, where their segment of "
+            f"{quoted(self.column)} has too few of {needed}: {names}."
         )
 
 

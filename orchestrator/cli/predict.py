@@ -54,6 +54,12 @@ def predict(
         float | None,
         typer.Option(help="Add intervals or sets that hold the truth this often, such as 0.9."),
     ] = None,
+    per: Annotated[
+        str | None,
+        typer.Option(
+            metavar="class|COLUMN", help="Make the coverage hold in each class or segment."
+        ),
+    ] = None,
     uncertainty: Annotated[
         bool, typer.Option("--uncertainty", help="Add entropy or std, epistemic and novelty_p.")
     ] = False,
@@ -105,6 +111,7 @@ def predict(
         coverage=coverage,
         uncertainty=uncertainty,
         abstain=abstain,
+        per=per,
     )
     with showing_warnings(), Interrupts().handled():
         here = "cpu" if workers else device

@@ -20,6 +20,7 @@ def predict(
     coverage: float | None = None,
     uncertainty: bool = False,
     abstain: float | None = None,
+    per: str | None = None,
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
     workers: int | None = None,
@@ -39,6 +40,7 @@ def predict(
         coverage=coverage,
         uncertainty=uncertainty,
         abstain=abstain,
+        per=per,
     )
     here = "cpu" if workers else device
     ensemble = load(

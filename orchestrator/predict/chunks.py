@@ -1,5 +1,6 @@
 """One chunk of inputs in, its output columns out. Every way of predicting runs this."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -27,6 +28,7 @@ class Request:
     coverage: float | None = None
     uncertainty: bool = False
     abstain: float | None = None
+    per: str | None = None
 
     def __post_init__(self) -> None:
         names = [self.keep] if isinstance(self.keep, str) else self.keep
@@ -34,7 +36,8 @@ class Request:
 
     @property
     def needs_calibration(self) -> bool:
-        return self.coverage is not None or self.uncertainty or self.abstain is not None
+        given = (self.coverage, self.abstain, self.per)
+        return self.uncertainty or any(each is not None for each in given)
 
 
 class ChunkPredictor:
@@ -50,6 +53,11 @@ class ChunkPredictor:
         else:
             self.calibration.check(request.coverage, request.abstain)
             self._used = list(range(len(chosen.weights)))
+        self._groups = None
+        if self.calibration is not None and request.per is not None:
+            self._groups = self.calibration.per(str(request.per), request.coverage)
+            if self._groups.column is None and self._groups.warning:
+                warnings.warn(self._groups.warning, stacklevel=4)
         self.predictor = replace(
             chosen,
             weights=tuple(chosen.weights[index] for index in self._used),
@@ -63,22 +71,43 @@ class ChunkPredictor:
         distances = None
         if calibration is not None and calibration.uses_inputs:
             distances = self.model.input_distances(chunk.split)
+        quantiles = self._group_quantiles(chunk)
         combined, assessed = [], []
         batches = self.model.batches(chunk.split, None, self._used, first_row, chunk.columns)
         for rows, outputs in batches:
             combined.append(self.predictor.combine(outputs))
             if calibration is not None:
                 own = None if distances is None else distances[rows]
-                assessed.append(
-                    calibration.assess(
-                        outputs, own, request.coverage, request.uncertainty, request.abstain
-                    )
-                )
+                asked = request.coverage, request.uncertainty, request.abstain
+                of_rows = None if quantiles is None else quantiles[rows]
+                assessed.append(calibration.assess(outputs, own, *asked, of_rows))
         columns = self._prediction_columns(combined) | self._uncertainty_columns(assessed)
         for name in kept:
             if name in columns:
                 raise InputError(f"Cannot keep {name!r}: the output has a column of that name.")
         return kept | columns
+
+    def _group_quantiles(self, chunk: Prepared) -> np.ndarray | None:
+        """For --per: [N, C] those of the classes, or [N, D] those of each row's segment."""
+        groups = self._groups
+        if groups is None:
+            return None
+        if groups.column is None:
+            return np.broadcast_to(groups.for_rows(None), (len(chunk.split), len(self.model.names)))
+        encoder, values = (
+            self.model.trained.preprocessor.encoder,
+            getattr(chunk.split, "values", None),
+        )
+        if values is None:
+            raise InputError("--per COLUMN needs a model that was trained on a table.")
+        position = [column.name for column in getattr(encoder, "columns", ())].index(groups.column)
+        quantiles = groups.for_rows(values[:, position])
+        unbounded = np.flatnonzero(np.isinf(quantiles[:, 0]))
+        if len(unbounded) and groups.warning:
+            chunk.warned_rows[groups.warning] = unbounded
+            if groups.warning not in chunk.warnings:
+                chunk.warnings.append(groups.warning)
+        return quantiles
 
     def _prediction_columns(self, parts: list[Combined]) -> Columns:
         def joined(field: str) -> np.ndarray:

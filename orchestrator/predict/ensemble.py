@@ -52,6 +52,7 @@ class Ensemble(LoadedModel):
         coverage: float | None = None,
         uncertainty: bool = False,
         abstain: float | None = None,
+        per: str | None = None,
         out: str | os.PathLike[str] | None = None,
         resume: bool = False,
         workers: int | None = None,
@@ -72,6 +73,7 @@ class Ensemble(LoadedModel):
             coverage: Adds `lower` and `upper`, or `set`, which hold the truth this often.
             uncertainty: Adds `entropy` or `std`, `epistemic` and `novelty_p`.
             abstain: Adds `abstained`, which is true for about this fraction of ordinary inputs.
+            per: "class" or an input column: the coverage then holds in each class or segment.
             out: A .csv, .tsv or .parquet file, or a folder for Parquet parts, here or at a URI.
                 The rows go there as they are predicted, so that memory stays constant.
             resume: Finishes the folder `out`.
@@ -87,6 +89,7 @@ class Ensemble(LoadedModel):
             coverage=coverage,
             uncertainty=uncertainty,
             abstain=abstain,
+            per=per,
         )
         execution = Execution(out, resume, workers, address, str(self.device))
         return self.run(inputs, request, execution)

@@ -28,6 +28,7 @@ def answer(ensemble: Ensemble, inputs: Any, params: dict[str, Any]) -> pd.DataFr
         coverage=params.get("coverage") or None,  # A param's default cannot be None.
         uncertainty=bool(params.get("uncertainty")),
         abstain=params.get("abstain") or None,
+        per=params.get("per") or None,
     )
     with _CATCHING, warnings.catch_warnings(record=True, action="always") as caught:
         predictor = ChunkPredictor(ensemble, ensemble.run_analysis, request)

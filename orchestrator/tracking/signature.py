@@ -16,6 +16,7 @@ _PARAMS: tuple[tuple[str, str, Any], ...] = (
     ("coverage", "double", 0.0),
     ("uncertainty", "boolean", False),
     ("abstain", "double", 0.0),
+    ("per", "string", ""),
     ("warnings", "boolean", False),
 )
 _LABEL_TYPES = {bool: "boolean", int: "long", float: "double", str: "string"}

@@ -101,6 +101,7 @@ def test_a_noisier_range_is_found_and_a_trifling_one_is_not():
     [
         ("number", [3, 1, np.nan, 1], ["3", "1", "(missing)", "1"]),
         ("number", [*[0] * 90, *range(1, 20)], [*["up to 0"] * 90, *["over 0"] * 19]),
+        ("number", [1e-8, 1 - 3e-8], ["0", "1"]),
         ("date", [18992.9, 18993, 19083], ["2021-12", "2022-01", "2022-04"]),
         ("date", [18000, 18993, 19200], ["2019 Q2", "2022 Q1", "2022 Q3"]),
         ("date", [-1, 0, 5000], ["1969", "1970", "1983"]),
@@ -149,5 +150,5 @@ def test_intervals_cover_each_segment_and_a_small_one_is_unbounded(tmp_path):
 
     assert [covered[hotel == h].mean() for h in range(3)] == pytest.approx([0.9, 0.9, 1], abs=0.03)
     assert np.isinf(found["upper"][hotel == 2]).all()
-    assert "'inn' has too few" in groups.warning(hotel) and not groups.warning(hotel[hotel < 2])
+    assert "needs: 'inn'" in groups.warning
     assert calibration.per("hotel", 0.91).level == 0.925
