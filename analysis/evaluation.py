@@ -37,7 +37,7 @@ def analyze_new_examples(
         columns=new.columns,
         other_columns=new.other_columns,
         run=run.run | {"warnings": None},  # They are about the run's own test rows.
-        notes=new.notes + _notes(predictions, splits.get("test")),
+        notes=new.notes + _notes(predictions, splits.get("test"), "refit" in run.run),
     )
     drift, covered = measure_drift(predictions, splits.get("test"), calibration, options.coverage)
     return analyze_source(source, options, drift, covered)
@@ -58,7 +58,7 @@ def _with_equal_outputs(new: Predictions, seen: list[Predictions]) -> Prediction
     return replace(new, provenance=provenance)
 
 
-def _notes(new: Predictions, test: Predictions | None) -> list[str]:
+def _notes(new: Predictions, test: Predictions | None, is_refit: bool) -> list[str]:
     repeats = new.provenance.repeats
     notes, examples = [], counted(new.examples, "example")
     if repeats is None:
@@ -77,7 +77,12 @@ def _notes(new: Predictions, test: Predictions | None) -> list[str]:
             f"{in_test.sum():,} of the {examples} have inputs of the run's own test split, "
             "which hides drift."
         )
-    if test is not None and test.provenance.not_held_out:
+    if is_refit:
+        notes.append(
+            "The stored test result, the weights and the threshold are those of the first fit, "
+            "and these examples are predicted by the refit (train.refit)."
+        )
+    elif test is not None and test.provenance.not_held_out:
         reason = printable(test.provenance.not_held_out)
         notes.append(f"The stored test result may be too good. {reason}")
     if new.provenance.grouped:

@@ -18,6 +18,7 @@ from analysis.options import Options
 from analysis.predictions import Predictions
 from analysis.provenance import input_ids_of
 from analysis.result import Analysis
+from analysis.saved_options import read_saved_options
 from analysis.scratch import ExampleArrays, require_room_to_analyse
 from analysis.sources.arrays import read_npy
 from analysis.sources.member_files import read_labels
@@ -37,7 +38,7 @@ def evaluate(
     delta: float = Options.delta,
     target_range: tuple[float, float] | None = None,
     floor: float | None = None,
-    tolerance: float = Options.tolerance,
+    tolerance: float | None = None,
     weights: Sequence[float] | None = None,
     coverage: float = Options.coverage,
     abstain: float = Options.abstain,
@@ -51,7 +52,8 @@ def evaluate(
 ) -> Analysis:
     """Analyses a run on new labelled data, and compares that with its stored test result.
 
-    Weights, temperature, subset and threshold are fitted on the run's validation split.
+    Weights, temperature, subset and threshold are fitted on the run's validation split, with the
+    options that were saved with the run wherever none are given.
 
     Args:
         source: A run, as for `load`. The last four arguments are those of `load` too.
@@ -70,6 +72,9 @@ def evaluate(
     )
     with ensemble.stored_predictions() as (folder, split), TemporaryFolder() as scratch:
         run, config = open_run(folder, split), load_config(folder / CONFIG_FILE)
+        saved = read_saved_options(ensemble.folder)
+        if saved is not None:  # A registered model keeps its own, whatever its run has now.
+            run.run["options"] = saved
         if isinstance(labels, str | os.PathLike):
             labels = read_labels(Path(labels).expanduser(), None)
         trained = ensemble.trained
@@ -125,7 +130,7 @@ def _predictions(
         blocks=blocks,
         split="test",
         weight_norms=None,
-        sample_weights=None,
+        sample_weights=examples.weights,
         own_losses=None,
         provenance=stored.provenance.for_new_rows(None, examples.unknown_labels),
         input_distances=None,
@@ -144,11 +149,14 @@ def _predictions(
 
 def _caveats(config: Config, record: dict[str, Any], device: str, by_outputs: bool) -> list[str]:
     notes = []
-    if config.data.weight is not None:
-        notes.append("Every example counts once, as in the run's own analysis (data.weight).")
     devices = [device, *(worker["device"] for worker in record.get("workers") or ())]
     alike = config.train.precision == "float32" and len({d.split(":")[0] for d in devices}) == 1
-    if by_outputs and not alike:
+    if by_outputs and config.train.refit:
+        notes.append(
+            "The refit stored no predictions, so examples that it trained on go unnoticed. The "
+            "certificates hold only if there are none."
+        )
+    elif by_outputs and not alike:
         notes.append(
             "The run predicted on another device or in another precision, so examples that it "
             "trained on may go unnoticed. The certificates hold only if there are none."

@@ -2,6 +2,8 @@
 
 import re
 import shlex
+import shutil
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -9,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from analysis.io.redaction import redact
-from analysis.io.run_folder import CONFIG_FILE
+from analysis.io.run_folder import BASELINES_FILE, CONFIG_FILE, MODEL_DIR, REFIT_DIR
 from orchestrator.config.files import load_config
 from orchestrator.config.resuming import with_stored_choices
 from orchestrator.config.schema import Config
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
     from analysis import Analysis
     from members.data.disk.pieces import Mapper
     from members.data.loading import Data
+    from orchestrator.run import Run
+    from orchestrator.training.time_budget import TimeBudget
 
 
 @dataclass
@@ -39,6 +43,8 @@ class Lifecycle:
     """The folder is deleted afterwards, so nobody resumes the run or opens its report there."""
     is_tracked: bool
     begin_logging: Callable[[], None]
+    began: float
+    """On the monotonic clock."""
     sessions: ExitStack
     """Keeps a cluster that encoded the data joined for training."""
     mlflow_run_id: str | None = None
@@ -82,32 +88,83 @@ class Lifecycle:
         from analysis import analyze
         from analysis.sources.source import stored_splits
         from orchestrator.run import Run
+        from orchestrator.training.refit import before_refit
+        from orchestrator.training.time_budget import TimeBudget
 
+        # A stored config has every key, so only the first attempt can tell.
+        open_ended = "epochs" not in settings.train.model_fields_set
+        open_ended = self.folder.record().get("open_ended", open_ended)
         settings, data = self.load(settings, source)
+        if settings.train.refit:
+            data = before_refit(data, settings)
+        budget = None
+        if settings.train.time_limit is not None:
+            budget = TimeBudget(settings.train.time_limit, self.began, self.is_tracked)
         analysis: Analysis | None = None
 
         def conclude(_: Path) -> None:
             nonlocal analysis
-            analysis = self._conclude(settings, data)
+            analysis = self._conclude(settings, data, budget)
+            if settings.train.refit:
+                self._refit(run.config, data, source, budget)
 
         run = Run(settings, data, self.folder, self.reporter, self.verbose, conclude)
         if run.is_trained:
             self.reporter.note(f"{self.folder.location} is already trained.")
             analysis = analyze(self.folder.path, stored_splits(self.folder.path)[-1])
         with self.training():
+            if budget is not None and not run.is_trained:
+                with self.folder.recording_end():
+                    self._set_limit(run, data, budget, open_ended)
             for _ in run.epochs(self.interrupts):
                 pass
+        if budget is not None and (warning := budget.overrun_warning()):
+            self.reporter.warn(warning)
         return analysis
 
-    def _conclude(self, settings: Config, data: "Data") -> "Analysis | None":
-        from analysis.api import analyze_run
+    def _set_limit(self, run: "Run", data: "Data", budget: "TimeBudget", open_ended: bool) -> None:
+        """Fits the baselines first where they can be, so that training gets what they leave."""
+        self.folder.update(open_ended=open_ended)
+        if "lightgbm" not in run.config.ensemble.trees or data.folds is not None:
+            self._write_baselines(run.config, data, budget)
+        run.limit = budget.first_fit(run.config, data, open_ended)
+
+    def _write_baselines(self, settings: Config, data: "Data", budget: "TimeBudget | None") -> None:
         from orchestrator.training.baselines import write_baselines
+
+        if settings.train.baselines and not (self.folder.path / BASELINES_FILE).exists():
+            seconds = None if budget is None else budget.for_baselines
+            for note in write_baselines(data, self.folder.path, seconds):
+                self.reporter.note(note)
+
+    def _refit(self, first: Config, data: "Data", source: Any, budget: "TimeBudget | None") -> None:
+        """Trains on all rows as a run of its own inside the folder, which a resume continues."""
+        from orchestrator.run import Run
+        from orchestrator.training.refit import FirstFit, adopt_model, all_rows, refit_config
+
+        path, record = self.folder.path, self.folder.record()
+        config, inner = refit_config(first, record), RunFolder(path / REFIT_DIR)
+        whole = all_rows(config, data, source, self.reporter.note)
+        rows = len(whole.splits["train"])
+        self.reporter.note(f"Training again on all {rows:,} rows (train.refit).")
+        if inner.record().get("status") == "finished" and not (inner.path / MODEL_DIR).is_dir():
+            shutil.rmtree(inner.path)  # It was killed while its model was adopted.
+        first_fit = FirstFit.read(path, record)
+        run = Run(config, whole, inner, self.reporter, self.verbose, first_fit=first_fit)
+        run.limit = None if budget is None else budget.refit()
+        for _ in run.epochs(self.interrupts):
+            pass
+        self.folder.update(refit={"examples": rows, "steps": inner.record()["steps"]})
+        adopt_model(inner.path, path)
+
+    def _conclude(
+        self, settings: Config, data: "Data", budget: "TimeBudget | None"
+    ) -> "Analysis | None":
+        from analysis.api import analyze_run
 
         if self.is_temporary and not len(data.splits["test"]):
             return None
-        if settings.train.baselines:
-            for note in write_baselines(data, self.folder.path):
-                self.reporter.note(note)
+        self._write_baselines(settings, data, budget)
         return analyze_run(self.folder.path, report=self.is_tracked or not self.is_temporary)
 
 
@@ -126,6 +183,7 @@ def open_lifecycle(
 
     Without a `place`, the folder is named after the data and the `suffix`.
     """
+    began = time.monotonic()
     target, interrupts = find_target(settings.tracking), Interrupts()
     with (
         nullcontext() if is_temporary else interrupts.handled(),
@@ -140,6 +198,7 @@ def open_lifecycle(
                 is_temporary=is_temporary,
                 is_tracked=target is not None,
                 begin_logging=begin_logging,
+                began=began,
                 sessions=sessions,
             )
             yield lifecycle

@@ -3,6 +3,7 @@
 import errno
 import os
 import socket
+import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from functools import partial
@@ -26,6 +27,8 @@ from orchestrator.training.devices import local_device
 from orchestrator.training.export import check_saved_model, export
 from orchestrator.training.pack import Pack
 from orchestrator.training.pinned import check_pins, pins_of
+from orchestrator.training.planner import TimeLimit
+from orchestrator.training.refit import FirstFit
 from orchestrator.training.spec import make_spec
 from orchestrator.training.state import overfitting_advice
 from orchestrator.training.trainer import Ready, Trainer, WorkersAvailable
@@ -49,7 +52,10 @@ class Run:
 
     A folder that already holds a run is continued. `conclude` is given the folder once the
     predictions are in it, and before the run counts as finished. With a `pack`, it trains in one
-    stack with other runs, whose owner iterates `events`.
+    stack with other runs, whose owner iterates `events`. With a `first_fit`, it is a refit.
+
+    Attributes:
+        limit: For the trees, the steps and the predictions; by default all of `train.time_limit`.
     """
 
     def __init__(
@@ -61,9 +67,12 @@ class Run:
         verbose: bool = False,
         conclude: Callable[[Path], object] = lambda _: None,
         pack: Pack | None = None,
+        first_fit: FirstFit | None = None,
     ) -> None:
         self._data, self._folder, self._reporter, self._verbose = data, folder, reporter, verbose
         self._pruned, self._conclude, self._pack = False, conclude, pack
+        self._first_fit, seconds = first_fit, config.train.time_limit
+        self.limit = None if seconds is None else TimeLimit(seconds, time.monotonic() + seconds)
         record = folder.record()
         stored = load_config(folder.path / CONFIG_FILE) if record else None
         self._spec, self.config = make_spec(
@@ -76,7 +85,8 @@ class Run:
         self.is_trained = record.get("status") in ("finished", "stopped")
         if self.is_trained:
             return
-        check_trees(self.config, data)
+        if first_fit is None:
+            check_trees(self.config, data)
         pins = pins_of(self.config, data)
         doubts = check_pins(pins, record.get("pinned")) if stored is not None else []
         for doubt in doubts:
@@ -92,6 +102,7 @@ class Run:
                 data.fingerprint,
                 warnings=data.warnings + doubts,
                 pinned=pins,
+                options=record.get("options", data.options),
                 driver=driver,
             )
 
@@ -115,7 +126,8 @@ class Run:
             with self._worker_groups() as start:
                 trees = self._fit_trees()
                 yield from self._attempts(start, interrupts)
-            join_trees(trees, self.config.ensemble.folds or 1, self._folder.path)
+            weights = None if self._first_fit is None else self._first_fit.weights
+            join_trees(trees, self.config.ensemble.folds or 1, self._folder.path, weights)
             self._conclude(self._folder.path)
             self._folder.update(status="stopped" if self._pruned else "finished")
             self.is_trained = True
@@ -144,7 +156,14 @@ class Run:
 
             fit_jobs = partial(fit_on_ray, self.config.cluster)
         folder, reporter = self._folder.path, self._reporter
-        trees = fit_trees(self._spec, self.config, self._data, folder, reporter, fit_jobs)
+        seconds = rounds = None
+        if self._first_fit is not None:
+            rounds = self._first_fit.tree_rounds
+        elif self.limit is not None:
+            seconds = self.limit.for_trees()
+        trees = fit_trees(
+            self._spec, self.config, self._data, folder, reporter, fit_jobs, seconds, rounds
+        )
         if trees:
             self._folder.update(tree_rounds=[each.rounds for each in trees])
         return trees
@@ -160,7 +179,9 @@ class Run:
                     start(restarts > 0) as workers,
                 ):
                     folder.update(workers=workers.places, server=workers.server, restarts=restarts)
-                    trainer = Trainer(self._spec, workers, folder, writer, saving.every, reporter)
+                    trainer = Trainer(
+                        self._spec, workers, folder, writer, saving.every, reporter, self.limit
+                    )
                     stopped_here = self._pruned and len(trainer.state.history) == yielded
                     with self._reporter.training(), interrupts.deferred():
                         for event in () if stopped_here else trainer.epochs(interrupts):
@@ -191,7 +212,7 @@ class Run:
                 self._reporter.warn(f"{error} Restarting from the last checkpoint.")
 
     def _export(self, trainer: Trainer) -> None:
-        state = trainer.state
+        state, sampler = trainer.state, self._spec.sampler
         if state.best_epoch is not None:
             self._reporter.note(
                 f"Keeping epoch {state.best_epoch} of {len(state.history)}, the best on validation."
@@ -202,9 +223,10 @@ class Run:
         check_saved_model(self._folder.path, self._spec, self._reporter)
         self._folder.update(
             epochs=len(state.history),
+            steps=state.step,
             best_epoch=state.best_epoch,
             folds=self.config.ensemble.folds,
-            timing=state.timing(self._spec.sampler.examples),
+            timing=state.timing(sampler.examples / sampler.steps_per_epoch),
         )
 
     @contextmanager

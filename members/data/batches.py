@@ -95,12 +95,15 @@ class BatchLoader:
         self._split, self._unlabelled = split, unlabelled
         self._stream: Generator[Inputs, None, None] | None = None
         self._next_step: int | None = None
+        self._stream_end = 0
 
     def training(self, sampler: BatchSampler, start: int, stop: int) -> Iterator[Batch]:
         """The augmented batches of steps start to stop - 1. Loader processes read on from there."""
-        if self._stream is None or start != self._next_step:
+        if self._stream is None or start != self._next_step or stop > self._stream_end:
             self.close()
-            steps = range(start, max(stop, sampler.total_steps))
+            # Under a time limit, training may go on beyond the sampler's epochs.
+            self._stream_end = sampler.total_steps if stop <= sampler.total_steps else 2 * stop
+            steps = range(start, self._stream_end)
             self._stream = self._read(partial(self._training_inputs, sampler), steps)
         for step in range(start, stop):
             inputs, rows, self._next_step = next(self._stream), sampler.rows(step), step + 1

@@ -24,7 +24,7 @@ def with_folds(data: Data, count: int, seed: int) -> Data:
         raise InputError(
             "ensemble.folds would train on later rows than it validates on (data.time)."
         )
-    pool = _join(data.splits["train"], data.splits["validation"])
+    pool = join_splits(data.splits["train"], data.splits["validation"])
     groups = None if pool.groups is None else np.unique(pool.groups)
     units = len(pool if groups is None else groups)
     if units < count:
@@ -65,7 +65,8 @@ class _JoinedSplit(Split):
         return moved
 
 
-def _join(first: Split, second: Split) -> Split:
+def join_splits(first: Split, second: Split) -> Split:
+    """The examples of the first, then those of the second."""
     if not len(second):
         return first
     if isinstance(first, StoredSplit) and first.pool is not None:

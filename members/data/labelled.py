@@ -48,6 +48,7 @@ class LabelledInput:
     Attributes:
         count: Of all examples, also those that cannot be scored.
         said: The warnings so far.
+        weights: Of those at `rows`, where training had data.weight and these have it too.
     """
 
     preprocessor: Preprocessor
@@ -57,6 +58,7 @@ class LabelledInput:
     targets: np.ndarray
     unknown_labels: int
     said: Diagnostics
+    weights: np.ndarray | None
 
     def chunks(self) -> Iterator[tuple[Prepared, range, slice]]:
         """Yields each chunk, its places in the input, and the part of `rows` that lies in it."""
@@ -103,6 +105,7 @@ def open_labelled(
     said = Diagnostics()
     if isinstance(raw, str | os.PathLike):
         raw = preprocessor.open(os.fspath(raw), DataSettings(source=MEMORY), said, stream=True)
+    arrays = raw if isinstance(raw, NamedArrays) else None
     if labels is None and isinstance(raw, NamedArrays):
         raw, labels = _take_targets(raw, settings)
     elif labels is None and isinstance(raw, tuple) and len(raw) == 2:
@@ -129,7 +132,32 @@ def open_labelled(
     if settings.missing is not None:
         found.targets.missing = settings.missing
     rows, targets, unknown = match_targets(found, info, said)
-    return LabelledInput(preprocessor, inputs, count, rows, targets, unknown, said)
+    weights = None
+    if settings.weight is not None:
+        holder = arrays or (raw if isinstance(raw, Source) else columns)
+        weights = _weights(holder, str(settings.weight), rows, said)
+    return LabelledInput(preprocessor, inputs, count, rows, targets, unknown, said, weights)
+
+
+def _weights(
+    holder: NamedArrays | Source | Table | None, key: str, rows: np.ndarray, said: Diagnostics
+) -> np.ndarray | None:
+    if isinstance(holder, Source):
+        name = holder.header().match(key)
+        holder = None if name is None else holder.read([name])
+    if isinstance(holder, NamedArrays) and key in holder:
+        weights = np.asarray(holder[key], float).reshape(-1)[rows]
+    elif isinstance(holder, Table) and (name := holder.match(key)) is not None:
+        weights = holder.numbers(name)[rows]
+    else:
+        said.warn(f"These examples lack the column '{key}' (data.weight), so each counts once.")
+        return None
+    if not (weights.min() >= 0 and 0 < weights.sum() < np.inf):
+        said.warn(
+            f"'{key}' has missing or negative weights, or only 0, so each example counts once."
+        )
+        return None
+    return weights
 
 
 def _with_classes(raw: Any, targets: Table, names: list[str]) -> RawSplit:

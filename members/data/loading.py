@@ -73,6 +73,8 @@ class Data:
     """The sorted hashes of all that training sees, and saw in the runs that it starts from."""
     trained: Sequence[TrainedMember] = ()
     """The members of the run whose preprocessing this is, if it starts from one."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """Those that were saved with that run's analysis."""
     checksums: Checksums | None = None
     """Of a Dataset's inputs, of which the fingerprint covers only the first few."""
     imported: Sequence[ImportedOutputs] = ()

@@ -275,6 +275,16 @@ class TrainSettings(Section):
         "Stop after this many epochs without a lower ensemble validation loss, and keep the best.",
         ge=1,
     )
+    time_limit: float | None = _key(
+        None,
+        "Seconds for the whole command, or for each trial of a sweep. The schedule is "
+        "[fitted into them](training.md#time).",
+        gt=0,
+    )
+    refit: bool = _key(
+        False,
+        "Train the final model again on all rows. It then has [no certificate](training.md#time).",
+    )
     precision: Literal["float32", "tf32", "bfloat16"] = _key(
         "float32",
         "`tf32` rounds the inputs of a GPU's matrix products. `bfloat16` is mixed precision; "

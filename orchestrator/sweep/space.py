@@ -31,6 +31,7 @@ _FIXED = {
     "seed": "set sweep.seeds instead",
     **dict.fromkeys(("sweep", "tracking", "cluster.address"), "it belongs to the whole sweep"),
     "ensemble.start_from": "all trials share its preprocessing. Set it outside the space",
+    "train.refit": "trials are compared on rows that it would train on",
     "ensemble.folds": "all trials share one validation split",
     **{f"data.{key}": "all trials share one split of the same examples" for key in _SPLIT_KEYS},
 }
@@ -57,6 +58,11 @@ class Space:
             del self._base["ensemble"]["size"]
         for key in self.keys:
             _check_sweepable(key)
+        if config.train.refit:
+            raise ConfigError(
+                "A sweep compares its trials on held-out rows. Leave train.refit out, and then "
+                "run: ensemblage train SWEEP/best.yaml train.refit=true"
+            )
             if config.ensemble.start_from is not None and key in _FROM_THE_EARLIER_RUN:
                 raise ConfigError(
                     f"sweep.space cannot hold {key}: ensemble.start_from keeps that run's."

@@ -12,6 +12,7 @@ from typing import Any
 import mlflow.pyfunc
 
 from analysis.io.run_folder import ANALYSIS_FILE, MODEL_DIR, MODEL_FILE
+from analysis.sources.logged_models import served_analysis
 from members import references
 from orchestrator.machine import version_of
 from orchestrator.tracking.signature import input_example, signature_of
@@ -33,7 +34,8 @@ def save_mlflow_model(run_folder: Path, destination: Path) -> None:
             run_folder / MODEL_DIR, run / MODEL_DIR, ignore=ignored, copy_function=shutil.copyfile
         )
         if (run_folder / ANALYSIS_FILE).exists():
-            _copy_predictors(run_folder / ANALYSIS_FILE, run / ANALYSIS_FILE)
+            analysis = json.loads((run_folder / ANALYSIS_FILE).read_bytes())
+            (run / ANALYSIS_FILE).write_text(served_analysis(analysis))
         mlflow.pyfunc.save_model(
             str(destination),
             python_model=str(Path(__file__).with_name("served_ensemble.py")),
@@ -43,13 +45,6 @@ def save_mlflow_model(run_folder: Path, destination: Path) -> None:
             input_example=input_example(description["preprocessor"]),
             pip_requirements=_requirements(run / MODEL_DIR / "code", description),
         )
-
-
-def _copy_predictors(source: Path, target: Path) -> None:
-    """Copies what prediction reads of an analysis. The rest grows with the pairs of members."""
-    analysis = json.loads(source.read_bytes())
-    keys = [key for key in ("format", "predictors", "calibration") if key in analysis]
-    target.write_text(json.dumps({key: analysis[key] for key in keys}, separators=(",", ":")))
 
 
 def _zip_packages(file: Path) -> Path:

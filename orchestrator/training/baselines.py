@@ -157,6 +157,8 @@ def _boosting(data: Data, seconds: float | None) -> _Baseline | None:
 
 def _lightgbm_member(data: Data, folder: Path) -> _Baseline | None:
     """The ensemble's own LightGBM, if it has one, which is trained with more care."""
+    if not predictions_file(folder, "test").is_file():  # Under a time limit, baselines come first.
+        return None
     stored = read_predictions(predictions_file(folder, "test"))
     kinds = [origin.kind for origin in stored.origins or ()]
     if "lightgbm" not in kinds or data.folds is not None:

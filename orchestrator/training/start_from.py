@@ -14,6 +14,7 @@ from analysis.io.run_folder import (
 )
 from analysis.io.temporary import TemporaryFolder
 from analysis.io.text import counted
+from analysis.saved_options import read_saved_options
 from members.data.base import DataInfo
 from members.data.loading import Data
 from members.data.preprocessing import AnyEncoder, Preprocessor
@@ -37,6 +38,8 @@ class EarlierRun:
     """Its model.json."""
     members: list[TrainedMember]
     seen: SeenBefore
+    options: dict[str, Any]
+    """Those saved with its analysis, such as costs."""
 
     @classmethod
     def read(cls, source: str, config: Config) -> Self:
@@ -59,7 +62,7 @@ class EarlierRun:
                 )
             ]
             seen = SeenBefore.read(records, "the run that this one started from")
-            return cls(description, members, seen)
+            return cls(description, members, seen, read_saved_options(folder) or {})
 
     def fitted(self) -> tuple[AnyEncoder, DataInfo]:
         encoder = Preprocessor.from_json(self.description["preprocessor"]).encoder
@@ -70,7 +73,7 @@ class EarlierRun:
         note = (
             f"Starting from {counted(len(self.members), 'trained member')} and their preprocessing."
         )
-        data = replace(data, trained=self.members, notes=[*data.notes, note])
+        data = replace(data, trained=self.members, options=self.options, notes=[*data.notes, note])
         return self.seen.applied_to(data, folds)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from members.diversity import Term, diversity
+from orchestrator.training.step_plan import StepPlan
 
 _CLEARLY_WORSE = 0.05
 
@@ -57,19 +58,26 @@ class TrainState:
     seconds: dict[str, float] = field(
         default_factory=lambda: dict.fromkeys(("all", "steps", "data", "exchange"), 0.0)
     )
+    plan: StepPlan | None = None
+    """Of a run with a time limit."""
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "TrainState":
         fields = {key: value for key, value in stored.items() if key != "tally"}
+        if "plan" in fields:
+            fields["plan"] = StepPlan(**fields["plan"])
         return cls(meter=LossMeter(**stored["tally"]), **fields)
 
     def to_json(self) -> dict[str, Any]:
-        return {"tally" if key == "meter" else key: value for key, value in asdict(self).items()}
+        stored = {"tally" if key == "meter" else key: value for key, value in asdict(self).items()}
+        if self.plan is None:
+            del stored["plan"]
+        return stored
 
-    def timing(self, examples_per_epoch: int) -> dict[str, float]:
+    def timing(self, examples_per_step: float) -> dict[str, float]:
         """Speed over the whole of the epochs, and how the steps' own time divides."""
         seconds = self.seconds
-        examples = len(self.history) * examples_per_epoch + self.meter.examples
+        examples = self.step * examples_per_step
         data, exchange = (seconds[part] / (seconds["steps"] or 1) for part in ("data", "exchange"))
         return {
             "seconds": seconds["all"],

@@ -1,5 +1,6 @@
 """Drives the workers through the epochs: losses, early stopping and checkpoints."""
 
+import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,15 +15,18 @@ from orchestrator.progress import Reporter
 from orchestrator.storage.run_folder import RunFolder
 from orchestrator.training.checkpoint_writer import CheckpointWriter
 from orchestrator.training.checkpoints import load_checkpoint
-from orchestrator.training.schedule import lr_schedule
+from orchestrator.training.planner import Planner, TimeLimit
+from orchestrator.training.schedule import planned_lr
 from orchestrator.training.spec import TrainingSpec
 from orchestrator.training.state import LossMeter, TrainState, validation_curve
+from orchestrator.training.step_plan import StepPlan, still_falls
 from orchestrator.training.validation import ValidationMeter
 from orchestrator.training.worker import ValidationResults, Worker
 from orchestrator.training.worker_group import OUTPUTS_PER_CALL, Call, WorkerGroup
 
 # The square of a larger error overflows float32.
 _LARGEST_SCORE = 1e19
+_TIMED_BATCHES = 12
 
 
 class WorkersAvailable(Exception):
@@ -49,6 +53,7 @@ class Trainer:
         writer: CheckpointWriter,
         checkpoint_every: float,
         reporter: Reporter,
+        limit: TimeLimit | None = None,
     ) -> None:
         self._spec, self._workers, self._folder, self._reporter = spec, workers, folder, reporter
         self._writer, self._checkpoint_every = writer, checkpoint_every
@@ -60,36 +65,45 @@ class Trainer:
         folder.set_history(self.state.history)
         self.first_step = self.saved_step = self.state.step
         self._saved_at = time.monotonic()
+        self._planner, self._may_extend = None, limit is not None and limit.may_extend
+        if limit is not None:
+            total = spec.sampler.total_steps
+            plan = self.state.plan or StepPlan(total, budget=total, wanted=total)
+            self._follow(plan)
+            self._planner = Planner(limit, plan, self._seconds_to_predict)
+
+    @property
+    def total_steps(self) -> int:
+        return self._spec.sampler.total_steps if self.state.plan is None else self.state.plan.end
 
     def epochs(self, interrupts: Interrupts) -> Iterator[Ready | dict[str, Any]]:
         """Trains to the end, yielding before each call, and each epoch's line of the history."""
         state, spec = self.state, self._spec
-        while state.step < spec.sampler.total_steps and not self._out_of_patience():
+        while state.step < self.total_steps and not self._out_of_patience():
             if self.first_step < self.saved_step == state.step and self._workers.can_grow():
                 raise WorkersAvailable
             self._writer.raise_if_failed()
             per_epoch = spec.sampler.steps_per_epoch
-            epoch_end = (state.step // per_epoch + 1) * per_epoch
+            epoch_end = min((state.step // per_epoch + 1) * per_epoch, self.total_steps)
             yield Ready(self._workers, state.step, epoch_end)
             began = self._workers.clock()
             validated = self._train_some_steps(epoch_end)
-            losses = (
-                None if state.step % spec.sampler.steps_per_epoch else self._end_epoch(validated)
-            )
+            losses = self._end_epoch(validated) if state.step == epoch_end else None
             state.seconds["all"] += self._workers.clock() - began
             if losses is not None:
                 losses["seconds"] = state.seconds["all"]
                 self._folder.add_to_history(losses)
             due = time.monotonic() - self._saved_at >= self._checkpoint_every
+            if self._planner is not None:
+                due = self._revise_plan(self._planner, due)
             if due or interrupts.received is not None:
                 began = time.perf_counter()
                 self.checkpoint()
                 state.seconds["all"] += time.perf_counter() - began
                 interrupts.raise_if_received()
             latest = state.history[-1] if state.history else None
-            self._reporter.advance(
-                state.step, spec.sampler.total_steps, spec.settings.epochs, latest
-            )
+            epochs = math.ceil(self.total_steps / per_epoch)
+            self._reporter.advance(state.step, self.total_steps, epochs, latest)
             if losses is not None:
                 yield losses
 
@@ -117,6 +131,45 @@ class Trainer:
                 outputs = np.tile(own, (self._spec.objective.term.folds, 1, 1))
             yield part, self._spec.task.outputs_in_own_units(outputs)
 
+    def _revise_plan(self, planner: Planner, is_due: bool) -> bool:
+        """Fits the steps to the time again. Returns whether to take a checkpoint now."""
+        state, before = self.state, self.state.plan
+        assert before is not None
+        plan = planner.revised(before, state.step)
+        if state.step == plan.end and self._may_extend and self._still_falls(plan):
+            plan = plan.next_cycle() or plan
+            if state.best_epoch is None and state.step < plan.end:  # The next may end worse.
+                self._workers.execute(Call(Worker.keep_as_best))
+                state.best_epoch = len(state.history)
+        if plan != before:
+            self._follow(plan)
+        # A checkpoint holds the chosen steps, so that a resume takes the very same.
+        if not plan.is_settled:
+            return is_due and plan.end == plan.total
+        return is_due or plan != before
+
+    def _follow(self, plan: StepPlan) -> None:
+        self.state.plan = plan
+        self._workers.execute(Call(Worker.follow, plan))
+        self._folder.update(steps=plan.end)
+
+    def _still_falls(self, plan: StepPlan) -> bool:
+        history = self.state.history
+        if "validation" not in history[0]:
+            return False
+        unit = 1.0 if self._spec.task.kind == "gaussian" else 0.0  # A density's loss has no 0.
+        steps = [epoch["step"] for epoch in history]
+        return still_falls(steps, validation_curve(history), plan.cycle_start, unit)
+
+    def _seconds_to_predict(self) -> float:
+        """For the last validation and all stored predictions, from a few batches."""
+        splits = self._spec.splits
+        count = min(len(splits["train"]), _TIMED_BATCHES * self._spec.settings.batch_size)
+        began = time.perf_counter()
+        self._workers.execute(Call(Worker.predict, "train", slice(0, count)))
+        rows = sum(map(len, splits.values())) + len(splits["validation"])
+        return (time.perf_counter() - began) * rows / count
+
     def _train_some_steps(self, epoch_end: int) -> list[ValidationResults]:
         """At the end of an epoch, also gives each worker's first part of the validation split."""
         state, spec, start = self.state, self._spec, self.state.step
@@ -141,7 +194,7 @@ class Trainer:
 
     def _end_epoch(self, validated: list[ValidationResults]) -> dict[str, Any]:
         state, spec = self.state, self._spec
-        factor = lr_schedule(spec.settings, spec.sampler.steps_per_epoch, state.step - 1)
+        factor = planned_lr(spec.settings, spec.sampler.steps_per_epoch, state.step - 1, state.plan)
         losses = {
             "epoch": len(state.history) + 1,
             "step": state.step,
@@ -169,7 +222,7 @@ class Trainer:
 
     def _keep_if_best(self) -> None:
         state = self.state
-        if self._spec.settings.patience is None:
+        if self._spec.settings.patience is None and state.best_epoch is None:
             return
         curve = validation_curve(state.history)
         if state.best_epoch is None or curve[-1] < curve[state.best_epoch - 1]:
@@ -177,6 +230,8 @@ class Trainer:
             state.best_epoch = len(curve)
 
     def _out_of_patience(self) -> bool:
+        if self.state.plan is not None and self.state.plan.cycle_start:
+            return False  # A further cycle is worse than the best for most of its length.
         patience, best = self._spec.settings.patience, self.state.best_epoch
         return bool(patience and best and len(self.state.history) - best >= patience)
 

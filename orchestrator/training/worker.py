@@ -19,8 +19,9 @@ from members.specs import MemberSpec
 from orchestrator.training.data_parallel import DataParallel
 from orchestrator.training.devices import Timer
 from orchestrator.training.exchange import Exchange
-from orchestrator.training.schedule import lr_schedule
+from orchestrator.training.schedule import planned_lr
 from orchestrator.training.spec import TrainingSpec
+from orchestrator.training.step_plan import StepPlan
 
 # Evaluation keeps no activations, so it affords larger batches than training. Large networks on a
 # CPU keep the training size, whose memory is already mapped and partly cached.
@@ -86,6 +87,7 @@ class Worker:
             mixed_precision = settings.precision == "bfloat16"
             group = MemberGroup(members, spec.builder, example, device, mixed_precision)
         self.group = group
+        self._plan: StepPlan | None = None
         is_light = self.group.is_light(settings.batch_size)
         if is_light:
             torch.set_num_threads(1)
@@ -96,6 +98,7 @@ class Worker:
         """Runs steps start to stop - 1. Only the exchange may read a value back from the device."""
         spec, objective, group, exchange = self._spec, self._objective, self.group, self._exchange
         kept, rows, began, timer = [], [], perf_counter(), Timer(self._device)
+        per_epoch = spec.sampler.steps_per_epoch
         with preserved_globals(self._device), torch.enable_grad():
             batches = self._loader("train").training(spec.sampler, start, stop)
             batch = next(batches)
@@ -120,7 +123,7 @@ class Worker:
                 objective.backward(forward, gradient, batch)
                 if self._data_parallel is not None:
                     self._data_parallel.sum_gradients(group.parameters())
-                group.step(step, lr_schedule(spec.settings, spec.sampler.steps_per_epoch, step))
+                group.step(step, planned_lr(spec.settings, per_epoch, step, self._plan))
                 batch = following
                 self._heartbeat()
         if self._data_parallel is not None:
@@ -161,6 +164,9 @@ class Worker:
         if not parts:
             return np.zeros((len(self.group.specs), 0, self._task.width), np.float32)
         return torch.cat(parts, dim=1).cpu().numpy()
+
+    def follow(self, plan: StepPlan) -> None:
+        self._plan = plan
 
     def keep_as_best(self) -> None:
         self.group.keep_as_best()
