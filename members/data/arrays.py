@@ -89,7 +89,8 @@ class ArrayEncoder(Encoder):
         values -= np.reshape(self.mean, along_second_axis)
         values /= np.reshape(self.scale, along_second_axis)
         if (missing := np.isnan(values)).any():
-            diagnostics.warn(f"NaN inputs were replaced by {'the mean' if any(self.mean) else 0}.")
+            message = f"NaN inputs were replaced by {'the mean' if any(self.mean) else 0}."
+            diagnostics.warn(message, np.flatnonzero(missing.reshape(len(rows), -1).any(axis=1)))
             values[missing] = 0
         with np.errstate(over="ignore"):
             features = values.astype(np.float32)

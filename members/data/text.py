@@ -57,7 +57,9 @@ class TextEncoder(Encoder):
         texts = inputs.text(name, missing=[""]).take(rows)
         if texts.null_count:
             diagnostics.warn(
-                f"{inputs.source}: {counted(texts.null_count, 'text')} missing or empty."
+                f"{inputs.source}: {counted(texts.null_count, 'text')} missing or empty.",
+                np.flatnonzero(texts.is_null().to_numpy(zero_copy_only=False)),
+                topic=(name, "missing"),
             )
         return TextSplit(texts.fill_null(""))
 

@@ -7,7 +7,7 @@ import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -32,6 +32,8 @@ Pack = Callable[[range, Columns], Any]
 JOB_FILE, SUCCESS_FILE = "_predict.json", "_SUCCESS"
 _PART = re.compile(r"part-(\d{12})-(\d{12})\.parquet")
 _UNFINISHED = re.compile(r"\.(part-.*|_predict\.json|_SUCCESS)\.part")
+# pandas warns of a DataFrame that has a hundred columns in arrays of their own.
+_MOST_LOOSE_COLUMNS = 32
 
 
 class Output(ABC):
@@ -85,14 +87,25 @@ def to_arrow(columns: Columns) -> pa.Table:
 
 
 def to_frame(columns: Columns) -> pd.DataFrame:
-    def for_pandas(values: Any) -> Any:
-        if not isinstance(values, pa.Array):
-            return values
-        if pa.types.is_list(values.type):
-            return values.to_pylist()
-        return values.to_pandas(integer_object_nulls=True)
+    """For one row, naming and joining the columns would take longer than all else here."""
+    by_place = dict(enumerate(map(_for_pandas, columns.values())))
+    frame = pd.DataFrame(by_place, copy=len(columns) > _MOST_LOOSE_COLUMNS)
+    frame.columns = _header(tuple(columns)).copy()
+    return frame
 
-    return pd.DataFrame({name: for_pandas(values) for name, values in columns.items()})
+
+def _for_pandas(values: Any) -> Any:
+    if not isinstance(values, pa.Array):
+        return values
+    if pa.types.is_list(values.type):
+        return values.to_pylist()
+    # Without the copy it would be read-only, and may share the input's memory.
+    return values.to_pandas(integer_object_nulls=True).copy()
+
+
+@lru_cache(maxsize=16)
+def _header(names: tuple[str, ...]) -> pd.Index:
+    return pd.Index(names)
 
 
 def _as_frame(rows: range, columns: Columns) -> pd.DataFrame:
