@@ -1,9 +1,6 @@
 """Trains a run for an estimator, and holds its model in memory so that it can be pickled."""
 
-import shutil
-import tempfile
 import warnings
-import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -11,6 +8,7 @@ from typing import Any
 
 from analysis import Analysis
 from analysis.io.run_folder import ANALYSIS_FILE, MODEL_DIR
+from analysis.io.temporary import TemporaryFolder
 from members import references
 from members.data.tabular.encoder import DROPPED
 from orchestrator.config.files import flatten
@@ -30,16 +28,14 @@ class FittedRun:
     epochs: int
 
     def __post_init__(self) -> None:
-        scratch = Path(tempfile.mkdtemp(prefix="ensemblage-"))
-        remove = weakref.finalize(self, shutil.rmtree, scratch, ignore_errors=True)
-        self.save(scratch)
-        self.ensemble = load(scratch, models=self.models)
+        scratch = TemporaryFolder()
+        self.save(scratch.path)
+        self.ensemble = load(scratch.path, models=self.models)
         # The calibration and the user's code are read on demand.
-        if self.analysis is None and not (scratch / MODEL_DIR / "code").exists():
-            remove()
+        if self.analysis is None and not (scratch.path / MODEL_DIR / "code").exists():
+            scratch.remove()
         else:
-            remove.detach()
-            weakref.finalize(self.ensemble, shutil.rmtree, scratch, ignore_errors=True)
+            scratch.lend_to(self.ensemble)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), tuple(getattr(self, field.name) for field in fields(self))
@@ -64,8 +60,8 @@ class _Warner(Reporter):
 def fit_run(config: Mapping[str, Any], data: Any, verbose: bool) -> FittedRun:
     """Trains as `ensemblage.train` does, but analyses only a test split, and keeps no folder."""
     reporter = ConsoleReporter() if verbose else _Warner()
-    with tempfile.TemporaryDirectory(prefix="ensemblage-") as scratch:
-        settings, place = prepare(config, None, data, Path(scratch, "estimator"), resume=False)
+    with TemporaryFolder() as scratch:
+        settings, place = prepare(config, None, data, scratch / "estimator", resume=False)
         with (
             references.without_stored_code(),
             open_lifecycle(settings, place, reporter, is_temporary=True) as lifecycle,

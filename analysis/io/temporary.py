@@ -38,6 +38,10 @@ class TemporaryFolder:
         self.path = unlocked.rename(parent / (prefix + unlocked.name[1:]))
         self.remove = weakref.finalize(self, _release, self.path, self.lock, os.getpid())
 
+    def lend_to(self, owner: object) -> None:
+        """Keeps the folder for as long as `owner` lives."""
+        weakref.finalize(owner, self.__exit__)
+
     def keep(self) -> None:
         """Leaves the folder to the user."""
         self.remove.detach()

@@ -7,7 +7,6 @@ own checkpoints need storage that all nodes share.
 
 import math
 import os
-import tempfile
 import threading
 import time
 import uuid
@@ -23,6 +22,7 @@ from ray.train import RunConfig, ScalingConfig
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from analysis.io.errors import InputError
+from analysis.io.temporary import TemporaryFolder
 from orchestrator.cluster import ray_internals
 from orchestrator.cluster.parameter_server import ParameterServer, ServerAddress
 from orchestrator.cluster.process_group import Rendezvous, hosting_store
@@ -91,7 +91,7 @@ def ray_workers(
             + (f", through the {used.replace('_', ' ')}." if used else ".")
         )
         with ExitStack() as stack:
-            storage = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+            storage = str(stack.enter_context(TemporaryFolder()))
             rendezvous = server = None
             if used == "collective" or shards > 1:
                 port = stack.enter_context(hosting_store(host, cluster.ports))

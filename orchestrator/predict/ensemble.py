@@ -1,11 +1,8 @@
 """A trained ensemble as users hold it, and loading one."""
 
 import os
-import shutil
 import sys
-import tempfile
 import warnings
-import weakref
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -14,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from analysis.io.temporary import TemporaryFolder
 from analysis.predictor import Predictor
 from members.data.preprocessing import Prepared
 from orchestrator.predict.chunks import ChunkPredictor, Request
@@ -157,13 +155,14 @@ def load(
     place = os.fspath(source)
     if not is_remote(place):
         return Ensemble(find_run(place), models, device, trust_code)
-    scratch = Path(tempfile.mkdtemp(prefix="ensemblage-"))
+    scratch = TemporaryFolder()
     try:
-        ensemble = Ensemble(download_run(place, scratch, tracking_uri), models, device, trust_code)
+        folder = download_run(place, scratch.path, tracking_uri)
+        ensemble = Ensemble(folder, models, device, trust_code)
     except BaseException:
-        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.remove()
         raise
     ensemble.run_analysis.remote = place, tracking_uri
     # The analysis and the user's code are read on demand.
-    weakref.finalize(ensemble, shutil.rmtree, scratch, ignore_errors=True)
+    scratch.lend_to(ensemble)
     return ensemble

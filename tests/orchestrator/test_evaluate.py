@@ -122,7 +122,7 @@ def test_what_withheld_the_runs_certificate_withholds_the_new_one(train, key, re
     run = train(frame, **{f"data.{key}": "column", "data.weight": "weight"})
     result = evaluate(run, table(100, 1))
     assert reason in result.certificates_withheld
-    assert "Every example counts once" in messages(result)
+    assert "so each counts once" in messages(result)
     assert "loss" in result.drift["changes"]
 
 
