@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from analysis import analyze
     from ensemblage.estimators import EnsembleClassifier, EnsembleRegressor
+    from orchestrator.drift import drift
     from orchestrator.evaluate import evaluate
+    from orchestrator.explain import explain
     from orchestrator.predict import load, predict
     from orchestrator.sweep.api import sweep
     from orchestrator.train import train
@@ -16,7 +18,9 @@ __all__ = [
     "EnsembleClassifier",
     "EnsembleRegressor",
     "analyze",
+    "drift",
     "evaluate",
+    "explain",
     "load",
     "predict",
     "sweep",
@@ -26,7 +30,9 @@ _HOMES = {
     "EnsembleClassifier": "ensemblage.estimators",
     "EnsembleRegressor": "ensemblage.estimators",
     "analyze": "analysis",
+    "drift": "orchestrator.drift",
     "evaluate": "orchestrator.evaluate",
+    "explain": "orchestrator.explain",
     "load": "orchestrator.predict",
     "predict": "orchestrator.predict",
     "sweep": "orchestrator.sweep.api",

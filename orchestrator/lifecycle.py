@@ -140,6 +140,7 @@ class Lifecycle:
     def _refit(self, first: Config, data: "Data", source: Any, budget: "TimeBudget | None") -> None:
         """Trains on all rows as a run of its own inside the folder, which a resume continues."""
         from orchestrator.run import Run
+        from orchestrator.training.data_summary import write_data_summary
         from orchestrator.training.refit import FirstFit, adopt_model, all_rows, refit_config
 
         path, record = self.folder.path, self.folder.record()
@@ -154,6 +155,7 @@ class Lifecycle:
         run.limit = None if budget is None else budget.refit()
         for _ in run.epochs(self.interrupts):
             pass
+        write_data_summary(whole, inner.path, held_out=(data, path))
         self.folder.update(refit={"examples": rows, "steps": inner.record()["steps"]})
         adopt_model(inner.path, path)
 
@@ -161,11 +163,17 @@ class Lifecycle:
         self, settings: Config, data: "Data", budget: "TimeBudget | None"
     ) -> "Analysis | None":
         from analysis.api import analyze_run
+        from orchestrator.report_explanation import write_explanation
+        from orchestrator.training.data_summary import write_data_summary
 
+        write_data_summary(data, self.folder.path)
         if self.is_temporary and not len(data.splits["test"]):
             return None
         self._write_baselines(settings, data, budget)
-        return analyze_run(self.folder.path, report=self.is_tracked or not self.is_temporary)
+        has_report = self.is_tracked or not self.is_temporary
+        if has_report:
+            write_explanation(data, self.folder.path)
+        return analyze_run(self.folder.path, report=has_report)
 
 
 @contextmanager

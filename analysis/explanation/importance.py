@@ -43,14 +43,16 @@ def permutation_importance(
     variance = weights @ model.variance(deviations).sum(axis=1)
     for column, name in enumerate(names):
         rises, moved = np.zeros(len(rows)), 0.0
-        for _ in range(repeats):
-            sources[:, column] = _derangement(len(rows), rng)
+        donors = np.array([_derangement(len(rows), rng) for _ in range(repeats)])
+        for each in donors:
+            sources[:, column] = each
             outputs = model.outputs(sources)
             rises += (model.losses(outputs, targets) - losses) / repeats
             change = model.variance(model.deviations(outputs) - deviations).sum(axis=1)
             moved += weights @ change / (2 * repeats)
         sources[:, column] = rows
-        rise, low, high = _as_shown(_with_interval(rises, weights), weights @ losses, model.loss)
+        interval = _with_interval(rises, weights, donors)
+        rise, low, high = _as_shown(interval, weights @ losses, model.loss)
         fraction = min(moved / variance, 1.0) if variance > 0 else 0.0
         yield Importance(name, float(rise), float(low), float(high), float(fraction))
 
@@ -63,10 +65,15 @@ def _derangement(count: int, rng: np.random.Generator) -> np.ndarray:
     return donors
 
 
-def _with_interval(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """[3] the weighted mean, and the ends of its Student interval."""
+def _with_interval(values: np.ndarray, weights: np.ndarray, donors: np.ndarray) -> np.ndarray:
+    """[3] the weighted mean, and the ends of its Student interval.
+
+    A row's value is correlated with those of the rows that lent it a cell, its [R, N] `donors`.
+    """
     count, mean = len(values), weights @ values
-    error = np.sqrt(np.square(weights * (values - mean)).sum() * count / (count - 1))
+    terms = weights * (values - mean)
+    covariance = max(2 * (terms[donors] @ terms).sum(), 0)
+    error = np.sqrt((terms @ terms + covariance) * count / (count - 1))
     margin = stdtrit(count - 1, 0.975) * error
     return np.array([mean, mean - margin, mean + margin])
 

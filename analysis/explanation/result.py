@@ -52,27 +52,25 @@ class Explanation:
 
 
 @dataclass(frozen=True)
-class Examples:
-    """The labelled rows of a model's pool."""
+class Sample:
+    """Labelled rows, and the model whose pool they are."""
 
-    split: str
+    model: ColumnModel
     columns: Columns
     targets: np.ndarray
     weights: np.ndarray
 
 
-def explain_model(
-    model: ColumnModel, examples: Examples, outputs: dict[int, Any], rows: int
-) -> Explanation:
+def explain_model(examples: Sample, split: str, outputs: dict[int, Any], rows: int) -> Explanation:
     """With fewer examples than `rows`, each column is permuted several times.
 
     `outputs` are the classes or targets that an effect curve may show, by index.
     """
-    columns, count = examples.columns, len(examples.targets)
+    model, columns, count = examples.model, examples.columns, len(examples.targets)
     rng = np.random.default_rng(0)
     repeats = min(max(rows // count, 1), _MOST_REPEATS)
     importance = []
-    with progress("explaining", total=model.columns * count) as advance:
+    with progress("Explaining", total=model.columns * count) as advance:
         for found in permutation_importance(
             model, columns.names, examples.targets, examples.weights, repeats, rng
         ):
@@ -85,7 +83,7 @@ def explain_model(
             column, values = columns.columns[place], columns.values_of(place)
             effects.append(effect_curve(model, place, column, values, sample, outputs))
     return Explanation(
-        split=examples.split,
+        split=split,
         examples=count,
         loss=model.loss,
         importance=[importance[place] for place in order],

@@ -63,7 +63,8 @@ class DataSummary:
         if not file.is_file():
             raise InputError(
                 "Reasons and drift need a summary of the training data, which this model lacks: "
-                "an earlier version trained it. Train again, or continue it with --from."
+                "it is a sweep's trial, or an earlier version trained it. Use the sweep's winner, "
+                "train again, or continue the run with --from."
             )
         try:
             stored = json.loads(file.read_bytes())

@@ -68,6 +68,10 @@ class Columns:
     def names(self) -> list[str]:
         return [column.name for column in self.columns]
 
+    def take(self, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """[n, C] the values of some rows, read a column at a time."""
+        return np.column_stack([self.values_of(place)[rows] for place in range(len(self.columns))])
+
 
 def columns_file(folder: Path, split: str) -> Path:
     return folder / PREDICTIONS_DIR / f"{split}_columns.parquet"

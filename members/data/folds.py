@@ -74,6 +74,8 @@ def join_splits(first: Split, second: Split) -> Split:
     pool: Split = _JoinedSplit(first, second)
     if type(first) is type(second) is ArraySplit:
         pool = ArraySplit(np.concatenate([first.features, second.features]))
+        if first.values is not None and second.values is not None:
+            pool.values = np.concatenate([first.values, second.values])
 
     def both(one: np.ndarray, other: np.ndarray | None, default: Any) -> np.ndarray:
         return np.concatenate([one, np.full(len(second), default) if other is None else other])

@@ -12,7 +12,9 @@ from analysis.io.redaction import redact
 from analysis.io.temporary import FULL_DISK
 from orchestrator.cli.analyze import analyze
 from orchestrator.cli.cache import cache
+from orchestrator.cli.drift import drift
 from orchestrator.cli.evaluate import evaluate
+from orchestrator.cli.explain import explain
 from orchestrator.cli.predict import predict
 from orchestrator.cli.submit import logs, status, stop, submit
 from orchestrator.cli.sweep import sweep
@@ -66,6 +68,7 @@ def _fail(error: Exception, exit_status: int) -> NoReturn:
     raise typer.Exit(exit_status)
 
 
-_COMMANDS = (train, sweep, analyze, evaluate, predict, submit, status, logs, stop, upload, cache)
-for _command in _COMMANDS:
+_ON_MODELS = (train, sweep, analyze, evaluate, explain, drift, predict)
+_ON_JOBS_AND_STORES = (submit, status, logs, stop, upload, cache)
+for _command in (*_ON_MODELS, *_ON_JOBS_AND_STORES):
     app.command()(_with_exit_status(_command))

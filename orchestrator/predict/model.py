@@ -10,12 +10,14 @@ import numpy as np
 import pandas as pd
 import torch
 
+from analysis.explanation.summary import DataSummary
 from analysis.io.errors import InputError
 from analysis.io.run_folder import MODEL_DIR
 from analysis.io.source import CHUNK_ROWS
 from analysis.io.table import Table
 from members.backbones.preprocessing import BackbonePreprocessor
 from members.data.base import Split
+from members.data.input_columns import InputColumns, input_columns
 from members.data.input_range import InputRange
 from members.ensemble import TrainedEnsemble
 from members.inference import Forward
@@ -53,6 +55,14 @@ class LoadedModel:
         has_backbone = isinstance(self.trained.preprocessor, BackbonePreprocessor)
         most = _BACKBONE_CHUNK_ROWS if has_backbone else CHUNK_ROWS
         return min(max(_VALUES_PER_CHUNK // width, _LEAST_CHUNK_ROWS), most)
+
+    @cached_property
+    def input_columns(self) -> InputColumns | None:
+        return input_columns(self.trained.preprocessor)
+
+    @cached_property
+    def data_summary(self) -> DataSummary:
+        return DataSummary.load(self.model_folder)
 
     def files(self) -> Iterator[tuple[str, bytes]]:
         """The model's files by their path in the run's folder, with their content."""

@@ -33,6 +33,7 @@ class RunAnalysis:
         if fitted is not None:
             self._predictors["weighted"] = Predictor(task, fitted)
         self.default_name = "uniform" if fitted is None else "weighted"
+        self._positive: int | None = None
         self.remote: tuple[str, str | None] | None = None
 
     def predictor(self, wanted: str | Predictor | None) -> Predictor:
@@ -56,6 +57,16 @@ class RunAnalysis:
                 raise InputError(NOT_CALIBRATED)
             self._check_fits(named_predictor(analysis, "uniform"), f"The run's {ANALYSIS_FILE}")
             return Calibration.from_json(analysis["calibration"])
+
+    def positive(self, names: list[Any]) -> int:
+        """The position of the class to find among two: the saved one, or else the second."""
+        if self._positive is None:
+            self._positive = 1
+            if (self._folder / ANALYSIS_FILE).exists():
+                with stored_analysis(self._folder) as analysis:
+                    if analysis.get("threshold"):
+                        self._positive = names.index(analysis["threshold"]["positive"])
+        return self._positive
 
     @contextmanager
     def stored_predictions(self) -> Iterator[tuple[Path, str]]:

@@ -31,10 +31,12 @@ from members.ensemble import join_models, model_inputs, read_description
 from orchestrator.config.files import dump_config
 from orchestrator.config.schema import Config
 from orchestrator.errors import RunError
+from orchestrator.report_explanation import write_explanation
 from orchestrator.storage.run_folder import RunFolder
 from orchestrator.sweep.datasets import DatasetCache
 from orchestrator.sweep.state import SweepState
 from orchestrator.training.baselines import write_baselines
+from orchestrator.training.data_summary import write_data_summary
 
 
 def finish(state: SweepState, datasets: DatasetCache) -> SweepAnalysis:
@@ -62,13 +64,17 @@ def finish(state: SweepState, datasets: DatasetCache) -> SweepAnalysis:
     best = named[results.best_trial]
     config = state.space.config_at(best.settings, best.seed).absolute()
     atomic_write(path / BEST_CONFIG_FILE, dump_config(config).encode())
+    data = datasets.data(config)
     with _replacing_run(path / BEST_DIR) as folder:
         shutil.copytree(best.path, folder, ignore=shutil.ignore_patterns(".*"))
         if config.train.baselines:
-            write_baselines(datasets.data(config), folder)
+            write_baselines(data, folder)
+        write_data_summary(data, folder)
+        write_explanation(data, folder)
     with _replacing_run(path / ENSEMBLE_DIR) as folder:
         trials = [named[name] for name in results.ensemble.trials]
         _write_ensemble(trials, path / BEST_DIR, config, f"{results.name} ensemble", folder)
+        write_data_summary(data, folder)
 
     figures = {f"winner/{k}": v.mean for k, v in results.point(best.point).figures.items()}
     figures |= {f"ensemble/{key}": value for key, value in results.ensemble.figures.items()}
