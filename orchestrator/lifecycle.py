@@ -172,7 +172,7 @@ class Lifecycle:
         self._write_baselines(settings, data, budget)
         has_report = self.is_tracked or not self.is_temporary
         if has_report:
-            write_explanation(data, self.folder.path)
+            write_explanation(data, self.folder.path, is_timed=budget is not None)
         return analyze_run(self.folder.path, report=has_report)
 
 

@@ -11,6 +11,7 @@ from members.randomness import CPU, preserved_globals
 from members.stored_code import is_trusted
 from orchestrator.explain import explain_ensemble
 from orchestrator.predict import Ensemble
+from orchestrator.training.time_budget import EXPLAINED_ROWS
 
 # Rows predicted, over all columns. A forward pass costs a third of a training step.
 _LEAST_WORK, _MOST_WORK, _WORK_PER_TRAINED_ROW = 20_000, 60_000, 0.1
@@ -18,7 +19,7 @@ _LEAST_ROWS, _MOST_ROWS = 100, 4_000
 
 
 @preserved_globals(CPU)
-def write_explanation(data: Data, folder: Path) -> None:
+def write_explanation(data: Data, folder: Path, is_timed: bool = False) -> None:
     """Explains a table's model for its report, in a few percent of the training's time.
 
     The user's own models are left to `explain`, since loading them runs their code again.
@@ -34,6 +35,8 @@ def write_explanation(data: Data, folder: Path) -> None:
         return
     trained_rows = len(data.splits["train"]) * len(read_history(folder, notes=[]))
     work = min(max(_WORK_PER_TRAINED_ROW * trained_rows, _LEAST_WORK), _MOST_WORK)
+    if is_timed:
+        work = EXPLAINED_ROWS
     rows = min(int(work / len(ensemble.input_columns.columns)), _MOST_ROWS)
     weights = data.splits[split].weights
     usable = len(data.splits[split]) if weights is None else int((weights > 0).sum())

@@ -24,11 +24,13 @@ class TimeLimit:
         seconds: The whole command's limit.
         ends_at: On the monotonic clock.
         may_extend: Whether it may train beyond `train.epochs`.
+        predictions: How many times all the examples will be predicted afterwards.
     """
 
     seconds: float
     ends_at: float
     may_extend: bool = False
+    predictions: float = 1.0
 
     def for_trees(self) -> float:
         """Seconds for the trees, which come first and leave the networks what they do not need."""
@@ -53,7 +55,7 @@ class Planner:
         """To call whenever the workers have trained. Mostly gives the same plan back."""
         self._calls += 1
         if self._calls == _WARMUP_CALLS:
-            self._export_seconds = self._predicting()
+            self._export_seconds = self._limit.predictions * self._predicting()
         now = time.monotonic()
         left = max(self._limit.ends_at - self._export_seconds, self._least) - now
         if self._calls >= _WARMUP_CALLS:

@@ -10,8 +10,10 @@ from orchestrator.training.planner import TimeLimit
 _PLANNED = 0.97
 _FOR_BASELINES = 0.12
 # What follows the training, in seconds of a machine that counts to a million in _COUNTING.
-_COUNTING = 0.02
-_ANALYSIS, _PER_OUTPUT, _LOGGING, _EXIT = 3.0, 5e-7, 4.0, 0.7
+_COUNTING = 0.015
+_ANALYSIS, _PER_OUTPUT, _LOGGING, _EXIT = 3.0, 2e-7, 3.0, 0.7
+EXPLAINED_ROWS = 20_000
+"""The rows that the report's explanation of a table predicts."""
 
 
 class TimeBudget:
@@ -25,7 +27,8 @@ class TimeBudget:
 
     @property
     def for_baselines(self) -> float:
-        return _FOR_BASELINES * self.seconds
+        """They size their samples by these seconds, as if on that machine."""
+        return _FOR_BASELINES * self.seconds / max(1.0, self._slowness)
 
     def first_fit(self, config: Config, data: Data, may_extend: bool) -> TimeLimit:
         """Leaves time for the analysis, and for a refit, which is slower by its further rows."""
@@ -37,7 +40,8 @@ class TimeBudget:
         if config.train.refit:
             further = rows["test"] + (rows["validation"] if data.folds is None else 0)
             left /= 2 + further / rows["train"]
-        return TimeLimit(self.seconds, now + left, may_extend)
+        predictions = 1 + EXPLAINED_ROWS / sum(rows.values()) if data.is_table else 1
+        return TimeLimit(self.seconds, now + left, may_extend, predictions)
 
     def refit(self) -> TimeLimit:
         return TimeLimit(self.seconds, self._ends_at)
