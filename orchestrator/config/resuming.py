@@ -24,6 +24,10 @@ def with_stored_choices(config: Config, stored: Config) -> Config:
     for own, began in zip(config.model_sections(), stored.model_sections(), strict=False):
         if (own.model, began.model) == ("auto", "tabular"):
             own.model = began.model
+        if own.model == "tabular" and "width" in began.model_args:
+            own.model_args = {"width": began.model_args["width"]} | own.model_args
+    if config.train.min_gain is None:
+        config.train.min_gain = stored.train.min_gain
     if config.ensemble.fuse == "auto":
         config.ensemble.fuse = stored.ensemble.fuse
     for kind, before in zip(config.ensemble.members, stored.ensemble.members, strict=False):

@@ -285,6 +285,13 @@ class TrainSettings(Section):
         False,
         "Train the final model again on all rows. It then has [no certificate](training.md#time).",
     )
+    min_gain: float | None = _key(
+        None,
+        "For `patience`: the fraction by which the loss must fall to count. Unset: 0, or 0.001 "
+        "with the patience of `tabular`.",
+        ge=0,
+        lt=1,
+    )
     precision: Literal["float32", "tf32", "bfloat16"] = _key(
         "float32",
         "`tf32` rounds the inputs of a GPU's matrix products. `bfloat16` is mixed precision; "

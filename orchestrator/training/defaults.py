@@ -12,7 +12,7 @@ from members.data.disk.pieces import Mapper, map_here
 from members.data.folds import with_folds
 from members.data.loading import Data, load_data
 from members.models.builtin import is_one_tensor
-from members.models.tabular_defaults import TabularDefaults
+from members.models.tabular_defaults import MIN_GAIN, TabularDefaults
 from orchestrator.config.schema import Config
 from orchestrator.errors import ConfigError
 from orchestrator.training.backbones import (
@@ -125,12 +125,22 @@ def _tabular_settings(config: Config, data: Data, unset: list[str]) -> dict[str,
     own = {} if config.ensemble.members else optimizer(None)
     rows = len(data.splits["train"])
     per_epoch = BatchSampler(rows, defaults.batch_size, 1, 0).steps_per_epoch
-    fitting = math.ceil(max(defaults.steps / per_epoch, train.warmup_epochs))
+    ensemble, steps = config.ensemble, defaults.steps
+    has_shape = "width" in ensemble.model_args or ensemble.weights or data.trained
+    if defaults.wider and "epochs" in unset and not (has_shape or ensemble.members):
+        ensemble.model_args = ensemble.model_args | {"width": defaults.wider}
+        steps //= 2
+    fitting = math.ceil(max(steps / per_epoch, train.warmup_epochs))
     epochs = fitting if "epochs" in unset else train.epochs
+    patience = max(2, math.ceil(epochs / 4))
+    if "epochs" in unset:
+        patience = min(patience, defaults.patience)
+    if "patience" in unset and train.min_gain is None and train.time_limit is None:
+        train.min_gain = MIN_GAIN
     return own | {
         "batch_size": defaults.batch_size,
         "epochs": epochs,
         "schedule": "linear",
         "warmup_epochs": round(0.05 * epochs, 2),
-        "patience": max(2, math.ceil(epochs / 4)) if len(data.splits["validation"]) else None,
+        "patience": patience if len(data.splits["validation"]) else None,
     }

@@ -95,6 +95,15 @@ def validation_curve(history: list[dict[str, Any]]) -> list[float]:
     return [epoch[key] for epoch in epochs]
 
 
+def epochs_without_gain(curve: list[float], min_gain: float) -> int:
+    """Since the loss last fell by over this fraction, in one epoch or in several."""
+    last = 0
+    for epoch, loss in enumerate(curve):
+        if loss < curve[last] - min_gain * abs(curve[last]):
+            last = epoch
+    return len(curve) - 1 - last
+
+
 def overfitting_advice(history: list[dict[str, Any]]) -> str | None:
     """A warning for a run that keeps its last epoch, if that is clearly not its best."""
     curve = validation_curve(history)

@@ -18,7 +18,7 @@ from orchestrator.training.checkpoints import load_checkpoint
 from orchestrator.training.planner import Planner, TimeLimit
 from orchestrator.training.schedule import planned_lr
 from orchestrator.training.spec import TrainingSpec
-from orchestrator.training.state import LossMeter, TrainState, validation_curve
+from orchestrator.training.state import LossMeter, TrainState, epochs_without_gain, validation_curve
 from orchestrator.training.step_plan import StepPlan, still_falls
 from orchestrator.training.validation import ValidationMeter
 from orchestrator.training.worker import ValidationResults, Worker
@@ -232,8 +232,11 @@ class Trainer:
     def _out_of_patience(self) -> bool:
         if self.state.plan is not None and self.state.plan.cycle_start:
             return False  # A further cycle is worse than the best for most of its length.
-        patience, best = self._spec.settings.patience, self.state.best_epoch
-        return bool(patience and best and len(self.state.history) - best >= patience)
+        settings = self._spec.settings
+        if not (settings.patience and self.state.best_epoch):
+            return False
+        curve = validation_curve(self.state.history)
+        return epochs_without_gain(curve, settings.min_gain or 0) >= settings.patience
 
     def _of_one_fold(
         self, values: np.ndarray, rows: np.ndarray | slice, shift: int = 0
