@@ -128,6 +128,7 @@ def _analyze(
         folds=source.folds,
         names=predictions.names,
         target=predictions.target,
+        periods=predictions.provenance.periods,
         loss=loss,
         losses=losses,
         losses_at=losses_at,

@@ -1,7 +1,7 @@
 """How a split was drawn and what has seen it, which alone decides the guarantees that hold."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -14,6 +14,7 @@ from analysis.scratch import scratch_array
 FEW_REPEATS = 0.05
 # The input id of a held-out row whose inputs the members were trained or chosen on.
 SEEN = -1
+_SEARCH_BLOCK = 1 << 20
 # What is assumed of predictions from elsewhere.
 INDEPENDENT_ROWS = (
     "the rows are independent (if they come in groups or in time order, add --not-independent)"
@@ -76,6 +77,7 @@ class Provenance:
         input_ids: [N] equal for equal inputs, and SEEN for those of an earlier split, if known.
         found_by: What was compared for `input_ids`.
         counted_repeats: The repeats of a run that stored only their number.
+        periods: For splits in time order, each one's first and last date or time, as text.
     """
 
     grouped: bool = False
@@ -87,6 +89,7 @@ class Provenance:
     input_ids: np.ndarray | None = None
     found_by: Literal["inputs", "outputs"] = "inputs"
     counted_repeats: Repeats | None = None
+    periods: dict[str, list[str]] = field(default_factory=dict)
 
     @classmethod
     def from_header(cls, header: dict[str, Any], input_ids: np.ndarray | None) -> Self:
@@ -97,6 +100,7 @@ class Provenance:
             assumes=tuple(map(str, header.get("assumes") or ())),
             new_classes=tuple(map(int, header.get("new_classes") or ())),
             input_ids=input_ids,
+            periods=dict(header.get("periods") or {}),
         )
 
     def to_header(self) -> dict[str, Any]:
@@ -107,6 +111,7 @@ class Provenance:
             "not_held_out": self.not_held_out,
             "assumes": list(self.assumes),
             "new_classes": list(self.new_classes),
+            "periods": self.periods,
         }
 
     @cached_property
@@ -154,6 +159,7 @@ class Provenance:
             self.ordered,
             assumes=self.assumes,
             unknown_labels=unknown_labels,
+            periods=self.periods,
             input_ids=input_ids,
         )
 
@@ -166,6 +172,7 @@ def join_provenance(parts: Sequence[Provenance]) -> Provenance:
         ordered=any(each.ordered for each in parts),
         not_held_out=next(filter(None, (each.not_held_out for each in parts)), None),
         new_classes=tuple(sorted({code for each in parts for code in each.new_classes})),
+        periods=parts[0].periods if all(p.periods == parts[0].periods for p in parts) else {},
         unknown_labels=max(each.unknown_labels for each in parts),
         input_ids=with_ids[0].input_ids if with_ids else None,
         found_by=with_ids[0].found_by if with_ids else "inputs",
@@ -185,9 +192,10 @@ def input_ids_of(identities: np.ndarray, seen: np.ndarray) -> np.ndarray:
     distinct, first = ordered[is_first], order[is_first]
     del ordered
     # Unlike np.isin, this holds no further number for each row.
-    places = np.minimum(np.searchsorted(distinct, seen), len(distinct) - 1)
-    if len(distinct):
-        first[places[distinct[places] == seen]] = SEEN
+    for start in range(0, len(seen) if len(distinct) else 0, _SEARCH_BLOCK):
+        block = np.sort(seen[start : start + _SEARCH_BLOCK])  # In order, it is found far sooner.
+        places = np.minimum(np.searchsorted(distinct, block), len(distinct) - 1)
+        first[places[distinct[places] == block]] = SEEN
     del distinct
     ids = scratch_array(order.shape, np.int64)
     ids[order] = first[np.cumsum(is_first) - 1]

@@ -88,6 +88,7 @@ class Results:
     segments: dict[str, list[Segment]]
     worse_segments: Search | None
     class_coverage: list[ClassCoverage]
+    periods: dict[str, list[str]]
 
     @property
     def main(self) -> Decomposition:

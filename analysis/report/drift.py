@@ -1,10 +1,17 @@
 """The table and the sentences on how new examples differ from the run's test split."""
 
 from analysis.drift import NOVEL, Drift
-from analysis.io.text import counted
+from analysis.io.text import counted, printable
 from analysis.report import units
 from analysis.report.tables import Table
 from analysis.schema import Results
+
+
+def periods(results: Results) -> Table | None:
+    if not results.periods:
+        return None
+    rows = [[printable(cell) for cell in (name, *span)] for name, span in results.periods.items()]
+    return Table("The run's splits by time", ["", "first", "last"], rows, text_columns=3)
 
 
 def drift(results: Results) -> Table | None:

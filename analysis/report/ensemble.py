@@ -72,7 +72,9 @@ def _sections(
         return [found.get(name) for name in names]
 
     return [
-        Section(QUALITY, tables=tables("runs", "quality", "drift", "targets", "threshold")),
+        Section(
+            QUALITY, tables=tables("runs", "quality", "periods", "drift", "targets", "threshold")
+        ),
         Section(DRIVERS) if explanation is None else explanation_section(DRIVERS, explanation),
         Section(
             FAILURES,

@@ -2,7 +2,7 @@
 
 from analysis.io.text import counted, listed, quoted
 from analysis.report import segments, tables, task_tables
-from analysis.report.drift import drift
+from analysis.report.drift import drift, periods
 from analysis.report.runs import runs
 from analysis.report.tables import Table
 from analysis.report.trees import trees
@@ -36,6 +36,7 @@ def every_table(results: Results) -> dict[str, Table]:
     makers = (
         runs,
         task_tables.quality,
+        periods,
         drift,
         task_tables.targets,
         task_tables.classes,

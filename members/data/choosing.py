@@ -7,6 +7,7 @@ import numpy as np
 
 from analysis.io.diagnostics import Diagnostics
 from analysis.io.errors import InputError
+from analysis.io.spelling import spelled
 from analysis.io.text import counted, listed
 from members.data.base import SPLITS
 from members.data.raw_split import RawSplit
@@ -87,7 +88,6 @@ def choose_rows(
         if weights is not None and len(rows) and not (weights > 0)[rows].any():
             raise InputError(f"data.weight: every {name} example has the weight 0.")
         chosen[name] = origin, rows
-    _warn_unless_in_time_order(raw, chosen, diagnostics)
     return chosen
 
 
@@ -140,17 +140,24 @@ def _thinned(rows: np.ndarray, count: int, seed: int) -> np.ndarray:
     return rows[np.random.RandomState(seed % 2**32).randint(bounds[:-1], bounds[1:])]
 
 
-def _warn_unless_in_time_order(
+def find_periods(
     raw: Mapping[str, RawSplit], chosen: Choice, diagnostics: Diagnostics
-) -> None:
-    spans = {}
+) -> dict[str, list[str]]:
+    """Each split's first and last value of data.time, as text. Warns if they overlap."""
+    spans, periods = {}, {}
     for name, (origin, rows) in chosen.items():
-        times = raw[origin].times
-        if times is not None and len(rows):
+        times, column = raw[origin].times, raw[origin].time_column
+        if times is not None and column is not None and len(rows):
             own = times[rows]
             spans[name] = own.min(), own.max()
+            labels = map(column.label, spans[name])
+            periods[name] = [each if isinstance(each, str) else spelled(each) for each in labels]
     for earlier, later in itertools.combinations(spans, 2):
         if spans[later][0] <= spans[earlier][1]:
             diagnostics.warn(
                 f"Not every {later} example is later than those of {earlier} (data.time)."
             )
+    if periods:
+        listing = "; ".join(f"{name} {first} to {last}" for name, (first, last) in periods.items())
+        diagnostics.note(f"Split by time: {listing}.")
+    return periods

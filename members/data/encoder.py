@@ -31,6 +31,13 @@ class FitOptions(NamedTuple):
     backbone_size: tuple[int, int] | None = None
     released: bool = False
 
+    @property
+    def format(self) -> int | None:
+        """The earlier preprocessing format whose rules apply, if any."""
+        if self.legacy:
+            return 1
+        return 2 if self.released else None
+
 
 class EncodedSplit(Split):
     """Starts with placeholder targets, which is all that inputs to predict on ever have."""

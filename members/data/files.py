@@ -55,7 +55,7 @@ class LabelledImages:
                 f"data.use_columns needs a table, and {self.columns.source} holds only images."
             )
         images = {self.images.column: self.images.cells()}
-        return replace(self.columns, columns=self.columns.columns | images)
+        return replace(self.columns, columns={**self.columns.columns, **images})
 
 
 class NamedArrays(dict[str, np.ndarray]):

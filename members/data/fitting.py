@@ -30,6 +30,8 @@ class Encoded(NamedTuple):
     info: DataInfo
     splits: dict[str, EncodedSplit]
     """Keyed by SPLITS."""
+    periods: dict[str, list[str]]
+    """As in Provenance."""
 
 
 def known_targets(raw: dict[str, RawSplit], info: DataInfo) -> Targets:

@@ -19,7 +19,7 @@ from members.data import builtin
 from members.data.arrays import ArraySplit
 from members.data.base import SPLITS, DataInfo, Split
 from members.data.checksums import Checksums
-from members.data.choosing import check_rows, choose_rows
+from members.data.choosing import check_rows, choose_rows, find_periods
 from members.data.datasets import DatasetSplit
 from members.data.disk.pieces import Mapper, map_here
 from members.data.disk.ray_dataset import ray_datasets_as_sources
@@ -128,20 +128,39 @@ def load_data(
     options = FitOptions(embed, batch_size, legacy, backbone_size, released or legacy)
     try:
         data = _load(settings, source, options, fitted, on_disk, mapper)
-    except TableError as error:
-        raise InputError(f"{error} {error.hint}".strip()) from None
-    if resumes in (None, data.fingerprint) or on_disk:
+    except InputError as error:
+        # Today's rules may refuse what an earlier release read.
+        before = _as_begun(settings, source, options, fitted, resumes)
+        if before is not None:
+            return before
+        if isinstance(error, TableError):
+            raise InputError(f"{error} {error.hint}".strip()) from None
+        raise
+    if resumes == data.fingerprint:
         return data
+    return _as_begun(settings, source, options, fitted, resumes) or data
+
+
+def _as_begun(
+    settings: DataSettings,
+    source: Any,
+    options: FitOptions,
+    fitted: tuple[AnyEncoder, DataInfo] | None,
+    fingerprint: str | None,
+) -> Data | None:
+    """The data by the rules of an earlier release, if one of them gives this fingerprint."""
+    if fingerprint is None or fingerprint.startswith(_FROM_DISK):
+        return None
     earlier_rules = [options._replace(released=True)]
     if fitted is None:
         earlier_rules.append(options._replace(released=True, legacy=True))
     for rules in earlier_rules:
         with contextlib.suppress(InputError):
             before = _load(settings, source, rules, fitted)
-            if before.fingerprint == resumes:
+            if before.fingerprint == fingerprint:
                 before.notes.append("The data is read as by the version that began this run.")
                 return before
-    return data
+    return None
 
 
 def _load(
@@ -155,7 +174,7 @@ def _load(
     settings.check()
     settings = builtin.with_defaults(settings)
     diagnostics = Diagnostics()
-    found, unlabelled = open_splits(settings, source, diagnostics)
+    found, unlabelled = open_splits(settings, source, diagnostics, options.format)
     with ray_datasets_as_sources(found, settings.cache_folder()) as found:
         tables = None
         if on_disk is not False and not options.released:
@@ -168,7 +187,7 @@ def _load(
         if encoded is None:
             assert tables is not None
             encoded = tables.load(diagnostics)
-    encoder, info, splits = encoded
+    encoder, info, splits, periods = encoded
     preprocessor = Preprocessor(encoder, options.legacy, options.released)
     if settings.unlabelled is not None:
         unlabelled = settings.places().get(UNLABELLED)
@@ -186,6 +205,7 @@ def _load(
     identities = identities if identities.keys() >= set(SPLITS) else {}
     _warn_of_weak_splits(splits, info, diagnostics)
     provenance = find_provenance(settings, identities, diagnostics)
+    provenance = {name: replace(each, periods=periods) for name, each in provenance.items()}
     if info.task == "classification" and not fitted:
         provenance["test"] = replace(provenance["test"], new_classes=new_classes(splits))
     return Data(
@@ -221,10 +241,13 @@ def _encode_in_memory(
         if isinstance(split.inputs, Table) or not had_names:
             split.classes = None
     targets = (
-        known_targets(raw, fitted[1]) if fitted else read_targets(raw, settings.task, diagnostics)
+        known_targets(raw, fitted[1])
+        if fitted
+        else read_targets(raw, settings.task, diagnostics, options.released)
     )
     check_rows(raw, targets, settings, diagnostics)
     chosen = choose_rows(raw, targets, settings, diagnostics, options.released)
+    periods = find_periods(raw, chosen, diagnostics)
     if fitted:
         encoder, info = fitted
     else:
@@ -245,7 +268,7 @@ def _encode_in_memory(
         weights, groups = raw[origin].weights, raw[origin].groups
         splits[name].weights = None if weights is None else weights[rows]
         splits[name].groups = None if groups is None else groups[rows]
-    return Encoded(encoder, info, splits)
+    return Encoded(encoder, info, splits, periods)
 
 
 def _warn_of_weak_splits(

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from analysis.io.table import Table
+from members.data.tabular.column import ScaledColumn
 
 
 @dataclass
@@ -17,6 +18,8 @@ class RawSplit:
     groups: np.ndarray | None = None
     weights: np.ndarray | None = None
     times: np.ndarray | None = None
+    time_column: ScaledColumn | None = None
+    """What read the `times`."""
     roles: dict[str, str] = field(default_factory=dict)
     """The columns that data.group, data.weight and data.time name, by key."""
     reserved: list[str] = field(default_factory=list)

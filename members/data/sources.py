@@ -10,7 +10,7 @@ import numpy as np
 
 from analysis.io.delimited import ReadOptions
 from analysis.io.diagnostics import Diagnostics
-from analysis.io.errors import InputError
+from analysis.io.errors import InputError, TableError
 from analysis.io.source import Source
 from analysis.io.table import Table, from_array, from_columns, from_frame, is_frame
 from analysis.io.text import listed, quoted
@@ -25,7 +25,8 @@ from members.data.settings import BUILT_IN, MEMORY, DataSettings
 from members.data.split_names import split_name
 from members.data.store import memory_for
 from members.data.tabular.categories import category_codes
-from members.data.tabular.inference import as_times
+from members.data.tabular.column import Cells, ScaledColumn
+from members.data.tabular.inference import time_column
 from members.randomness import CPU, preserved_globals, seed_globals
 
 UNLABELLED = "unlabelled"
@@ -34,15 +35,16 @@ TARGET_NAMES = ("target", "targets", "label", "labels", "class", "y", "fine_labe
 
 
 def open_splits(
-    settings: DataSettings, source: Any, diagnostics: Diagnostics
+    settings: DataSettings, source: Any, diagnostics: Diagnostics, format: int | None = None
 ) -> tuple[dict[str, Any], Any]:
     """Each split as it comes, "train" first, and the source's own unlabelled inputs if any.
 
-    A table in files is left unread, as a Source.
+    A table in files is left unread, as a Source. `format` is as in ReadOptions.
     """
     options = ReadOptions(
         **settings.model_dump(include={"header", "skip_lines", "separator", "encoding", "sheet"}),
         expected=[str(k) for k in target_keys(settings) if not str(k).lstrip("-").isdecimal()],
+        format=format,
         cache=(settings.cache_folder(), memory_for(settings)),
     )
     if source is None:
@@ -252,13 +254,28 @@ def _read_roles(raw: RawSplit, table: Table, settings: DataSettings, held_out: b
             raw.weights = table.numbers(name)
             wrong = ~np.isfinite(raw.weights) | (raw.weights < 0)
         else:
-            raw.times = as_times(table, name)
-            wrong = np.isnan(raw.times)
+            raw.time_column = time_column(table, name)
+            raw.times = read_times(table, name, raw.time_column)
+            continue
         if wrong.any():
             needed = "a finite number from 0 up" if key == "weight" else "a value"
             cell = table.cell(name, int(wrong.argmax()))
             raise InputError(f"{cell}, but data.{key} needs {needed} in every row.")
     raw.reserved = [*raw.reserved, *raw.roles.values()]
+
+
+def read_times(table: Table, name: str, column: ScaledColumn) -> np.ndarray:
+    """[N] float64 for data.time."""
+    cells = Cells(table, name)
+    try:
+        times = column.read(cells, Diagnostics())
+    except TableError as error:  # Its hints are for inputs.
+        raise InputError(str(error)) from None
+    if np.isnan(times).any():
+        raise InputError(
+            f"{cells.first(np.isnan(times))}, but data.time needs a value in every row."
+        )
+    return times
 
 
 def _from_pair(x: Any, y: Any, settings: DataSettings, held_out: bool) -> RawSplit:

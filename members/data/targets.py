@@ -46,12 +46,19 @@ class Targets:
 
 
 def read_targets(
-    raw_splits: dict[str, RawSplit], task: TaskName | None, diagnostics: Diagnostics
+    raw_splits: dict[str, RawSplit],
+    task: TaskName | None,
+    diagnostics: Diagnostics,
+    released: bool = False,
 ) -> Targets:
+    """With `released`, the task is inferred as preprocessing format 2 did."""
     raw_splits = _with_shared_classes(raw_splits)
     first = raw_splits["train"]
     names = list(first.targets.columns)
-    task = task or _infer_task(first)
+    if task is None:
+        task = _infer_task(first)
+        if task == "regression" and len(names) == 1 and not released:
+            task = _unless_codes(first.targets, names[0], diagnostics)
     if any(len(raw.targets.columns) != len(names) for raw in raw_splits.values()):
         raise InputError("The splits differ in their number of targets.")
     if task == "regression":
@@ -213,6 +220,28 @@ def _infer_task(raw: RawSplit) -> TaskName:
         f"{distinct[-1]:.0f}, which may be classes or amounts. Set data.task to classification "
         "or regression."
     )
+
+
+def _unless_codes(table: Table, name: str, diagnostics: Diagnostics) -> TaskName:
+    """Regression, unless the numbers are text that may be codes, such as 250.01 and 038.9."""
+    if not table.is_text(name):
+        return "regression"
+    words = table.coded(name)[0].drop_null().unique()
+    padded = words.filter(pc.match_substring_regex(words, r"^0\d"))
+    repeated = len(words) <= min(len(table) / 2, MAX_CLASSES)
+    if len(padded) and repeated:
+        return "classification"
+    if len(padded):
+        raise InputError(
+            f"The target {quoted(name)} holds {quoted(padded[0].as_py())}, which may be a code or "
+            "an amount. Set data.task to classification or regression."
+        )
+    if table.lines is None and repeated:  # In a text file, all numbers are text.
+        diagnostics.warn(
+            f"The target {quoted(name)} holds text such as {listed(words.to_pylist()[:2])}, read "
+            "as amounts. If they are codes, set data.task to classification."
+        )
+    return "regression"
 
 
 def _classes(raw_splits: dict[str, RawSplit], diagnostics: Diagnostics) -> Targets:

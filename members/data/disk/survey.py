@@ -13,7 +13,7 @@ from analysis.io.source import Source
 from analysis.io.table import Table, concatenated
 from members.data.raw_split import RawSplit
 from members.data.settings import DataSettings
-from members.data.sources import as_raw_split
+from members.data.sources import as_raw_split, read_times
 from members.data.store import StoreWriter
 from members.data.targets import MAX_CLASSES, Targets, amounts_like
 
@@ -124,6 +124,7 @@ def read_roles(
     sample = samples[origin]
     names = list(sample.targets.columns)
     by_name = {key: sample.roles.get(key) for key in settings.roles()}
+    by_name["time"] = None  # One chunk's dates may not tell day from month.
     settings = settings.model_copy(update={"target": names, "categorical": [], **by_name})
     if targets.task == "classification":
         labels, classes = _classes_by_label(sample.targets, targets.values[origin])
@@ -134,6 +135,8 @@ def read_roles(
                 values = classes[_places(chunk, names[0], labels)]
             else:
                 values = amounts_like(raw, samples["train"], diagnostics)
+            if sample.time_column is not None:
+                raw.times = read_times(chunk, sample.roles["time"], sample.time_column)
             groups = None if raw.groups is None else _hashes(raw.groups)
             found = {
                 "targets": values,

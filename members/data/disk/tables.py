@@ -12,7 +12,7 @@ from analysis.io.redaction import redact
 from analysis.io.source import Columns, Source, TableSource
 from analysis.io.table import Table, concatenated, from_frame, is_frame
 from members.data.base import DataInfo
-from members.data.choosing import check_rows, choose_rows
+from members.data.choosing import check_rows, choose_rows, find_periods
 from members.data.disk.encoding import SplitWriter, open_splits
 from members.data.disk.pieces import Mapper, piece_readers
 from members.data.disk.survey import Survey, chunk_rows, read_roles, survey
@@ -88,7 +88,8 @@ class TablesOnDisk:
         )
         encoder = Preprocessor.from_json(about["preprocessor"]).encoder
         assert isinstance(encoder, TableEncoder)
-        return Encoded(encoder, DataInfo(**about["info"]), open_splits(store, encoder))
+        splits = open_splits(store, encoder)
+        return Encoded(encoder, DataInfo(**about["info"]), splits, about["periods"])
 
     def _heads(self) -> dict[str, RawSplit]:
         heads = {
@@ -126,6 +127,7 @@ class TablesOnDisk:
         scratch = list(writer.arrays)
         check_rows(samples, of_samples, settings, diagnostics, whole=targets)
         chosen = choose_rows(raw, targets, settings, diagnostics, on_disk=True)
+        periods = find_periods(raw, chosen, diagnostics)
         if fitted is None:
             rows = chosen["train"][1]
             encoder = self._fit(surveys["train"], rows, diagnostics)
@@ -142,6 +144,7 @@ class TablesOnDisk:
             "preprocessor": Preprocessor(encoder).to_json(),
             "info": asdict(info),
             "splits": splits,
+            "periods": periods,
             "notes": diagnostics.notes,
             "warnings": diagnostics.warnings,
         }

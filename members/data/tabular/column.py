@@ -182,7 +182,7 @@ class ScaledColumn(Column):
     def writer(cls, columns: Sequence[Self], starts: np.ndarray) -> Writer:
         fill, mean, gain = np.array([[c.fill, c.mean, c.gain] for c in columns]).T
         compressed = np.flatnonzero([column.knee is not None for column in columns])
-        knees = np.array([columns[place].knee for place in compressed], float)
+        knees = np.array([column.knee for column in columns if column.knee is not None])
         flagged = np.flatnonzero([column.flag_blanks for column in columns])
 
         def write(values: np.ndarray, out: np.ndarray) -> None:

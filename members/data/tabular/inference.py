@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from analysis.io import dates
 from analysis.io import values as parsing
 from analysis.io.diagnostics import Diagnostics
-from analysis.io.errors import InputError, TableError
+from analysis.io.errors import InputError
 from analysis.io.table import Table
 from analysis.io.text import listed, quoted
 from members.data.encoder import FitOptions
@@ -21,7 +21,7 @@ from members.data.tabular.categories import (
     EmbeddedColumn,
     category_codes,
 )
-from members.data.tabular.column import Cells
+from members.data.tabular.column import ScaledColumn
 from members.data.tabular.dates import SEVERAL_ZONES, DateColumn, TimeColumn
 from members.data.tabular.numbers import NumberColumn, is_code, word_units
 from members.data.tabular.schema import AnyColumn
@@ -89,13 +89,9 @@ def date_or_time(table: Table, name: str, said: Diagnostics) -> DateColumn | Tim
     return _date_column(table, name, said, False) if _holds_compact_dates(table, name) else None
 
 
-def as_times(table: Table, name: str) -> np.ndarray:
-    """[N] float64 of a column of numbers, dates or times, NaN where missing."""
-    column = date_or_time(table, name, Diagnostics()) or NumberColumn.like(table, name)
-    try:
-        return column.read(Cells(table, name), Diagnostics())
-    except TableError as error:  # Its hints are for inputs.
-        raise InputError(str(error)) from None
+def time_column(table: Table, name: str) -> ScaledColumn:
+    """How to read a column of dates, times or numbers that puts the rows in order."""
+    return date_or_time(table, name, Diagnostics()) or NumberColumn.like(table, name)
 
 
 def _is_empty(table: Table, name: str, rows: np.ndarray) -> bool:

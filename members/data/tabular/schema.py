@@ -28,6 +28,7 @@ AnyColumn = NumberColumn | DateColumn | TimeColumn | CategoryColumn | EmbeddedCo
 _BLOCK_VALUES = 1 << 17
 _MANY_ROWS = 100
 """So many rows without a value are odd even in a column that had blanks."""
+_UNUSED_KEYS = {"number": ["day_first"], "date": ["unit"], "time": ["day_first", "unit"]}
 
 
 class Schema(Compiled):
@@ -117,9 +118,8 @@ class Schema(Compiled):
                     cells = Cells(table, names[place])
                     tallies[number] = self.columns[number].tally(cells, tallies[number])
         pairs = zip(self.columns, tallies, strict=True)
-        return self.changed(
-            columns=[c if tally is None else c.refitted(tally) for c, tally in pairs]
-        )
+        columns = [column if tally is None else column.refitted(tally) for column, tally in pairs]
+        return self.changed(columns=columns)
 
     @cached_property
     def _starts(self) -> list[int]:
@@ -127,7 +127,7 @@ class Schema(Compiled):
 
     @cached_property
     def _writers(self) -> list[tuple[np.ndarray, Writer]]:
-        by_kind = defaultdict(list)
+        by_kind: dict[Any, list[int]] = defaultdict(list)
         for number, column in enumerate(self.columns):
             by_kind[type(column)].append(number)
         starts = np.array(self._starts)
@@ -179,9 +179,8 @@ class Schema(Compiled):
             return
         many = table.first_row + len(values) >= _MANY_ROWS
         columns = (self.columns[number] for number in np.flatnonzero(empty))
-        names = [
-            c.name for c in columns if c.name not in said.filled and (many or not c.had_blanks)
-        ]
+        odd = [column.name for column in columns if many or not column.had_blanks]
+        names = [name for name in odd if name not in said.filled]
         if names:
             which = f"Column {quoted(names[0])} is" if len(names) == 1 else f"{listed(names)} are"
             said.warn(f"{which} wholly empty, unlike in training.")
@@ -229,10 +228,8 @@ class Schema(Compiled):
 def _in_format_3(column: Any, reading: dict[str, Any]) -> Any:
     if not isinstance(column, dict):
         return column
-    kind = column.get("kind")
-    unused = {"number": ["day_first"], "date": ["unit"], "time": ["day_first", "unit"]}.get(
-        kind, []
-    )
+    kind = column["kind"]
+    unused = _UNUSED_KEYS.get(kind, [])
     upgraded = {key: value for key, value in column.items() if key not in unused}
     if kind == "number" and "decimal" not in column:
         upgraded["decimal"] = reading["decimal"]
