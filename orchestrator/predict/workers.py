@@ -1,5 +1,6 @@
 """Predicts on Ray Data: a pool of actors, each with its own copy of the model."""
 
+import os
 import warnings
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from members import references
 from members.data.chunked import ChunkedInput
 from members.ensemble import read_description
 from orchestrator.cluster import resources
-from orchestrator.cluster.session import ray_session
+from orchestrator.cluster.session import environment, ray_session
 from orchestrator.config.schema import ClusterSettings
 from orchestrator.errors import RunError
 from orchestrator.machine import keep_freed_memory
@@ -116,7 +117,9 @@ def on_workers(
     address: str | None,
 ) -> Generator[ChunkResult, None, None]:
     """The results in the input's order. Ray Data replaces a lost worker, and repeats its chunks."""
-    with ray_session(ClusterSettings(address=address)):
+    # Otherwise Ray's core prints an error about the way in which Ray Data starts every actor.
+    quiet = {"RAY_BACKEND_LOG_LEVEL": os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")}
+    with environment(quiet), ray_session(ClusterSettings(address=address)):
         import ray
 
         from orchestrator.cluster import ray_data
@@ -167,4 +170,6 @@ def pool_options(workers: int | None, device: str, spare_cpus: int = 0) -> dict[
         "compute": ray.data.ActorPoolStrategy(min_size=least, max_size=most),
         "num_cpus": min(needs["CPU"], int(100 * cpus / min(most, fitting)) / 100),
         "num_gpus": needs.get("GPU", 0),
+        # By default, a chunk that ends every worker would be tried for ever.
+        "max_task_retries": 5,
     }
