@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from analysis.io.file import File
 from analysis.io.memory import require_memory
+from analysis.io.progress import progress
 from analysis.io.table import Table, concatenated
 
 CHUNK_ROWS = 65_536
@@ -60,10 +61,12 @@ class Source(ABC):
     def read(self, columns: Columns = None) -> Table:
         """All rows at once, if they fit in memory."""
         tables, held = [], 0
-        for table in self._tables(columns, 16 * CHUNK_ROWS):
-            tables.append(table)
-            held += sum(column.nbytes for column in table.columns.values())
-            require_memory(2 * held, f"Reading {self.name}")
+        with progress(f"Reading {self.name}", self.rows) as advance:
+            for table in self._tables(columns, 16 * CHUNK_ROWS):
+                tables.append(table)
+                held += sum(column.nbytes for column in table.columns.values())
+                require_memory(2 * held, f"Reading {self.name}")
+                advance(len(table))
         whole = concatenated(tables)
         whole.folder = whole.folder or self.folder
         return whole

@@ -6,7 +6,9 @@ import json
 import math
 import uuid
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +25,10 @@ from members.backbones.splits import FeatureSplit, compute_features, same_exampl
 from members.data.arrays import ArraySplit
 from members.data.base import Split
 from members.data.datasets import DatasetSplit
+from members.data.disk.pieces import Mapper, map_here
 from members.data.encoder import EncodedSplit, Encoder
 from members.data.images.encoder import ImageSplit
+from members.data.images.sources import ImageFiles
 from members.data.settings import DataSettings
 from members.data.store import MappedArray, StoreWriter, cached_store, memory_for
 from members.data.store_folders import remove_unless_locked
@@ -33,9 +37,34 @@ from members.randomness import CPU
 
 # Raise it whenever the same inputs would give other features.
 _CACHE_FORMAT = 2
-_BLOCK_ROWS = 8_192
+_BLOCK_ROWS = 1_024
 _SAMPLE_VALUES = 2**24
 """Features on disk are scaled by a sample of so many."""
+
+
+@dataclass
+class _BlockFeatures:
+    """Computes on the device of whichever process calls it."""
+
+    backbone: Backbone
+    inputs: Split
+    name: str
+    may_use_gpu: bool
+
+    @cached_property
+    def _on_device(self) -> Split:
+        return self.inputs.to(_device(self.may_use_gpu))
+
+    def __call__(
+        self, rows: range, done: Callable[[int], None] = lambda _: None
+    ) -> tuple[range, np.ndarray]:
+        device, numbers = _device(self.may_use_gpu), np.arange(rows.start, rows.stop)
+        found = compute_features(self.backbone, self._on_device, numbers, device, done=done)
+        if not found.isfinite().all():
+            raise InputError(
+                f"The backbone gives features that are not numbers on {self.name} examples."
+            )
+        return rows, found.cpu().numpy()
 
 
 @dataclass
@@ -45,8 +74,9 @@ class FeatureCache:
     encoder: Encoder | None
     """Of what the backbone reads. None for texts, which it gets as they are."""
     settings: DataSettings
-    device: torch.device
+    may_use_gpu: bool
     tell: Callable[[str], None]
+    mapper: Mapper
 
     def feature_splits(
         self, inputs: dict[str, list[Split]], sources: dict[str, Split]
@@ -63,7 +93,7 @@ class FeatureCache:
             name: [compute(name, *pair) for pair in zip(own, contents[name], strict=True)]
             for name, own in inputs.items()
         }
-        if self.device != CPU:  # The device may be a worker's next.
+        if _device(self.may_use_gpu) != CPU:  # The device may be a worker's next.
             on_device(self.backbone.network(), CPU)
             torch.cuda.empty_cache()
         if self.wanted.mean is None:
@@ -102,7 +132,9 @@ class FeatureCache:
         cached = read_cached(file) if file else None
         if cached is not None:
             return np.array(cached)
-        features = np.concatenate(list(self._blocks(name, inputs, len(inputs))))
+        compute = _BlockFeatures(self.backbone, inputs, name, self.may_use_gpu)
+        with self._announce(name, inputs) as advance:
+            _, features = compute(range(len(inputs)), advance)
         if file:
             write_cached(file, features)
         return features
@@ -112,8 +144,15 @@ class FeatureCache:
 
         def fill(writer: StoreWriter) -> dict[str, Any]:
             writer.require(4 * len(inputs) * self.wanted.width)
-            for block in self._blocks(name, inputs, _BLOCK_ROWS):
-                writer.append("features", block)
+            stored = writer.create("features", (len(inputs), self.wanted.width), np.float32)
+            compute = _BlockFeatures(self.backbone, inputs, name, self.may_use_gpu)
+            # Other nodes have neither the user's code nor this machine's image files.
+            mapper = self.mapper if file and not _opens_files(source) else map_here
+            with self._announce(name, inputs) as advance:
+                blocks = [partial(_blocks, len(inputs))]
+                for rows, features in mapper(compute, blocks, are_local=False, is_network=True):
+                    stored[rows.start : rows.stop] = features
+                    advance(len(rows))
             return {}
 
         if not len(inputs):
@@ -125,18 +164,9 @@ class FeatureCache:
             atexit.register(remove_unless_locked, store.folder)
         return store["features"]
 
-    def _blocks(self, name: str, inputs: Split, size: int) -> Iterator[np.ndarray]:
+    def _announce(self, name: str, inputs: Split) -> AbstractContextManager[Callable[[int], None]]:
         self.tell(f"Running {self.backbone.architecture.name} on {len(inputs):,} {name} examples.")
-        inputs = inputs.to(self.device)
-        with progress("Computing features", len(inputs), "examples") as advance:
-            for start in range(0, len(inputs), size):
-                rows = np.arange(start, min(start + size, len(inputs)))
-                found = compute_features(self.backbone, inputs, rows, self.device, done=advance)
-                if not found.isfinite().all():
-                    raise InputError(
-                        f"The backbone gives features that are not numbers on {name} examples."
-                    )
-                yield found.cpu().numpy()
+        return progress("Computing features", len(inputs), "examples")
 
     def _file(self, source: Split) -> Path | None:
         """None where something that cannot be hashed, such as the user's code, shapes features."""
@@ -152,6 +182,22 @@ class FeatureCache:
         ]
         key = hashlib.sha256(json.dumps(about).encode() + digests.tobytes()).hexdigest()
         return self.settings.cache_folder() / "features" / f"{key[:32]}.npy"
+
+
+def _device(may_use_gpu: bool) -> torch.device:
+    if may_use_gpu and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return CPU
+
+
+def _blocks(count: int) -> Iterator[range]:
+    for start in range(0, count, _BLOCK_ROWS):
+        yield range(start, min(start + _BLOCK_ROWS, count))
+
+
+def _opens_files(split: Split) -> bool:
+    undecoded = split.undecoded if isinstance(split, ImageSplit) else None
+    return undecoded is not None and isinstance(undecoded[0], ImageFiles)
 
 
 def _scaled(features: np.ndarray, mean: list[float], scale: list[float], source: Split) -> Split:

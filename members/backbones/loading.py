@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from analysis.io.errors import InputError
 from members.backbones.backbone import Backbone
@@ -22,11 +21,11 @@ from members.backbones.preprocessing import (
 )
 from members.backbones.splits import TokenSplit
 from members.data.base import Split
+from members.data.disk.pieces import Mapper, map_here
 from members.data.images.encoder import ImageEncoder
 from members.data.loading import Data
 from members.data.settings import DataSettings
 from members.data.tabular.encoder import TableEncoder
-from members.randomness import CPU
 
 _PROBE_EXAMPLES = 2
 
@@ -42,14 +41,15 @@ def with_backbones(
     data: Data,
     uses: Sequence[BackboneUse | None],
     settings: DataSettings,
-    device: torch.device = CPU,
+    may_use_gpu: bool = False,
     tell: Callable[[str], None] = lambda _: None,
     fitted: Mapping[str, Any] | None = None,
+    mapper: Mapper = map_here,
 ) -> Data:
     """The same examples as inputs for each kind of member; None stands for one without a backbone.
 
-    Features are computed on `device`, and `tell` announces each wait for them. `fitted` is
-    an earlier model's `inputs`, whose scaling of the features then stands.
+    `tell` announces each wait for features, and `mapper` computes those that go to disk. `fitted`
+    is an earlier model's `inputs`, whose scaling of the features then stands.
     """
     backbones = {use.backbone.key: use.backbone for use in uses if use}
     plain = data.preprocessor
@@ -86,7 +86,7 @@ def with_backbones(
             wanted.shape = [train.max_tokens]
         if use.frozen:
             encoder = content_encoder(plain.encoder)
-            cache = FeatureCache(backbone, wanted, encoder, settings, device, tell)
+            cache = FeatureCache(backbone, wanted, encoder, settings, may_use_gpu, tell, mapper)
             inputs = cache.feature_splits(inputs, sources)
         parts[name] = {n: with_columns(inputs[n], s, use.frozen) for n, s in sources.items()}
     if len(parts) > 1 and getattr(preprocessor.encoder, "structure", "tensor") != "tensor":

@@ -139,8 +139,8 @@ class DataSettings(Section):
     memory_gb: float | None = Field(
         default=None,
         ge=0,
-        description="Images that would fill more gigabytes than this are decoded batch by "
-        "batch; by default a quarter of the machine's memory.",
+        description="Data that would fill more gigabytes than this trains from disk; by default "
+        "an eighth of the machine's memory, and a quarter for decoded images.",
     )
     loader_workers: int | None = Field(
         default=None,
@@ -151,7 +151,7 @@ class DataSettings(Section):
     )
     cache: str | None = Field(
         default=None,
-        description="The folder for downloads and decoded images; by default "
+        description="The folder for downloads and encoded data; by default "
         "$ENSEMBLAGE_CACHE, else ~/.cache/ensemblage.",
     )
 

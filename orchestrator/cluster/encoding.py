@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
+from analysis.io.text import counted
 from members.data.disk.pieces import map_here
 from orchestrator.cluster.session import ray_session
 from orchestrator.config.schema import ClusterSettings
@@ -35,6 +36,7 @@ class RayMapper:
         function: Callable[[Any], Any],
         readers: Sequence[Callable[[], Iterable[Any]]],
         are_local: bool,
+        is_network: bool = False,
     ) -> Iterator[Any]:
         self.sessions.enter_context(ray_session(self.cluster, self.verbose))
         import ray
@@ -42,11 +44,15 @@ class RayMapper:
         from orchestrator.cluster import ray_data
         from orchestrator.cluster.shipping import ship
 
-        actors = min(_MOST_ACTORS, int(ray.available_resources().get("CPU", 0)))
-        if actors < 2:
+        wants_gpus = is_network and self.cluster.device != "cpu"
+        on_gpus = wants_gpus and "GPU" in ray.cluster_resources()
+        actors = int(ray.available_resources().get("GPU" if on_gpus else "CPU", 0))
+        if not is_network:
+            actors = min(actors, _MOST_ACTORS)
+        if actors < (1 if on_gpus else 2):
             yield from map_here(function, readers, are_local)
             return
-        self.reporter.note(f"Encoding on Ray Data, with {actors} workers.")
+        self.reporter.note(f"Encoding on Ray Data, with {counted(actors, 'worker')}.")
         encoded = ray_data.read_objects(readers, are_local, actors).map_batches(
             _Worker,
             fn_constructor_args=(ship(function),),
@@ -54,7 +60,8 @@ class RayMapper:
             batch_format="pyarrow",
             zero_copy_batch=True,
             compute=ray.data.ActorPoolStrategy(size=actors),
-            num_cpus=1,
+            num_cpus=0 if on_gpus else 1,
+            num_gpus=1 if on_gpus else 0,
         )
         try:
             yield from ray_data.iterate_objects(encoded)

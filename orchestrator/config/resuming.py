@@ -11,7 +11,7 @@ from orchestrator.errors import ConfigError
 
 _MAY_CHANGE = (
     *("cluster.", "checkpoint.", "tracking.", "sweep."),
-    *("train.compile", "train.baselines", "train.cudnn_benchmark"),
+    *("train.compile", "train.baselines", "train.analysed_rows", "train.cudnn_benchmark"),
 )
 _PLACES = ("data.source", "data.validation", "data.test", "data.unlabelled")
 

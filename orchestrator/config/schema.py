@@ -304,6 +304,12 @@ class TrainSettings(Section):
     baselines: bool = _key(
         True, "For tables: compare with a constant, a linear model and gradient boosting."
     )
+    analysed_rows: int | None = _key(
+        None,
+        "At most so many training examples get stored predictions, which the analysis reads. "
+        "Unset: all, or 50,000 from disk.",
+        ge=100,
+    )
 
 
 class ClusterSettings(Section):

@@ -7,14 +7,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from members.backbones.architecture import Purpose
 from members.backbones.backbone import Backbone
 from members.backbones.loading import BackboneUse, with_backbones
 from members.data.batches import BatchSampler
+from members.data.disk.pieces import Mapper, map_here
 from members.data.loading import Data
-from members.randomness import CPU
 from members.specs import Finetune, LoraConfig, MemberConfig
 from orchestrator.config.schema import Config, MemberSettings
 
@@ -81,10 +80,10 @@ def through_backbones(
     config: Config,
     tell: Callable[[str], None],
     fitted: dict[str, Any] | None = None,
+    mapper: Mapper = map_here,
 ) -> Data:
-    on_gpu = config.cluster.device != "cpu" and torch.cuda.is_available()
-    device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else CPU
-    return with_backbones(data, uses, config.data, device, tell, fitted)
+    may_use_gpu = config.cluster.device != "cpu"
+    return with_backbones(data, uses, config.data, may_use_gpu, tell, fitted, mapper)
 
 
 def on_backbone(member: MemberConfig, kind: MemberSettings, inputs: str) -> MemberConfig:

@@ -70,7 +70,7 @@ def load_for(
         if resumes not in (None, fingerprint_with(data, uses)) and not released:
             return load_for(config, source, resumes, legacy, tell, released=True)
         fitted = earlier.description.get("inputs", {}) if earlier else None
-        data = through_backbones(data, uses, config, tell, fitted)
+        data = through_backbones(data, uses, config, tell, fitted, mapper)
     data = with_starting_weights(data, config, lambda its: load_again(fitted=(its, info)))
     folds = config.ensemble.folds
     if earlier is not None:

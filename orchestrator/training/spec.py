@@ -75,9 +75,8 @@ class TrainingSpec:
     def stored_every(self, name: str) -> int:
         """Of every so many rows of a split, one gets stored predictions."""
         split = self.splits[name]
-        if name != "train" or not split.is_on_disk:
-            return 1
-        return math.ceil(len(split) / _STORED_FROM_DISK)
+        most = self.settings.analysed_rows or (_STORED_FROM_DISK if split.is_on_disk else None)
+        return math.ceil(len(split) / most) if name == "train" and most else 1
 
     def for_workers(self) -> Self:
         """Without a table's decoded values, which only the driver uses."""

@@ -1,5 +1,7 @@
 """Whole runs on a table in the store."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -57,7 +59,10 @@ def test_a_shuffled_table_trains_stores_a_sample_and_is_started_from(frame, tmp_
         keys, {"train.epochs": 8, "ensemble.trees": ["lightgbm"]}, out=tmp_path / "run", quiet=True
     )
     later = ensemblage.train(
-        {"train.epochs": 1, "ensemble.trees": []}, start_from=run, out=tmp_path / "on", quiet=True
+        {"train.epochs": 1, "ensemble.trees": [], "train.analysed_rows": 2_000},
+        start_from=run,
+        out=tmp_path / "on",
+        quiet=True,
     )
 
     for each in (run, later):
@@ -66,6 +71,7 @@ def test_a_shuffled_table_trains_stores_a_sample_and_is_started_from(frame, tmp_
     assert len(run.analysis.to_dict()["baselines"]) == 3
     train = read_predictions(tmp_path / "run/predictions/train.parquet")
     assert train.examples == 175
+    assert read_predictions(tmp_path / "on/predictions/train.parquet").examples == 1_050
     again = ensemblage.load(run).outputs(frame.iloc[train.rows])
     np.testing.assert_allclose(train.outputs(), again, atol=1e-5)
 
@@ -86,3 +92,17 @@ def test_a_ray_dataset_gives_the_rows_of_its_frame(ray_cluster, frame, tmp_path)
     assert load_for(config, dataset).fingerprint == load_for(config, frame).fingerprint
     assert any("encoded earlier" in note for note in again.notes)
     assert len([path for path in (tmp_path / "cache/stores").iterdir() if path.is_dir()]) == 1
+
+
+def test_the_trials_of_a_sweep_share_one_store(ray_cluster, frame, tmp_path):
+    frame.to_parquet(tmp_path / "table.parquet")
+    keys = SMALL | {"data.source": tmp_path / "table.parquet", "data.memory_gb": 0}
+    keys |= {"sweep.space": {"objective.diversity": [0, 0.5]}, "cluster.cpus_per_worker": 1}
+
+    ensemblage.sweep(keys, out=tmp_path / "sweep", quiet=True)
+
+    records = [json.loads(file.read_text()) for file in tmp_path.glob("sweep/trials/*/run.json")]
+    assert [(each["status"], each["fingerprint"][:5]) for each in records] == [
+        ("finished", "disk-")
+    ] * 2
+    assert len(list(tmp_path.glob("cache/stores/*/store.json"))) == 1

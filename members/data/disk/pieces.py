@@ -21,12 +21,21 @@ class Mapper(Protocol):
         function: Callable[[Any], Any],
         readers: Sequence[Callable[[], Iterable[Any]]],
         are_local: bool,
+        is_network: bool = False,
     ) -> Iterator[Any]:
-        """The results in any order. With `are_local`, the readers open files of this machine."""
+        """The results in any order.
+
+        Args:
+            are_local: The readers open files of this machine.
+            is_network: The function is slow beside its results' size, and can use a GPU.
+        """
 
 
 def map_here(
-    function: Callable[[Any], Any], readers: Sequence[Callable[[], Iterable[Any]]], are_local: bool
+    function: Callable[[Any], Any],
+    readers: Sequence[Callable[[], Iterable[Any]]],
+    are_local: bool,
+    is_network: bool = False,
 ) -> Iterator[Any]:
     for reader in readers:
         yield from map(function, reader())

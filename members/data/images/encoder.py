@@ -9,6 +9,7 @@ import torch
 from analysis.io.diagnostics import Diagnostics
 from analysis.io.errors import InputError
 from analysis.io.memory import machine_memory, require_memory
+from analysis.io.progress import hidden_progress, progress
 from members.data.encoder import EncodedSplit, Encoder, FitOptions, digest_each
 from members.data.images import augmentation
 from members.data.images.sources import EncodedImages, Images, ImageShape, decode_cached, held_as
@@ -190,7 +191,13 @@ class ImageSplit(EncodedSplit):
     def identities(self) -> np.ndarray:
         step = max(1, _SAMPLE_BYTES // (4 * math.prod(self.shape)))
         blocks = np.split(np.arange(len(self)), range(step, len(self), step))
-        return np.concatenate([digest_each(self._read(block)) for block in blocks])
+        found = []
+        with progress("Looking for repeated images", len(self), "images") as advance:
+            for block in blocks:
+                with hidden_progress():
+                    found.append(digest_each(self._read(block)))
+                advance(len(block))
+        return np.concatenate(found)
 
     def _read(self, indices: np.ndarray) -> np.ndarray:
         if self.pixels is not None:

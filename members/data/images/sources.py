@@ -56,12 +56,14 @@ class Images(ABC):
             decoded[place] = self._converted(int(rows[place]), shape, dtype)
 
         # Pillow releases the interpreter's lock, which pays for all but small images.
-        if height * width >= _WORTH_THREADS and (threads := torch.get_num_threads()) > 1:
-            with ThreadPoolExecutor(threads) as pool:
-                list(pool.map(fill, range(len(rows))))
-        else:
-            for place in range(len(rows)):
-                fill(place)
+        threads = torch.get_num_threads() if height * width >= _WORTH_THREADS else 1
+        with (
+            progress("Decoding", len(rows), "images") as advance,
+            ThreadPoolExecutor(threads) as pool,
+        ):
+            each = pool.map if threads > 1 else map
+            for _ in each(fill, range(len(rows))):
+                advance(1)
         return decoded
 
     def _converted(self, row: int, shape: ImageShape, dtype: str | None) -> np.ndarray:

@@ -8,6 +8,7 @@ import numpy as np
 from analysis.io.diagnostics import Diagnostics
 from analysis.io.errors import InputError
 from analysis.io.memory import require_memory
+from analysis.io.progress import progress
 from analysis.io.table import Table
 from analysis.io.text import listed, quoted
 from members.data.arrays import ArraySplit
@@ -46,20 +47,22 @@ class TableEncoder(Schema, Encoder):
         columns: list[AnyColumn] = []
         dropped: dict[str, inference.Dropped] = {}
         time = _time_input(table, reserved, declared, settings, diagnostics, options)
-        for name in table.columns:
-            found: AnyColumn | inference.Dropped
-            if time is not None and name == time.name:
-                found = time
-            elif name in reserved:
-                continue
-            else:
-                kind = declared.get(name)
-                found = inference.choose(table, name, rows, kind, diagnostics, options)
-            if isinstance(found, inference.Dropped):
-                dropped[name] = found
-            else:
-                cells = Cells(table, name, rows)
-                columns.append(_fitted(found, cells, settings, diagnostics, options))
+        with progress("Fitting the columns", len(table.columns), "columns") as advance:
+            for name in table.columns:
+                advance(1)
+                found: AnyColumn | inference.Dropped
+                if time is not None and name == time.name:
+                    found = time
+                elif name in reserved:
+                    continue
+                else:
+                    kind = declared.get(name)
+                    found = inference.choose(table, name, rows, kind, diagnostics, options)
+                if isinstance(found, inference.Dropped):
+                    dropped[name] = found
+                else:
+                    cells = Cells(table, name, rows)
+                    columns.append(_fitted(found, cells, settings, diagnostics, options))
         if not columns:
             rest = (
                 f"but {_explain(dropped)}"

@@ -2,11 +2,13 @@
 
 import re
 import resource
+import shutil
 import signal
 
 import numpy as np
 import pytest
 
+from members.data import block_sampler
 from orchestrator.errors import RunError
 from orchestrator.interrupts import Interrupted, Interrupts
 
@@ -95,3 +97,19 @@ def test_second_ctrl_c_does_not_wait(monkeypatch):
         signal.raise_signal(signal.SIGINT)
         signal.raise_signal(signal.SIGINT)
         pytest.fail("the second signal waited")
+
+
+def test_a_run_from_disk_resumes_bit_for_bit(project, monkeypatch):
+    monkeypatch.setattr(block_sampler, "BLOCK_ROWS", 4)
+    monkeypatch.setattr(block_sampler, "WINDOW_BLOCKS", 3)
+    keys = {"data.memory_gb": 0, "data.cache": project.folder / "cache"}
+    project.train_here("whole", keys)
+    project.plan(8, "raise", after=project.written(5))
+    with pytest.raises(ZeroDivisionError):
+        project.train_here(overrides=keys)
+    shutil.rmtree(project.folder / "cache")
+
+    said = project.train_here(overrides=keys)
+
+    assert any(note.startswith("Continuing from step") for note in said.notes)
+    np.testing.assert_array_equal(project.outputs(), project.outputs("whole"))

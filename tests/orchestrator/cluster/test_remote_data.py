@@ -7,6 +7,8 @@ from PIL import Image
 from pyarrow import fs
 
 import ensemblage
+from members.data.loading import load_data
+from members.data.settings import DataSettings
 
 CONFIG = {"tracking.uri": "none", "cluster.workers": 0, "train.epochs": 1, "ensemble.size": 2}
 
@@ -32,6 +34,19 @@ def test_a_table_trains_predicts_and_resumes_and_its_password_is_kept_nowhere(
         assert "s3cret" not in str(file) and (file.is_dir() or b"s3cret" not in file.read_bytes())
     with pytest.raises(ValueError, match="nothing at s3://key@results/absent"):
         ensemblage.train(config | {"data.source": s3("results/absent")})
+
+
+def test_a_table_is_encoded_where_it_lies_and_the_cache_keeps_no_password(s3, tmp_path):
+    frame = pd.DataFrame({"x": np.sin(np.arange(40)), "y": np.arange(40) % 2})
+    frame.to_parquet(tmp_path / "t.parquet")
+    uri = upload(tmp_path / "t.parquet", s3("results/large/t.parquet"))
+    settings = DataSettings(source=uri, target="y", memory_gb=0, cache=tmp_path / "cache")
+
+    first, again = load_data(settings), load_data(settings)
+
+    assert first.fingerprint == load_data(settings, frame).fingerprint
+    assert any("encoded earlier" in note for note in again.notes)
+    assert not any(b"s3cret" in file.read_bytes() for file in tmp_path.glob("cache/stores/*/*"))
 
 
 def test_a_folder_of_images_may_be_read_batch_by_batch(s3, tmp_path):
