@@ -1,5 +1,6 @@
 """Analyses a run's predictions on new examples, with what the run itself holds."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from analysis.drift import measure_drift
@@ -10,6 +11,7 @@ from analysis.predictions import Predictions
 from analysis.provenance import FEW_REPEATS
 from analysis.result import Analysis
 from analysis.sources.equal_outputs import match_outputs, seen_outputs
+from analysis.sources.side_by_side import side_by_side
 from analysis.sources.source import Source
 from analysis.uncertainty.calibration import Calibration
 
@@ -23,11 +25,7 @@ def analyze_new_examples(
     """Takes all but the examples, name and notes from `run`, opened on its last split."""
     stored = run.predictions
     splits = {"train": run.train, "validation": run.validation, stored.split: stored}
-    seen = [splits["train"]]
-    # Out-of-fold predictions are of fewer members, and their rows are in train as well.
-    if run.folds == 1:
-        seen.append(splits["validation"])
-    predictions = _with_equal_outputs(new.predictions, list(filter(None, seen)))
+    predictions = _with_equal_outputs(new.predictions, run)
     source = replace(
         run,
         name=new.name,
@@ -43,8 +41,24 @@ def analyze_new_examples(
     return analyze_source(source, options, drift, covered)
 
 
-def _with_equal_outputs(new: Predictions, seen: list[Predictions]) -> Predictions:
+def compare_on_new_examples(
+    pairs: Mapping[str, tuple[Source, Source]], options: Options
+) -> Analysis:
+    """Takes, by each run's name, its predictions on the same new examples and the run itself."""
+    runs = {
+        name: replace(new, predictions=_with_equal_outputs(new.predictions, run))
+        for name, (new, run) in pairs.items()
+    }
+    return analyze_source(side_by_side(runs), options)
+
+
+def _with_equal_outputs(new: Predictions, run: Source) -> Predictions:
     """Outputs also show the copies that hashes miss, such as numbers that a file has rounded."""
+    stored = run.predictions
+    splits = {"train": run.train, "validation": run.validation, stored.split: stored}
+    if run.folds > 1:  # Out-of-fold predictions are of fewer members, and their rows are in train.
+        splits["validation"] = None
+    seen = [each for each in (splits["train"], splits["validation"]) if each is not None]
     provenance = new.provenance
     examples = new.examples + sum(each.examples for each in seen)
     if provenance.input_ids is None:

@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from analysis.evaluation import analyze_new_examples
+from analysis.evaluation import analyze_new_examples, compare_on_new_examples
+from analysis.io.columns import Columns
 from analysis.io.errors import InputError
 from analysis.io.progress import progress
 from analysis.io.redaction import redact
@@ -19,19 +21,24 @@ from analysis.predictions import Predictions
 from analysis.provenance import input_ids_of
 from analysis.result import Analysis
 from analysis.saved_options import read_saved_options
-from analysis.scratch import ExampleArrays, require_room_to_analyse
+from analysis.scratch import ExampleArrays, require_room_to_analyse, scratch_array
 from analysis.sources.arrays import read_npy
 from analysis.sources.member_files import read_labels
 from analysis.sources.source import Source, open_run
 from analysis.storage import read_predictions, write_predictions
+from members.data.input_columns import InputColumns
 from members.data.labelled import LabelledInput, open_labelled
 from orchestrator.config.files import load_config
 from orchestrator.config.schema import Config
 from orchestrator.predict import Ensemble, Models, load
 
+Run = str | os.PathLike[str]
+# The input columns of more values than this are not kept for the search for worse segments.
+_MOST_COLUMN_VALUES = 100_000_000
+
 
 def evaluate(
-    source: str | os.PathLike[str],
+    source: Run | Sequence[Run],
     data: Any,
     *,
     labels: Any = None,
@@ -45,6 +52,8 @@ def evaluate(
     metric: str | None = None,
     costs: tuple[float, float] | None = None,
     positive: Any = None,
+    not_independent: bool = False,
+    by: str | Sequence[str] = (),
     models: Models = (),
     device: str = "cpu",
     tracking_uri: str | None = None,
@@ -57,9 +66,11 @@ def evaluate(
 
     Args:
         source: A run, as for `load`. The last four arguments are those of `load` too.
+            A list of runs gives their comparison on these examples, and their union's analysis.
         data: What `predict` takes, with the targets where training had them; or an (X, y) pair.
         labels: The targets, as an array or a file, where `data` has none.
-        delta: This and the arguments up to `positive` are those of `analyze`.
+        delta: This and the arguments up to `not_independent` are those of `analyze`.
+        by: Any columns of `data`, to give figures for each of their `segments`.
 
     Raises:
         ValueError: The run, the data or the options are wrong; the message names the cause.
@@ -67,29 +78,78 @@ def evaluate(
     options = Options(
         delta, target_range, floor, tolerance, weights, coverage, abstain, metric, costs, positive
     )
-    ensemble = load(
-        source, models=models, device=device, tracking_uri=tracking_uri, trust_code=trust_code
-    )
-    with ensemble.stored_predictions() as (folder, split), TemporaryFolder() as scratch:
-        run, config = open_run(folder, split), load_config(folder / CONFIG_FILE)
-        saved = read_saved_options(ensemble.folder)
-        if saved is not None:  # A registered model keeps its own, whatever its run has now.
-            run.run["options"] = saved
-        if isinstance(labels, str | os.PathLike):
-            labels = read_labels(Path(labels).expanduser(), None)
-        trained = ensemble.trained
-        examples = open_labelled(
-            trained.preprocessor, trained.task.info, config.data, data, labels, ensemble.chunk_rows
-        )
-        new = _predictions(ensemble, examples, run.predictions, options, folder, scratch)
-
-        by_outputs = new.provenance.input_ids is None
-        notes = examples.said.warnings + _caveats(config, run.run, device, by_outputs)
-        del examples  # The file holds its targets now.
-        place = os.fspath(data) if isinstance(data, str | os.PathLike) else "new data"
-        name = f"{run.name} on {Path(redact(place).partition('?')[0]).name}"
+    options = replace(options, not_independent=not_independent, by=by)
+    places = [source] if isinstance(source, str | os.PathLike) else list(source)
+    names = _names(places)
+    if len(places) > 1 and weights is not None:
+        raise InputError("Several runs take no --weights.")
+    if isinstance(labels, str | os.PathLike):
+        labels = read_labels(Path(labels).expanduser(), None)
+    place = os.fspath(data) if isinstance(data, str | os.PathLike) else "new data"
+    title = Path(redact(place).partition("?")[0]).name
+    models = list(models)  # Each run looks through them.
+    with ExitStack() as stack:
+        pairs = {}
+        for name, each in zip(names, places, strict=True):
+            ensemble = load(
+                each, models=models, device=device, tracking_uri=tracking_uri, trust_code=trust_code
+            )
+            folder, split = stack.enter_context(ensemble.stored_predictions())
+            run = open_run(folder, split)
+            saved = read_saved_options(ensemble.folder)
+            if saved is not None:  # A registered model keeps its own, whatever its run has now.
+                run.run["options"] = saved
+            scratch = stack.enter_context(TemporaryFolder())
+            new = _on_new_data(ensemble, run, folder, (data, labels), options, scratch)
+            pairs[name] = replace(new, name=f"{run.name} on {title}"), run
+        if len(pairs) > 1:
+            return compare_on_new_examples(pairs, options)
         calibration = ensemble.calibration if split == "test" else None
-        return analyze_new_examples(Source(name, new, notes=notes), run, calibration, options)
+        return analyze_new_examples(*pairs[names[0]], calibration, options)
+
+
+def _names(places: list[Run]) -> list[str]:
+    """The folders' names, or the whole places where those would not tell the runs apart."""
+    whole = [redact(os.fspath(place)) for place in places]
+    if not whole:
+        raise InputError("Name at least one run to evaluate.")
+    if len(set(whole)) < len(whole):
+        raise InputError("A run is given twice.")
+    short = [each if ":/" in each else Path(each).expanduser().resolve().name for each in whole]
+    return short if len(set(short)) == len(short) else whole
+
+
+def _on_new_data(
+    ensemble: Ensemble,
+    run: Source,
+    folder: Path,
+    data_and_labels: tuple[Any, Any],
+    options: Options,
+    scratch: Path,
+) -> Source:
+    """The predictions and columns of the new examples. `folder` holds the run's records."""
+    config, trained = load_config(folder / CONFIG_FILE), ensemble.trained
+    examples = open_labelled(
+        trained.preprocessor, trained.task.info, config.data, *data_and_labels, ensemble.chunk_rows
+    )
+    count, inputs = len(examples.rows), ensemble.input_columns
+    if inputs is not None and count * len(inputs.columns) > _MOST_COLUMN_VALUES:
+        examples.said.warn("There are too many values to search for segments. Name some with --by.")
+        inputs = None
+    known = [] if inputs is None else [column.name for column in inputs.columns]
+    known += ensemble.names if ensemble.task == "regression" else ["class", run.predictions.target]
+    others = [examples.column(key) for key in options.by if key not in known]
+    new, values = _predictions(
+        ensemble, examples, run.predictions, options, folder, scratch, inputs
+    )
+    by_outputs = new.provenance.input_ids is None
+    return Source(
+        run.name,
+        new,
+        notes=examples.said.warnings + _caveats(config, run.run, str(ensemble.device), by_outputs),
+        columns=None if inputs is None else Columns(inputs.columns, count, values.__getitem__),
+        other_columns=Columns([each[0] for each in others], count, lambda at: others[at][1]),
+    )
 
 
 def _predictions(
@@ -99,13 +159,18 @@ def _predictions(
     options: Options,
     run: Path,
     scratch: Path,
-) -> Predictions:
-    """Runs the members a chunk at a time, and keeps their outputs in a file under `scratch`."""
+    inputs: InputColumns | None,
+) -> tuple[Predictions, np.ndarray]:
+    """Runs the members a chunk at a time, and keeps their outputs in a file under `scratch`.
+
+    Also gives the [C, N] values of the `inputs`.
+    """
     if (stored.kind, stored.names) != (ensemble.trained.task.kind, ensemble.names):
         raise InputError("The run's stored predictions are not those of its model.")
     count, seen_file = len(examples.rows), run / SEEN_INPUTS_FILE
     require_room_to_analyse(count)
     beside = ExampleArrays(count)
+    values = scratch_array((0 if inputs is None else len(inputs.columns), count))
 
     def blocks() -> Iterator[np.ndarray]:
         with progress("Predicting", examples.count) as advance:
@@ -120,6 +185,8 @@ def _predictions(
                     beside.fill(part, {"hashes": hashes[rows]})
                 if stored.input_distances is not None:
                     beside.fill(part, {"distances": ensemble.input_distances(prepared.split)[rows]})
+                if inputs is not None:
+                    values[:, part] = inputs.values(prepared.split, rows).T
                 advance(len(places))
 
     new = replace(
@@ -140,11 +207,12 @@ def _predictions(
     with explaining_full_folder():
         write_predictions(file, new)
     ids = input_ids_of(beside["hashes"], read_npy(seen_file)) if "hashes" in beside else None
-    return replace(
+    new = replace(
         read_predictions(file),
         provenance=replace(new.provenance, input_ids=ids),
         input_distances=beside.get("distances"),
     )
+    return new, values
 
 
 def _caveats(config: Config, record: dict[str, Any], device: str, by_outputs: bool) -> list[str]:

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,14 +11,15 @@ import numpy as np
 from analysis.io.diagnostics import Diagnostics
 from analysis.io.errors import InputError
 from analysis.io.source import Source
-from analysis.io.table import Table, from_array, from_frame, is_frame
-from analysis.io.text import counted, listed
+from analysis.io.table import Table, from_array, from_columns, from_frame, is_frame
+from analysis.io.text import counted, listed, quoted
 from members.data import datasets
 from members.data.arrays import as_array
 from members.data.base import DataInfo
 from members.data.chunked import ChunkedInput, prepare_chunk, rows_of
 from members.data.files import LabelledImages, NamedArrays
 from members.data.multimodal import MultimodalEncoder
+from members.data.other_columns import Decoded, decode_column
 from members.data.preprocessing import Prepared, Preprocessor
 from members.data.raw_split import RawSplit
 from members.data.settings import MEMORY, DataSettings
@@ -48,6 +49,7 @@ class LabelledInput:
     Attributes:
         count: Of all examples, also those that cannot be scored.
         said: The warnings so far.
+        holder: What has the input's columns, if anything.
         weights: Of those at `rows`, where training had data.weight and these have it too.
     """
 
@@ -59,6 +61,21 @@ class LabelledInput:
     unknown_labels: int
     said: Diagnostics
     weights: np.ndarray | None
+    holder: NamedArrays | Source | Table | None = None
+
+    def column(self, key: str) -> Decoded:
+        """Any column of the input, at `rows`."""
+        table = self.holder
+        if isinstance(table, NamedArrays):
+            flat = {name: values for name, values in table.items() if values.shape == (self.count,)}
+            table = from_columns("the arrays", flat, flat.values()) if flat else None
+        if table is None:
+            raise InputError(f"--by {quoted(key)}: these examples have no such column.")
+        name = (table.header() if isinstance(table, Source) else table).find(key, "--by")
+        column, values = decode_column(
+            table.read([name]) if isinstance(table, Source) else table, name
+        )
+        return replace(column, name=key), values[self.rows]
 
     def chunks(self) -> Iterator[tuple[Prepared, range, slice]]:
         """Yields each chunk, its places in the input, and the part of `rows` that lies in it."""
@@ -132,11 +149,10 @@ def open_labelled(
     if settings.missing is not None:
         found.targets.missing = settings.missing
     rows, targets, unknown = match_targets(found, info, said)
-    weights = None
+    weights, holder = None, arrays or (raw if isinstance(raw, Source) else columns)
     if settings.weight is not None:
-        holder = arrays or (raw if isinstance(raw, Source) else columns)
         weights = _weights(holder, str(settings.weight), rows, said)
-    return LabelledInput(preprocessor, inputs, count, rows, targets, unknown, said, weights)
+    return LabelledInput(preprocessor, inputs, count, rows, targets, unknown, said, weights, holder)
 
 
 def _weights(

@@ -6,11 +6,19 @@ import typer
 
 from analysis.io.errors import InputError
 from orchestrator.cli import analyze as flags
-from orchestrator.cli.predict import Device, RunArgument, TrustCode, showing_warnings
+from orchestrator.cli.predict import Device, TrustCode, showing_warnings
 
 
 def evaluate(
-    run: RunArgument,
+    runs: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="RUN...",
+            help="A run's or sweep's folder or URI, runs:/ID or models:/NAME/VERSION. Several are "
+            "compared on the same rows.",
+            show_default=False,
+        ),
+    ],
     data: Annotated[
         str, typer.Argument(metavar="FILE", help="What predict takes, with the true labels.")
     ],
@@ -33,6 +41,8 @@ def evaluate(
     metric: flags.Metric = None,
     costs: flags.Costs = None,
     positive: flags.Positive = None,
+    not_independent: flags.NotIndependent = False,
+    by: flags.By = None,
     device: Device = "cpu",
     tracking_uri: flags.TrackingUri = None,
     trust_code: TrustCode = True,
@@ -41,16 +51,17 @@ def evaluate(
     from orchestrator.storage import fetching
 
     flags.check_report(report)
-    if save and fetching.is_remote(run):
-        raise InputError("--save takes a run's folder.")
-    folder = None if fetching.is_remote(run) else fetching.find_run(run)  # Before torch's import.
+    if save and (len(runs) > 1 or fetching.is_remote(runs[0])):
+        raise InputError("--save takes one run's folder.")
+    # Before torch's import.
+    folders = [fetching.find_run(run) for run in runs if not fetching.is_remote(run)]
 
     from analysis.api import save_analysis
     from orchestrator.evaluate import evaluate
 
     with showing_warnings():
         result = evaluate(
-            run,
+            runs,
             data,
             labels=labels,
             delta=delta,
@@ -63,10 +74,12 @@ def evaluate(
             metric=metric,
             costs=costs,
             positive=positive,
+            not_independent=not_independent,
+            by=by or (),
             device=device,
             tracking_uri=tracking_uri,
             trust_code=trust_code,
         )
-    if save and folder is not None:
-        save_analysis(result, folder)
+    if save:
+        save_analysis(result, folders[0])
     flags.show(result, as_json, report)

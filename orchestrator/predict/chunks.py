@@ -94,14 +94,10 @@ class ChunkPredictor:
             return None
         if groups.column is None:
             return np.broadcast_to(groups.for_rows(None), (len(chunk.split), len(self.model.names)))
-        encoder, values = (
-            self.model.trained.preprocessor.encoder,
-            getattr(chunk.split, "values", None),
-        )
-        if values is None:
-            raise InputError("--per COLUMN needs a model that was trained on a table.")
-        position = [column.name for column in getattr(encoder, "columns", ())].index(groups.column)
-        quantiles = groups.for_rows(values[:, position])
+        inputs = self.model.input_columns
+        assert inputs is not None
+        position = [column.name for column in inputs.columns].index(groups.column)
+        quantiles = groups.for_rows(inputs.values(chunk.split)[:, position])
         unbounded = np.flatnonzero(np.isinf(quantiles[:, 0]))
         if len(unbounded) and groups.warning:
             chunk.warned_rows[groups.warning] = unbounded
