@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
+from analysis.io.progress import progress
 from analysis.io.text import counted, printable
 from analysis.scratch import scratch_array
 
@@ -192,10 +193,12 @@ def input_ids_of(identities: np.ndarray, seen: np.ndarray) -> np.ndarray:
     distinct, first = ordered[is_first], order[is_first]
     del ordered
     # Unlike np.isin, this holds no further number for each row.
-    for start in range(0, len(seen) if len(distinct) else 0, _SEARCH_BLOCK):
-        block = np.sort(seen[start : start + _SEARCH_BLOCK])  # In order, it is found far sooner.
-        places = np.minimum(np.searchsorted(distinct, block), len(distinct) - 1)
-        first[places[distinct[places] == block]] = SEEN
+    with progress("Looking for repeated inputs", len(seen)) as advance:
+        for start in range(0, len(seen) if len(distinct) else 0, _SEARCH_BLOCK):
+            block = np.sort(seen[start : start + _SEARCH_BLOCK])  # In order, it is found sooner.
+            places = np.minimum(np.searchsorted(distinct, block), len(distinct) - 1)
+            first[places[distinct[places] == block]] = SEEN
+            advance(len(block))
     del distinct
     ids = scratch_array(order.shape, np.int64)
     ids[order] = first[np.cumsum(is_first) - 1]

@@ -32,6 +32,8 @@ class Encoded(NamedTuple):
     """Keyed by SPLITS."""
     periods: dict[str, list[str]]
     """As in Provenance."""
+    seen_inputs: np.ndarray | None = None
+    """As in Data, but for any unlabelled inputs. None unless a store has them."""
 
 
 def known_targets(raw: dict[str, RawSplit], info: DataInfo) -> Targets:

@@ -187,7 +187,7 @@ def _load(
         if encoded is None:
             assert tables is not None
             encoded = tables.load(diagnostics)
-    encoder, info, splits, periods = encoded
+    encoder, info, splits, periods, seen = encoded
     preprocessor = Preprocessor(encoder, options.legacy, options.released)
     if settings.unlabelled is not None:
         unlabelled = settings.places().get(UNLABELLED)
@@ -219,7 +219,7 @@ def _load(
         notes=diagnostics.notes,
         warnings=diagnostics.warnings,
         identities=identities,
-        seen_inputs=seen_inputs(identities),
+        seen_inputs=seen_inputs(identities) if seen is None or UNLABELLED in splits else seen,
     )
 
 

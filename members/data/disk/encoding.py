@@ -20,6 +20,7 @@ from members.data.disk.pieces import Mapper, Piece, map_here, piece_readers
 from members.data.disk.survey import chunk_rows
 from members.data.encoder import EncodedSplit
 from members.data.raw_split import RawSplit
+from members.data.repeats import seen_inputs
 from members.data.settings import DataSettings
 from members.data.store import Store, StoreWriter
 from members.data.stored_split import OneHotLayout, Shuffle, StoredFeatures, StoredSplit
@@ -27,6 +28,7 @@ from members.data.tabular.encoder import TableEncoder
 from members.data.targets import Targets
 from members.seeds import derive_seed
 
+_BY_ROW = ("numbers", "codes", "identities", "rows", "targets", "weights", "groups")
 _ROWS_AT_ONCE = 2**18
 _TRAINING_VALUES = 65_536
 """So many training rows at least keep their decoded values, to describe the columns."""
@@ -113,7 +115,10 @@ class SplitWriter:
         if self._shuffles:
             self._with_values["train"] = self._shuffles["train"].shard_end(_TRAINING_VALUES)
         of_values = 8 * len(encoder.columns) * sum(self._with_values.values())
-        writer.require(total * sum(row.nbytes for row in rows.values()) + of_values)
+        of_seen_inputs = 8 * self._spans["validation"][1]
+        of_rows = total * sum(row.nbytes for row in rows.values())
+        writer.require(of_rows + of_values + of_seen_inputs)
+        self._writer = writer
         self._values = {
             name: writer.create(f"{name}_values", (count, len(encoder.columns)), np.float64)
             for name, count in self._with_values.items()
@@ -141,6 +146,9 @@ class SplitWriter:
                 own = slice(*self._spans[name])
                 arrays = [array[own] for array in self._arrays.values()]
                 shuffle.finish([*arrays, self._values[name]], advance)
+        seen = seen_inputs({"train": self._arrays["identities"][: self._spans["validation"][1]]})
+        assert seen is not None
+        self._writer.append("seen_inputs", seen)
         origins = {name: self._raw[origin] for name, (origin, _) in self._chosen.items()}
         weighted = [name for name, raw in origins.items() if raw.weights is not None]
         return {"sizes": self._sizes, "shuffled": list(self._shuffles), "weighted": weighted}
@@ -180,7 +188,7 @@ class SplitWriter:
 
 def open_splits(store: Store, encoder: TableEncoder) -> dict[str, EncodedSplit]:
     about, layout = store.about["splits"], one_hot_layout(encoder)
-    arrays = {name: store[name] for name in store.sizes() if not name.endswith("_values")}
+    arrays = {name: store[name] for name in _BY_ROW if name in store}
 
     def split_of(name: str, start: int, stop: int) -> StoredSplit:
         own = {key: array.rows(start, stop) for key, array in arrays.items()}

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
 
 from analysis.io.diagnostics import Diagnostics
 from analysis.io.progress import progress
@@ -89,7 +90,9 @@ class TablesOnDisk:
         encoder = Preprocessor.from_json(about["preprocessor"]).encoder
         assert isinstance(encoder, TableEncoder)
         splits = open_splits(store, encoder)
-        return Encoded(encoder, DataInfo(**about["info"]), splits, about["periods"])
+        return Encoded(
+            encoder, DataInfo(**about["info"]), splits, about["periods"], store["seen_inputs"]
+        )
 
     def _heads(self) -> dict[str, RawSplit]:
         heads = {
@@ -140,6 +143,7 @@ class TablesOnDisk:
         splits = split_writer.write(self.sources, self.mapper, diagnostics)
         for name in scratch:
             writer.delete(name)
+        pa.default_memory_pool().release_unused()  # Nothing that follows could reuse it.
         return {
             "preprocessor": Preprocessor(encoder).to_json(),
             "info": asdict(info),

@@ -76,6 +76,7 @@ def assert_same(disk, memory):
     assert disk.preprocessor.to_json() == memory.preprocessor.to_json()
     assert disk.fingerprint == f"disk-{memory.fingerprint}"
     assert disk.warnings == memory.warnings
+    np.testing.assert_array_equal(disk.seen_inputs, memory.seen_inputs)
     for name in SPLITS:
         np.testing.assert_array_equal(disk.splits[name].features, memory.splits[name].features)
 
