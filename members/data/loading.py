@@ -28,6 +28,7 @@ from members.data.encoder import EncodedSplit, FitOptions
 from members.data.fitting import Encoded, describe, fit_encoder, known_targets, open_listed_images
 from members.data.images.encoder import ImageSplit
 from members.data.images.sources import Images
+from members.data.other_columns import Decoded, other_columns
 from members.data.preprocessing import AnyEncoder, Preprocessor
 from members.data.raw_split import RawSplit
 from members.data.repeats import find_provenance, new_classes, seen_inputs
@@ -71,6 +72,8 @@ class Data:
     """[N] hashes of each split's inputs; empty where reading them all would be too slow."""
     seen_inputs: np.ndarray | None = None
     """The sorted hashes of all that training sees, and saw in the runs that it starts from."""
+    other_columns: Sequence[Decoded] = ()
+    """The test rows' columns that are no input, for a table in memory."""
     trained: Sequence[TrainedMember] = ()
     """The members of the run whose preprocessing this is, if it starts from one."""
     options: dict[str, Any] = field(default_factory=dict)
@@ -179,10 +182,13 @@ def _load(
         tables = None
         if on_disk is not False and not options.released:
             tables = TablesOnDisk.of(found, settings, options, fitted, mapper)
-        encoded = None
+        encoded, others = None, []
         if tables is None or not tables.are_needed(math.inf if on_disk else tables.nbytes):
             raw = as_raw_splits(found if tables is None else tables.sources, settings)
             encoded = _encode_in_memory(raw, settings, options, fitted, tables, diagnostics)
+            if encoded is not None:
+                rows = encoded.splits["test"].rows
+                others = other_columns(raw.get("test", raw["train"]), rows, encoded.encoder)
             del raw
         if encoded is None:
             assert tables is not None
@@ -219,6 +225,7 @@ def _load(
         notes=diagnostics.notes,
         warnings=diagnostics.warnings,
         identities=identities,
+        other_columns=others,
         seen_inputs=seen_inputs(identities) if seen is None or UNLABELLED in splits else seen,
     )
 

@@ -1,6 +1,5 @@
 """Reads a table's columns that are no input, such as a date or a dropped one, to segment by."""
 
-from collections.abc import Collection
 from contextlib import suppress
 
 import numpy as np
@@ -11,7 +10,12 @@ from analysis.io.errors import InputError
 from analysis.io.table import Table
 from analysis.io.text import quoted
 from members.data.encoder import FitOptions
-from members.data.tabular.inference import as_times, choose
+from members.data.raw_split import RawSplit
+from members.data.tabular.column import Cells
+from members.data.tabular.dates import DateColumn, TimeColumn
+from members.data.tabular.encoder import TableEncoder
+from members.data.tabular.inference import Dropped, choose, time_column
+from members.data.tabular.numbers import NumberColumn
 
 Decoded = tuple[Column, np.ndarray]
 """A column, and its [N] values."""
@@ -26,16 +30,22 @@ def decode_column(table: Table, name: str) -> Decoded:
         raise InputError(f"Column {quoted(name)} holds neither numbers nor text.")
     rows = np.arange(len(table))
     found = choose(table, name, rows, None, Diagnostics(), FitOptions(True, 1, False))
-    kind = getattr(found, "kind", "number" if getattr(found, "key", "") == "numeric" else "")
-    if kind in ("number", "date", "time"):
-        return Column(name, kind), as_times(table, name)  # type: ignore[arg-type]
+    if isinstance(found, Dropped) and found.key == "numeric":
+        found = time_column(table, name)
+    if isinstance(found, NumberColumn | DateColumn | TimeColumn):
+        return Column(name, found.kind), found.read(Cells(table, name), Diagnostics())
     text = table.text(name).to_pandas()
     codes, categories = text.factorize(sort=True)
     return Column(name, "category", list(categories)), np.where(codes < 0, np.nan, codes)
 
 
-def other_columns(table: Table, rows: np.ndarray, used: Collection[str]) -> list[Decoded]:
-    """Those rows of the columns that are not `used`, and that can be cut into segments."""
+def other_columns(raw: RawSplit, rows: np.ndarray, encoder: object) -> list[Decoded]:
+    """Those rows of the columns that are no input or target, and that can be cut into segments."""
+    table = raw.inputs
+    if not isinstance(table, Table):
+        return []
+    inputs = encoder.columns if isinstance(encoder, TableEncoder) else []
+    used = {*raw.targets.columns, *(column.name for column in inputs)}
     names = [name for name in table.columns if name not in used][:_MOST_COLUMNS]
     if not names or not len(rows):
         return []

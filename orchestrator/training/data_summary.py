@@ -35,6 +35,9 @@ def write_data_summary(data: Data, folder: Path, held_out: tuple[Data, Path] | N
         if columns.available(train):
             rows = _sample(columns.available(train), len(columns.columns))
             inputs = Columns.of(columns.columns, columns.values(train, rows))
+    if data.other_columns:
+        others, values = zip(*data.other_columns, strict=True)
+        write_columns(columns_file(folder, "test_other"), list(others), [np.stack(values, axis=1)])
     time = None if columns is None else columns.time
     outputs = _held_out_outputs(*(held_out or (data, folder)))
     DataSummary.fit(inputs, outputs, time).save(folder / MODEL_DIR)

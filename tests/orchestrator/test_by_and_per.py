@@ -38,6 +38,14 @@ def test_training_names_the_noisy_segment(runs):
     assert runs[1].analysis.verdict["segments"].startswith("Where 'region' is north")
 
 
+def test_analyze_segments_by_a_dropped_column(runs):
+    rows = pd.read_parquet(f"{runs[1].folder}/predictions/test.parquet").row
+    found = ensemblage.analyze(runs[1], by="shop").segments["shop"]
+
+    means = {each["segment"]: each["truth"]["mean"] for each in found}
+    assert means == pytest.approx(table(1500, 0).iloc[rows].groupby("shop").y.mean().to_dict())
+
+
 def test_evaluate_segments_by_any_column_with_the_coverage_that_predict_gives(runs, tmp_path):
     new = table(2000, 5).assign(day=pd.date_range("2024-01-01", periods=2000, freq="h"))
     new.loc[0, "y"] = np.nan
