@@ -18,6 +18,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
 from analysis import Analysis
+from analysis.io.progress import hidden_progress
 from analysis.io.table import is_frame
 from ensemblage.fitting import FittedRun, fit_run
 from orchestrator.config.files import flatten
@@ -173,7 +174,8 @@ class _EnsembleEstimator(BaseEstimator):
         table = self._table(X, reset=False)
         if coverage is not None and self._run.analysis is None:
             raise ValueError("Coverage needs a test split. Fit with test_fraction above 0.")
-        return self._run.ensemble.predict(table, coverage=coverage)
+        with hidden_progress():
+            return self._run.ensemble.predict(table, coverage=coverage)
 
 
 class EnsembleClassifier(ClassifierMixin, _EnsembleEstimator):

@@ -206,9 +206,6 @@ class TrainedEnsemble:
         """Whether a member takes the table's columns as they come, and not the encoded inputs."""
         return any(isinstance(module, ImportedMember) for module in self.modules)
 
-    def outputs(self, inputs: Inputs) -> np.ndarray:
-        return member_outputs(self.modules, inputs, self.task)
-
 
 @torch.no_grad()
 def member_outputs(

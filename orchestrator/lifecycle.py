@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from analysis.io.progress import hidden_progress
 from analysis.io.redaction import redact
 from analysis.io.run_folder import BASELINES_FILE, CONFIG_FILE, MODEL_DIR, REFIT_DIR
 from orchestrator.config.files import load_config
@@ -194,6 +195,7 @@ def open_lifecycle(
     began = time.monotonic()
     target, interrupts = find_target(settings.tracking), Interrupts()
     with (
+        nullcontext() if reporter.shows_progress else hidden_progress(),
         nullcontext() if is_temporary else interrupts.handled(),
         open_folder(place, resume, name=_default_name(settings) + suffix) as folder,
     ):

@@ -17,6 +17,8 @@ _SECONDS_BETWEEN_LINES = 5.0
 class Reporter:
     """Says nothing."""
 
+    shows_progress = False
+
     def note(self, text: str) -> None:
         pass
 
@@ -33,6 +35,8 @@ class Reporter:
 
 class ConsoleReporter(Reporter):
     """A bar on a terminal or in a notebook, otherwise a plain line every few seconds."""
+
+    shows_progress = True
 
     def __init__(self) -> None:
         self._console = Console(stderr=True, soft_wrap=True, highlight=False)

@@ -1,7 +1,6 @@
 """Reads new examples with their targets, for a model that is already trained."""
 
 import os
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -31,23 +30,12 @@ _APART = "Or give the labels apart, with --labels (labels=)."
 
 
 @dataclass(frozen=True)
-class Labelled:
-    """The encoded examples, of which those at `rows` have `targets` that can be scored."""
-
-    inputs: Prepared
-    rows: np.ndarray
-    targets: np.ndarray
-    unknown_labels: int
-    """How many others have a label that is no class of the model."""
-    warnings: list[str]
-
-
-@dataclass(frozen=True)
 class LabelledInput:
-    """The same with the targets alone at hand. The inputs are encoded as `chunks` is read.
+    """Examples, of which those at `rows` have `targets` to score. `chunks` encodes the inputs.
 
     Attributes:
         count: Of all examples, also those that cannot be scored.
+        unknown_labels: How many of those have a label that is no class of the model.
         said: The warnings so far.
         holder: What has the input's columns, if anything.
         weights: Of those at `rows`, where training had data.weight and these have it too.
@@ -87,19 +75,6 @@ class LabelledInput:
                 first, last = np.searchsorted(self.rows, [places.start, places.stop]).tolist()
                 yield prepared, places, slice(first, last)
         _check_counts(places.stop, self.count)
-
-
-def read_labelled(
-    preprocessor: Preprocessor, info: DataInfo, settings: DataSettings, raw: Any, labels: Any = None
-) -> Labelled:
-    """`open_labelled`, with all inputs encoded at once."""
-    said = Diagnostics()
-    if isinstance(raw, str | os.PathLike):
-        raw = preprocessor.open(os.fspath(raw), DataSettings(source=MEMORY), said)
-    found = open_labelled(preprocessor, info, settings, raw, labels, sys.maxsize)
-    ((prepared, _, _),) = found.chunks()
-    warnings = said.warnings + found.said.warnings
-    return Labelled(prepared, found.rows, found.targets, found.unknown_labels, warnings)
 
 
 def open_labelled(

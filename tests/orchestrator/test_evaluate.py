@@ -217,3 +217,32 @@ def test_the_command_leaves_the_run_alone_unless_told_to_save(run, tmp_path):
     shutil.rmtree(run / "predictions")
     answer = CliRunner().invoke(app, command)
     assert (answer.exit_code, "no stored predictions" in answer.stderr) == (2, True)
+
+
+def test_chunks_give_the_analysis_of_the_whole_file(run, tmp_path, monkeypatch):
+    new = pd.concat([table(200, 1), table(600, 0)[:100]], ignore_index=True)
+    new.loc[30:69, "y"] = None  # Whole chunks without a row to score.
+    new.loc[[5, 250], "y"] = "fox"
+    new.to_csv(tmp_path / "new.csv", index=False)
+    whole = evaluate(run, tmp_path / "new.csv")
+    monkeypatch.setattr("orchestrator.predict.model.CHUNK_ROWS", 16)
+
+    found = evaluate(run, tmp_path / "new.csv")
+
+    assert (found.examples, found.repeats, found.warnings) == (258, whole.repeats, whole.warnings)
+    for key in ("accuracy", "nll", "roc_auc"):
+        assert found.metrics["ensemble"][key] == pytest.approx(whole.metrics["ensemble"][key])
+    for count in (299, 301):
+        with pytest.raises(InputError, match=f"300 examples, but {count} labels"):
+            evaluate(run, tmp_path / "new.csv", labels=["cat"] * count)
+
+
+def test_progress_is_shown_unless_the_caller_is_quiet(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("analysis.io.progress.SILENT_SECONDS", 0)
+    monkeypatch.setattr("orchestrator.predict.model.CHUNK_ROWS", 16)
+    config = QUICK | {"data.target": "y", "tracking.uri": "none", "train.baselines": False}
+    run = ensemblage.train(config, data=table(200, 0), out=tmp_path / "run", quiet=True)
+    assert capsys.readouterr().err == ""
+    evaluate(run, table(100, 1))
+    shown = capsys.readouterr().err
+    assert "Predicting: 16 of 100 rows" in shown and "Analysing: 1 of" in shown

@@ -11,7 +11,7 @@ from PIL import Image
 from torch.utils.data import Dataset, Subset
 from torchvision.datasets import ImageFolder
 
-from members.data.labelled import read_labelled
+from members.data.labelled import open_labelled
 from members.data.loading import load_data
 from members.data.settings import DataSettings
 
@@ -41,10 +41,10 @@ def test_new_labels_may_be_names_or_numbers(reviews):
     numbers = pq.read_table(reviews.source).to_pandas()
     names = numbers.assign(label=numbers["label"].map({0: "poor", 1: "good"}))
     for given in (reviews.source, numbers, names):
-        found = read_labelled(data.preprocessor, data.info, reviews, given)
+        found = open_labelled(data.preprocessor, data.info, reviews, given, None, 8)
         assert found.targets.tolist() == [1, 0, 1] * 5
     by_number = replace(data.info, names=[0, 1], numbered=False)
-    found = read_labelled(data.preprocessor, by_number, reviews, reviews.source)
+    found = open_labelled(data.preprocessor, by_number, reviews, reviews.source, None, 8)
     assert found.targets.tolist() == [1, 0, 1] * 5
 
 
