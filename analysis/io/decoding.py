@@ -1,6 +1,7 @@
 """From bytes to text: the one place that decodes."""
 
 import codecs
+import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -43,10 +44,13 @@ class Decoder:
             raise TableError(message, "Or set data.encoding.") from None
 
     def _detect(self, block: bytes) -> str:
-        import chardet
-
         if block[:2].count(0) == 1:  # chardet 7 swaps the bytes of numbers in UTF-16 without a BOM.
             return "utf-16-be" if block[0] == 0 else "utf-16-le"
+        with contextlib.suppress(UnicodeError):  # By far the most common, and chardet is slow.
+            if "\0" not in codecs.getincrementaldecoder("utf-8")().decode(block):
+                return "utf-8"
+        import chardet
+
         options: dict[str, Any] = {
             "include_encodings": [*_UNICODE, *self._code_pages],
             "no_match_encoding": self._code_pages[0],

@@ -253,7 +253,8 @@ class DelimitedSource(Source):
                 may_be_text = cells[0][0] == "#" and not self._numbers_first
                 tell = self._said.warn if may_be_text else self._said.note
                 tell(f"{self.name}: skipped lines that start with {cells[0][0]}.")
-        if not all(looks_numeric(name) for name in self._header if name):
+        words = [name for name in self._header if name and not looks_numeric(name)]
+        if words and max(words, key=len).split('"')[0] in text:
             escaped = [re.sub(r"[!-/:-@[-^`{-~]", r"\\\g<0>", name) for name in self._header]
             if repeats := records.rows_like(escaped):
                 keep[repeats] = False
