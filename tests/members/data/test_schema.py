@@ -188,3 +188,16 @@ def test_a_compiled_schema_pickles_without_its_lookups(trained):
     before = pickle.dumps(preprocessor)
     assert read(preprocessor, "7.0") == ["7"]
     assert len(pickle.dumps(preprocessor)) == len(before)
+
+
+@pytest.mark.parametrize("as_file", [True, False])
+def test_a_target_of_codes_is_never_silently_regression(load, as_file):
+    def loaded(codes):
+        frame = pd.DataFrame({"x": np.sin(COUNT), "y": np.resize(codes, N)})
+        return load(frame.to_csv(index=False) if as_file else frame, target="y")
+
+    assert loaded(["250.01", "038.9", "428.0"]).info.names == ["038.9", "250.01", "428.0"]
+    with pytest.raises(InputError, match=r"'000.5', which may be a code .* Set data.task"):
+        loaded([f"{n:03}.5" for n in COUNT])
+    if not as_file:
+        assert "If they are codes" in loaded(["250.01", "401.9", "428.0"]).warnings[0]
