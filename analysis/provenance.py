@@ -146,7 +146,8 @@ class Provenance:
 
     def dependent(self) -> Self:
         """As the user declares with --not-independent."""
-        return replace(self, not_held_out="the rows are not independent draws (--not-independent).")
+        reason = "the rows are not independent draws (--not-independent)."
+        return replace(self, grouped=True, not_held_out=reason)
 
     def also_seen(self, seen: np.ndarray) -> Self:
         """With the rows marked at which [N] booleans are true."""

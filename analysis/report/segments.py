@@ -24,6 +24,10 @@ def by_column(results: Results) -> dict[str, Table]:
         note = "With 95% intervals. Every example counts once."
         if results.drift is not None and "coverage" in results.drift.changes:
             note += " The coverage is that of the run's calibration, which `predict` uses."
+        elif results.calibration is not None and results.calibration.unseen_only:
+            note += " The coverage is that on inputs which training did not have."
+        if results.worse_segments is not None and not results.worse_segments.independent:
+            note += f" {_DEPENDENT}"
         if len(shown) < len(found):
             note += f" These are the {len(shown)} largest of {len(found)}; --json has all."
         rows = [[printable(each.segment, 40), *_cells(results, each)] for each in shown]

@@ -13,6 +13,8 @@ from analysis.segments.figures import ByExample, Segment
 FALSE_ALARM = 0.05
 """The most that the chance of naming any segment may be, where none is worse."""
 _FEWEST_EXAMPLES, _MOST_FOUND = 30, 5
+# A segment with nearly all examples is not worse: the few others are better.
+_LARGEST_SHARE = 0.8
 # With a million rows every difference is beyond noise, so it must also be this large: as a share
 # of the other examples' loss, or of the root mean square error.
 _LEAST_EFFECT = 0.1
@@ -72,7 +74,8 @@ def search(columns: Columns, examples: ByExample, rows: np.ndarray, independent:
         grouping = Grouping.of(column, values)
         segments = grouping.assign(values)
         sizes = np.bincount(segments)
-        tested = np.flatnonzero(np.minimum(sizes, len(rows) - sizes) >= _FEWEST_EXAMPLES)
+        most = min(_LARGEST_SHARE * len(rows), len(rows) - _FEWEST_EXAMPLES)
+        tested = np.flatnonzero((sizes >= _FEWEST_EXAMPLES) & (sizes <= most))
         searched += len(tested)
         for name, figure in figures.items():
             own, others, scores = _against_the_rest(figure, segments, tested)

@@ -94,6 +94,8 @@ def test_a_noisier_range_is_found_and_a_trifling_one_is_not():
     assert (found.segment.column, found.worse_in) == ("x1", "loss")
     assert found.segment.segment.startswith("over 0.")
     assert not found_in(np.zeros((1, len(small))), small, table)
+    few = table[:1000, :1] > 0.9
+    assert not found_in(np.zeros((1, 1000)), noise[:1000] * np.where(few[:, 0], 0.1, 1), 1.0 * few)
 
 
 @pytest.mark.parametrize(
