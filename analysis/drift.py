@@ -1,10 +1,11 @@
 """Compares an ensemble's results on new examples with those on its run's test split."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from analysis.explanation.input_drift import ColumnDrift
 from analysis.intervals import Difference, unpaired
 from analysis.io.progress import progress
 from analysis.outcomes import default_outcome
@@ -28,6 +29,7 @@ class Drift:
         level: That of the intervals or sets whose `coverage` is compared.
         changes: The main `loss`; `error`, or for Gaussian members `squared`; `coverage`; and the
             fraction of `novel` inputs. Empty if the run has no test predictions.
+        columns: How each input column differs from training's. Empty for an older model.
     """
 
     examples: int
@@ -36,6 +38,7 @@ class Drift:
     unknown_labels: int
     level: float
     changes: dict[str, Difference]
+    columns: list[ColumnDrift] = field(default_factory=list)
 
 
 def measure_drift(

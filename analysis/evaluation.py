@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from analysis.drift import measure_drift
+from analysis.explanation.input_drift import ColumnDrift
 from analysis.io.text import counted, printable
 from analysis.options import Options
 from analysis.pipeline import analyze_source
@@ -20,7 +21,11 @@ _MOST_MATCHED = 500_000
 
 
 def analyze_new_examples(
-    new: Source, run: Source, calibration: Calibration | None, options: Options
+    new: Source,
+    run: Source,
+    calibration: Calibration | None,
+    columns: list[ColumnDrift],
+    options: Options,
 ) -> Analysis:
     """Takes all but the examples, name and notes from `run`, opened on its last split."""
     stored = run.predictions
@@ -38,7 +43,7 @@ def analyze_new_examples(
         notes=new.notes + _notes(predictions, splits.get("test"), "refit" in run.run),
     )
     drift, covered = measure_drift(predictions, splits.get("test"), calibration, options.coverage)
-    return analyze_source(source, options, drift, covered)
+    return analyze_source(source, options, replace(drift, columns=columns), covered)
 
 
 def compare_on_new_examples(

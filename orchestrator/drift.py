@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from analysis.explanation import summary
 from analysis.explanation.input_drift import ColumnDrift, DriftMeter
 from analysis.explanation.model import OutputReader
-from analysis.explanation.summary import output_columns
 from analysis.io.columns import Columns
 from analysis.io.diagnostics import Diagnostics
 from analysis.io.errors import InputError
@@ -67,10 +67,12 @@ def column_drift(ensemble: Ensemble, data: Any) -> list[ColumnDrift]:
 
 
 class DriftWatcher(DriftMeter):
-    """Takes a model's inputs and outputs as they pass."""
+    """Takes a model's inputs and outputs as they pass. Finds nothing if it has no summary."""
 
     def __init__(self, ensemble: Ensemble) -> None:
-        super().__init__(ensemble.data_summary)
+        has_summary = (ensemble.model_folder / summary.FILE).exists()
+        nothing = summary.DataSummary([], [], np.empty((0, 0)), None)
+        super().__init__(ensemble.data_summary if has_summary else nothing)
         default = ensemble.run_analysis.predictor(None)
         self._reader = OutputReader(
             replace(default, gaussian=ensemble.trained.task.kind == "gaussian")
@@ -83,4 +85,4 @@ class DriftWatcher(DriftMeter):
             self.add(Columns.of(columns.columns, columns.values(prepared.split)))
 
     def add_outputs(self, outputs: np.ndarray) -> None:
-        self.add(output_columns(self._reader, self._names, outputs))
+        self.add(summary.output_columns(self._reader, self._names, outputs))

@@ -30,6 +30,7 @@ from members.data.input_columns import InputColumns
 from members.data.labelled import LabelledInput, open_labelled
 from orchestrator.config.files import load_config
 from orchestrator.config.schema import Config
+from orchestrator.drift import DriftWatcher
 from orchestrator.predict import Ensemble, Models, load
 
 Run = str | os.PathLike[str]
@@ -100,12 +101,13 @@ def evaluate(
             if saved is not None:  # A registered model keeps its own, whatever its run has now.
                 run.run["options"] = saved
             scratch = stack.enter_context(TemporaryFolder())
-            new = _on_new_data(ensemble, run, folder, (data, labels), options, scratch)
+            watcher = DriftWatcher(ensemble)
+            new = _on_new_data(ensemble, run, folder, (data, labels), options, scratch, watcher)
             pairs[name] = replace(new, name=f"{run.name} on {title}"), run
         if len(pairs) > 1:
             return compare_on_new_examples(pairs, options)
         calibration = ensemble.calibration if split == "test" else None
-        return analyze_new_examples(*pairs[names[0]], calibration, options)
+        return analyze_new_examples(*pairs[names[0]], calibration, watcher.results(), options)
 
 
 def _names(places: list[Run]) -> list[str]:
@@ -126,6 +128,7 @@ def _on_new_data(
     data_and_labels: tuple[Any, Any],
     options: Options,
     scratch: Path,
+    watcher: DriftWatcher,
 ) -> Source:
     """The predictions and columns of the new examples. `folder` holds the run's records."""
     config, trained = load_config(folder / CONFIG_FILE), ensemble.trained
@@ -140,7 +143,7 @@ def _on_new_data(
     known += ensemble.names if ensemble.task == "regression" else ["class", run.predictions.target]
     others = [examples.column(key) for key in options.by if key not in known]
     new, values = _predictions(
-        ensemble, examples, run.predictions, options, folder, scratch, inputs
+        ensemble, examples, run.predictions, options, folder, scratch, inputs, watcher
     )
     by_outputs = new.provenance.input_ids is None
     return Source(
@@ -160,6 +163,7 @@ def _predictions(
     run: Path,
     scratch: Path,
     inputs: InputColumns | None,
+    watcher: DriftWatcher,
 ) -> tuple[Predictions, np.ndarray]:
     """Runs the members a chunk at a time, and keeps their outputs in a file under `scratch`.
 
@@ -179,7 +183,9 @@ def _predictions(
                 for _, outputs in ensemble.batches(
                     prepared.split, rows, first_row=places.start, table=prepared.columns
                 ):
+                    watcher.add_outputs(outputs)
                     yield outputs
+                watcher.add_inputs(prepared)
                 hashes = examples.preprocessor.encoder.identities(prepared.encoded)
                 if hashes is not None and seen_file.is_file():
                     beside.fill(part, {"hashes": hashes[rows]})

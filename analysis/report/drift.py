@@ -3,8 +3,11 @@
 from analysis.drift import NOVEL, Drift
 from analysis.io.text import counted, printable
 from analysis.report import units
+from analysis.report.column_tables import column_drift_table, drifted_columns
 from analysis.report.tables import Table
 from analysis.schema import Results
+
+_LISTED_COLUMNS = 12
 
 
 def periods(results: Results) -> Table | None:
@@ -32,9 +35,21 @@ def drift(results: Results) -> Table | None:
     )
 
 
-def drift_verdict(results: Results) -> str | None:
-    if (found := results.drift) is None:
+def column_drift(results: Results) -> Table | None:
+    if results.drift is None or not results.drift.columns:
         return None
+    return column_drift_table(results.drift.columns, _LISTED_COLUMNS)
+
+
+def drift_verdict(results: Results) -> str | None:
+    found = results.drift
+    if found is None:
+        return None
+    sentence = _against_test(results, found)
+    return f"{sentence} {drifted_columns(found.columns)}" if found.columns else sentence
+
+
+def _against_test(results: Results, found: Drift) -> str:
     if not found.changes:
         why = "no example has unseen inputs" if found.unseen_only else "the run has no test split"
         return f"The drift is unknown: {why}."

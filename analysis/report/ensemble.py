@@ -80,6 +80,7 @@ def _sections(
             FAILURES,
             charts=[task_plots.confusion(results), task_plots.roc(results)],
             tables=tables(
+                "column_drift",
                 "worse_segments",
                 *(f"by {name}" for name in results.segments),
                 "classes",

@@ -2,7 +2,7 @@
 
 from analysis.io.text import counted, listed, quoted
 from analysis.report import segments, tables, task_tables
-from analysis.report.drift import drift, periods
+from analysis.report.drift import column_drift, drift, periods
 from analysis.report.runs import runs
 from analysis.report.tables import Table
 from analysis.report.trees import trees
@@ -38,6 +38,7 @@ def every_table(results: Results) -> dict[str, Table]:
         task_tables.quality,
         periods,
         drift,
+        column_drift,
         task_tables.targets,
         task_tables.classes,
         task_tables.threshold,

@@ -60,6 +60,10 @@ def predict(
             metavar="class|COLUMN", help="Make the coverage hold in each class or segment."
         ),
     ] = None,
+    reasons: Annotated[
+        int | None,
+        typer.Option(metavar="K", help="Add the K columns that moved each prediction most."),
+    ] = None,
     uncertainty: Annotated[
         bool, typer.Option("--uncertainty", help="Add entropy or std, epistemic and novelty_p.")
     ] = False,
@@ -112,6 +116,7 @@ def predict(
         uncertainty=uncertainty,
         abstain=abstain,
         per=per,
+        reasons=reasons,
     )
     with showing_warnings(), Interrupts().handled():
         here = "cpu" if workers else device

@@ -21,6 +21,7 @@ def predict(
     uncertainty: bool = False,
     abstain: float | None = None,
     per: str | None = None,
+    reasons: int | None = None,
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
     workers: int | None = None,
@@ -41,6 +42,7 @@ def predict(
         uncertainty=uncertainty,
         abstain=abstain,
         per=per,
+        reasons=reasons,
     )
     here = "cpu" if workers else device
     ensemble = load(

@@ -14,6 +14,7 @@ from analysis.predictor import Combined, Predictor
 from members.data.chunked import Chunk, prepare_chunk, rows_of
 from members.data.preprocessing import Examples, Prepared
 from orchestrator.predict.model import LoadedModel
+from orchestrator.predict.reasons import Reasons
 from orchestrator.predict.run_analysis import RunAnalysis
 from orchestrator.storage.prediction_output import Columns, Pack
 from orchestrator.storage.prediction_table import for_each_target, prediction_columns
@@ -29,6 +30,7 @@ class Request:
     uncertainty: bool = False
     abstain: float | None = None
     per: str | None = None
+    reasons: int | None = None
 
     def __post_init__(self) -> None:
         names = [self.keep] if isinstance(self.keep, str) else self.keep
@@ -53,6 +55,9 @@ class ChunkPredictor:
         else:
             self.calibration.check(request.coverage, request.abstain)
             self._used = list(range(len(chosen.weights)))
+        self._reasons = None
+        if request.reasons is not None:
+            self._reasons = Reasons(model, chosen, request.reasons, analysis.positive(model.names))
         self._groups = None
         if self.calibration is not None and request.per is not None:
             self._groups = self.calibration.per(str(request.per), request.coverage)
@@ -82,6 +87,8 @@ class ChunkPredictor:
                 of_rows = None if quantiles is None else quantiles[rows]
                 assessed.append(calibration.assess(outputs, own, *asked, of_rows))
         columns = self._prediction_columns(combined) | self._uncertainty_columns(assessed)
+        if self._reasons is not None:
+            columns |= self._reasons(chunk.split)
         for name in kept:
             if name in columns:
                 raise InputError(f"Cannot keep {name!r}: the output has a column of that name.")

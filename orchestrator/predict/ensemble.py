@@ -51,6 +51,7 @@ class Ensemble(LoadedModel):
         uncertainty: bool = False,
         abstain: float | None = None,
         per: str | None = None,
+        reasons: int | None = None,
         out: str | os.PathLike[str] | None = None,
         resume: bool = False,
         workers: int | None = None,
@@ -72,6 +73,7 @@ class Ensemble(LoadedModel):
             uncertainty: Adds `entropy` or `std`, `epistemic` and `novelty_p`.
             abstain: Adds `abstained`, which is true for about this fraction of ordinary inputs.
             per: "class" or an input column: the coverage then holds in each class or segment.
+            reasons: Adds `base_value`, and `reason_1`, `contribution_1`, ... for so many columns.
             out: A .csv, .tsv or .parquet file, or a folder for Parquet parts, here or at a URI.
                 The rows go there as they are predicted, so that memory stays constant.
             resume: Finishes the folder `out`.
@@ -88,6 +90,7 @@ class Ensemble(LoadedModel):
             uncertainty=uncertainty,
             abstain=abstain,
             per=per,
+            reasons=reasons,
         )
         execution = Execution(out, resume, workers, address, str(self.device))
         return self.run(inputs, request, execution)

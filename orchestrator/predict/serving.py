@@ -29,6 +29,7 @@ def answer(ensemble: Ensemble, inputs: Any, params: dict[str, Any]) -> pd.DataFr
         uncertainty=bool(params.get("uncertainty")),
         abstain=params.get("abstain") or None,
         per=params.get("per") or None,
+        reasons=params.get("reasons") or None,
     )
     with _CATCHING, warnings.catch_warnings(record=True, action="always") as caught:
         predictor = ChunkPredictor(ensemble, ensemble.run_analysis, request)

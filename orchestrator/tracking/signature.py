@@ -17,6 +17,7 @@ _PARAMS: tuple[tuple[str, str, Any], ...] = (
     ("uncertainty", "boolean", False),
     ("abstain", "double", 0.0),
     ("per", "string", ""),
+    ("reasons", "long", 0),
     ("warnings", "boolean", False),
 )
 _LABEL_TYPES = {bool: "boolean", int: "long", float: "double", str: "string"}

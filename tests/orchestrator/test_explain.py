@@ -101,7 +101,59 @@ def test_drift_finds_a_planted_shift_and_nothing_in_clean_rows(run, tmp_path):
     assert drifted[PLAN]["unseen"] == pytest.approx(0.1)
 
 
+def test_evaluate_includes_the_drift_of_each_column(run):
+    new = customers(400, 3)
+    found = ensemblage.evaluate(run, new.assign(noise=new["noise"] + 1))
+    assert [each["column"] for each in found.drift["columns"] if each["drifted"]][:1] == ["noise"]
+    assert "Drifted from training: 'noise'" in found.verdict["drift"]
+
+
+def test_contributions_add_up_and_follow_the_truth(run):
+    new = customers(40, 4).drop(columns="spend")
+    found = ensemblage.predict(run, new, reasons=9)
+    names, amounts = found.filter(like="reason_"), found.filter(like="contribution_")
+    assert names.shape == (40, 4) and (np.diff(amounts.abs(), axis=1) <= 0).all()
+    total = found["base_value"] + amounts.sum(axis=1)
+    np.testing.assert_allclose(total, found["prediction"], atol=1e-4)
+    truth = {"usage": 3 * new["usage"], PLAN: np.where(new[PLAN] == "gold", 1, -1), "noise": 0}
+    for column, expected in truth.items():
+        own = amounts.to_numpy()[names.to_numpy() == column]
+        assert np.abs(own - expected).mean() < 0.25
+    alone = ensemblage.predict(run, new.iloc[[7]], reasons=2)
+    pd.testing.assert_frame_equal(alone, found.iloc[[7]][alone.columns], atol=1e-4)
+
+
+def test_reasons_explain_the_probability_of_the_predicted_class(classes):
+    run, x = classes
+    found = ensemblage.predict(run, x[:20], reasons=3)
+    total = found["base_value"] + found.filter(like="contribution_").sum(axis=1)
+    np.testing.assert_allclose(total, found.filter(like="probability_").max(axis=1), atol=1e-5)
+    assert (found["reason_1"] == "1").all()
+
+
+@pytest.mark.slow
+def test_a_served_model_gives_reasons_and_holds_no_rows(tmp_path):
+    import mlflow
+
+    frame = customers(300, 5)
+    frame["spend"] = np.where(frame["spend"] > 1, "high", "low")
+    store = f"sqlite:///{tmp_path / 'mlflow.db'}"
+    config = SMALL | {"data.target": "spend", "train.epochs": 2, "tracking.uri": store}
+    run = ensemblage.train(config, data=frame, out=tmp_path / "run", quiet=True)
+    (folder,) = (file.parent for file in tmp_path.rglob("MLmodel"))
+    rows = frame.drop(columns="spend").head(3)
+    found = mlflow.pyfunc.load_model(str(folder)).predict(rows, params={"reasons": 4})
+    pd.testing.assert_frame_equal(found, ensemblage.predict(run, rows, reasons=4))
+    total = found["base_value"] + found.filter(like="contribution_").sum(axis=1)
+    np.testing.assert_allclose(total, found["probability_low"], atol=1e-5)
+    assert not list(folder.rglob("*.parquet"))
+    summary = json.loads(next(folder.rglob("data_summary.json")).read_text())
+    assert not np.isin(np.array(summary["background"])[:, :2], frame[["noise", "usage"]]).any()
+
+
 def test_bad_requests_name_their_cause(run, tmp_path):
+    with pytest.raises(ValueError, match="--reasons 0 must be"):
+        ensemblage.predict(run, customers(5, 1), reasons=0)
     with pytest.raises(ValueError, match="--rows 1 must be"):
         ensemblage.explain(run, rows=1)
     older = shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns("data_summary*"))
