@@ -55,8 +55,8 @@ def train(
         config: A YAML file, the name of a shipped config, or a dict with nested or dotted keys.
             In a dict, a model may be the class or function itself.
         overrides: Values by dotted key, which replace the config's.
-        data: In place of `data.source`: a DataFrame, an (X, y) pair, a map-style Dataset, or a
-            dict of those keyed by "train", "validation" and "test".
+        data: In place of `data.source`: a DataFrame, an (X, y) pair, a map-style or Ray Dataset,
+            or a dict of those keyed by "train", "validation" and "test".
         out: The run's folder or object-store URI; by default a new folder under runs/.
         resume: Continue the run in `out`, if there is one.
         quiet: Print no progress and no warnings.
