@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from orchestrator.drift import drift
     from orchestrator.evaluate import evaluate
     from orchestrator.explain import explain
+    from orchestrator.export.api import export
     from orchestrator.predict import load, predict
     from orchestrator.sweep.api import sweep
     from orchestrator.train import train
@@ -21,6 +22,7 @@ __all__ = [
     "drift",
     "evaluate",
     "explain",
+    "export",
     "load",
     "predict",
     "sweep",
@@ -33,6 +35,7 @@ _HOMES = {
     "drift": "orchestrator.drift",
     "evaluate": "orchestrator.evaluate",
     "explain": "orchestrator.explain",
+    "export": "orchestrator.export.api",
     "load": "orchestrator.predict",
     "predict": "orchestrator.predict",
     "sweep": "orchestrator.sweep.api",

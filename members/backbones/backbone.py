@@ -151,7 +151,7 @@ class Backbone:
             return self._pooled(call(**inputs) if isinstance(inputs, dict) else call(*inputs))
         if not self.architecture.takes_text:
             return self._pooled(call(inputs))
-        if inputs.device.type != "cpu":
+        if inputs.device.type != "cpu" or torch.compiler.is_compiling():
             return self._text_features(call, inputs)
         # Most of a batch is padding, and a CPU would spend most of its time on that.
         lengths = (inputs > 0).sum(1)

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+import torch
 from pydantic import Field, ValidationError
-from torch import nn
+from torch import Tensor, nn
 
 from analysis.io.diagnostics import Diagnostics
 from analysis.io.errors import InputError
@@ -25,7 +27,8 @@ from members.backbones.splits import (
     TokenSplit,
     same_examples,
 )
-from members.data.base import Split
+from members.data.arrays import ArraySplit
+from members.data.base import Inputs, Split
 from members.data.encoder import Stored
 from members.data.images.encoder import ImageEncoder
 from members.data.multimodal import MultimodalEncoder
@@ -104,6 +107,24 @@ class BackbonePreprocessor(Preprocessor):
                 content = PixelSplit(content, encoder, backbone, wanted.image_size)
             found.append(content)
         return found
+
+    def through_backbones(self, encoded: Inputs) -> Inputs:
+        """What `prepare` would serve for one batch of images or tokens, in a form for export."""
+        parts: dict[str, Any] = {}
+        for name, wanted in self.inputs.items():
+            parts[name] = encoded
+            if wanted is None:
+                continue
+            backbone = self.backbones[wanted.backbone]
+            if isinstance(self.encoder, ImageEncoder) and wanted.image_size:
+                assert isinstance(encoded, Tensor)
+                none = ArraySplit(np.empty(0))
+                resizer = PixelSplit(none, self.encoder, backbone, wanted.image_size)
+                parts[name] = resizer.transform(encoded)
+            if wanted.mean:
+                features = backbone.features(backbone.network(), parts[name]).float()
+                parts[name] = (features - torch.tensor(wanted.mean)) / torch.tensor(wanted.scale)
+        return parts if len(parts) > 1 else next(iter(parts.values()))
 
     def input_shape(self) -> Any:
         """As in DataInfo."""

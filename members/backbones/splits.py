@@ -86,6 +86,10 @@ class PixelSplit(_DerivedSplit):
     def inputs(self, indices: np.ndarray, seed: int | None = None) -> Tensor:
         images = self.source.inputs(indices, seed)
         assert isinstance(images, Tensor)
+        return self.transform(images)
+
+    def transform(self, images: Tensor) -> Tensor:
+        """From images as the run's encoder gives them."""
         images = torch.addcmul(self._offset, images, self._gain)
         if self._bgr:
             images = images.flip(1)

@@ -14,7 +14,7 @@ from members.task import Task
 
 def call_model(model: Callable[..., Any], inputs: Inputs, task: Task) -> Tensor:
     """[n, width] logits or predictions."""
-    rows = len(_parts(inputs)[0])
+    rows = _parts(inputs)[0].shape[0]  # Unlike len, this leaves it open for export.
     if rows == 1 and not torch.is_grad_enabled():
         # A model's `.squeeze()` would drop the batch axis.
         return call_model(model, join_inputs([inputs, inputs]), task)[:1]
@@ -71,8 +71,8 @@ def _find_output(returned: Any, rows: int, task: Task) -> Tensor:
     if not tensors:
         raise InputError(f"The model returned a {type(returned).__name__} that holds no tensor.")
     for width in (task.width, 1) if task.takes_one_logit else (task.width,):
-        shapes = {(rows, width), tuple(n for n in (rows, width) if n != 1)}
-        shapes |= {(rows,)} if width == 1 else set()
+        shapes = [(rows, width), tuple(n for n in (rows, width) if n != 1)]
+        shapes += [(rows,)] if width == 1 else []
         fitting = [tensor for tensor in tensors if tensor.shape in shapes]
         if len(fitting) > 1:
             raise InputError(

@@ -164,7 +164,7 @@ class TabularMember(nn.Module):
 
     def _first_inputs(self, p: Mapping[str, Tensor], x: Tensor) -> Tensor:
         """[m, inputs, n]"""
-        z, members, rows = self._scaled(x), len(p["scale"]), len(x)
+        z, members, rows = self._scaled(x), len(p["scale"]), x.shape[0]
         split = z.index_select(0, p["split_feature"].flatten()).view(
             *p["split_feature"].shape, rows
         )

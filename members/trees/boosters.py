@@ -12,6 +12,7 @@ import torch
 
 from analysis.io.errors import InputError
 from members.trees.examples import Examples
+from members.trees.onnx import lightgbm_to_onnx
 from members.trees.stopping import Stopping
 
 _ROUNDS_WITHOUT_VALIDATION = 100
@@ -75,6 +76,10 @@ class Booster(ABC):
     def scores(self, matrix: np.ndarray, categorical: list[int]) -> np.ndarray:
         """[n, classes] logits, or [n, 1]: a value, or the second of two classes' logit."""
 
+    def to_onnx(self, columns: int) -> Any:
+        """A ModelProto whose last output is [n, classes] probabilities, or [n, 1] values."""
+        raise InputError(f"{self.package} has no ONNX form with categories. Use lightgbm.")
+
 
 class LightGBMBooster(Booster):
     suffix, package = ".txt", "lightgbm"
@@ -123,6 +128,9 @@ class LightGBMBooster(Booster):
     def scores(self, matrix: np.ndarray, categorical: list[int]) -> np.ndarray:
         found = self.model.predict(matrix, raw_score=True, num_threads=threads_for(len(matrix)))
         return found.reshape(len(matrix), -1)
+
+    def to_onnx(self, columns: int) -> Any:
+        return lightgbm_to_onnx(self.model.model_to_string(), columns)
 
 
 _MANY_ROWS = 20_000

@@ -4,6 +4,7 @@ from typing import Self
 
 import numpy as np
 
+from analysis.io.onnx_graph import Value
 from members.data.base import Split
 from members.data.encoder import Encoder, Stored
 from members.data.tabular.calendar import CYCLES, CycleName
@@ -74,6 +75,24 @@ class TreeColumns(Stored):
             matrix[:, place] = features[:, start:end] @ np.arange(1, end - start + 1, dtype="f")
         matrix[:, self.width - len(self.codes) :] = features[:, self.codes]
         return matrix
+
+    def export(self, features: Value) -> Value:
+        """`transform` in ONNX."""
+        parts = []
+        if self.numbers:
+            parts.append(features.take(self.numbers))
+        if self.flags:
+            flags, flagged = np.zeros((2, len(self.numbers)), np.int64)
+            for place, flag in self.flags:
+                flags[place], flagged[place] = flag, 1
+            missing = (features.take(flags) * flagged.astype(np.float32)).cast(bool)
+            parts[0] = missing.where(np.array(np.nan, np.float32), parts[0])
+        for start, end in self.one_hots:
+            codes = np.arange(1, end - start + 1, dtype=np.float32)[:, None]
+            parts.append(features.take(range(start, end)).op("MatMul", codes))
+        if self.codes:
+            parts.append(features.take(self.codes))
+        return features.graph.concatenate(parts)
 
     def read(self, split: Split, rows: np.ndarray) -> np.ndarray:
         """[len(rows), width], without ever holding all their features."""

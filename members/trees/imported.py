@@ -9,10 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from analysis.io.errors import InputError
+from analysis.io.onnx_graph import Graph, Value
 from analysis.io.table import Table
 from analysis.io.text import listed, quoted
 from members.data.base import DataInfo
 from members.data.tabular.encoder import TableEncoder
+from members.task import Task
 from members.trees.boosters import CatBoostBooster, LightGBMBooster, threads_for
 from members.trees.cells import as_codes, as_numbers, as_words, label_key
 from members.trees.member import read_file, store_file
@@ -83,6 +85,9 @@ class ImportedMember(nn.Module, ABC):
         if self.info.task == "regression":
             return torch.from_numpy((found - self.info.target_mean) / self.info.target_scale)
         return torch.from_numpy(np.log(found.clip(_LEAST_PROBABILITY)))
+
+    def export(self, graph: Graph, features: Value, task: Task) -> Value:
+        raise InputError("a model file of your own reads the raw table, which the graph lacks.")
 
     def refuse_task(self, what: str) -> InputError:
         info = self.info

@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from analysis.io.atomic import atomic_write
 from analysis.io.errors import InputError
+from analysis.io.onnx_graph import Graph, Value
 from members.data.base import DataInfo
+from members.task import Task
 from members.trees.boosters import LIBRARIES, Booster, Boosting
 from members.trees.columns import TreeColumns
 from members.trees.examples import TreeData
@@ -95,6 +97,16 @@ class TreeMember(nn.Module):
         if parts[0].shape[1] > 1:
             return np.maximum(parts[0], parts[0].max(axis=1, keepdims=True) - LOGIT_RANGE)
         return np.hstack(parts)
+
+    def export(self, graph: Graph, features: Value, task: Task) -> Value:
+        """[N, width] doubles in ONNX: probabilities, or outputs in standardised units."""
+        matrix = self.columns.export(features)
+        parts = [graph.call(each.to_onnx(self.columns.width), matrix)[-1] for each in self.boosters]
+        outputs = graph.concatenate(parts).cast(np.float64)
+        if not self.spreads:
+            return outputs
+        stds = task.outputs(torch.tensor(self.spreads * 2)).chunk(2)[1]
+        return graph.concatenate([outputs, outputs * 0 + stds.tolist()])
 
     def save(self, folder: Path) -> dict[str, Any]:
         """Writes the library's own files, and returns the member's entry of model.json."""

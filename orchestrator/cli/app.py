@@ -15,6 +15,7 @@ from orchestrator.cli.cache import cache
 from orchestrator.cli.drift import drift
 from orchestrator.cli.evaluate import evaluate
 from orchestrator.cli.explain import explain
+from orchestrator.cli.export import export
 from orchestrator.cli.predict import predict
 from orchestrator.cli.submit import logs, status, stop, submit
 from orchestrator.cli.sweep import sweep
@@ -68,7 +69,7 @@ def _fail(error: Exception, exit_status: int) -> NoReturn:
     raise typer.Exit(exit_status)
 
 
-_ON_MODELS = (train, sweep, analyze, evaluate, explain, drift, predict)
+_ON_MODELS = (train, sweep, analyze, evaluate, explain, drift, predict, export)
 _ON_JOBS_AND_STORES = (submit, status, logs, stop, upload, cache)
 for _command in (*_ON_MODELS, *_ON_JOBS_AND_STORES):
     app.command()(_with_exit_status(_command))

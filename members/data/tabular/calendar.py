@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from analysis.io.onnx_graph import Value
+
 CycleName = Literal["day", "week", "year"]
 DAY_SECONDS, YEAR_DAYS = 86_400, 365.2425
 
@@ -13,6 +15,8 @@ class Cycle(NamedTuple):
     features: tuple[str, ...]
     encode: Callable[[np.ndarray], np.ndarray]
     """[N, features] from [N] whole seconds since 1970, by the local clock."""
+    export: Callable[[Value], list[Value]]
+    """The same in ONNX, from [N, 1] doubles."""
     days: float
     """Its period."""
     least_periods: float
@@ -21,8 +25,12 @@ class Cycle(NamedTuple):
 
 def _time_of_day(seconds: np.ndarray) -> np.ndarray:
     phase = seconds % DAY_SECONDS / DAY_SECONDS
-    angle = 2 * np.pi * phase
-    return np.stack([(phase - 0.5) * 12**0.5, np.sin(angle), np.cos(angle)], axis=1)
+    return np.column_stack([(phase - 0.5) * 12**0.5, _waves(2 * np.pi * phase)])
+
+
+def _export_time_of_day(seconds: Value) -> list[Value]:
+    phase = seconds % DAY_SECONDS / DAY_SECONDS
+    return [(phase - 0.5) * 12**0.5, _export_waves(phase * (2 * np.pi))]
 
 
 def _weekday(seconds: np.ndarray) -> np.ndarray:
@@ -30,16 +38,34 @@ def _weekday(seconds: np.ndarray) -> np.ndarray:
     return from_monday[:, None] == np.arange(7)
 
 
+def _export_weekday(seconds: Value) -> list[Value]:
+    from_monday = ((seconds / DAY_SECONDS).op("Floor") + 3) % 7
+    return [from_monday.cast(np.int64).op("Equal", np.arange(7)).cast(np.float64)]
+
+
 def _season(seconds: np.ndarray) -> np.ndarray:
-    angle = 2 * np.pi * (seconds // DAY_SECONDS) / YEAR_DAYS
-    return np.stack([np.sin(angle), np.cos(angle)], axis=1)
+    return _waves(2 * np.pi * (seconds // DAY_SECONDS) / YEAR_DAYS)
+
+
+def _export_season(seconds: Value) -> list[Value]:
+    return [_export_waves((seconds / DAY_SECONDS).op("Floor") * (2 * np.pi) / YEAR_DAYS)]
+
+
+def _waves(angle: np.ndarray) -> np.ndarray:
+    """Rounded, or a tree would split on whether the sine of pi is 0 or 1e-16."""
+    return np.stack([np.sin(angle), np.cos(angle)], axis=1).round(12)
+
+
+def _export_waves(angle: Value) -> Value:
+    """The sine and the cosine, of which ONNX Runtime long had only the first for doubles."""
+    return ((angle + np.array([0, np.pi / 2])).op("Sin") * 1e12).op("Round") / 1e12
 
 
 _WEEKDAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
 CYCLES: dict[CycleName, Cycle] = {
-    "day": Cycle(("hour", "hour_sin", "hour_cos"), _time_of_day, 1, 2.5),
-    "week": Cycle(_WEEKDAYS, _weekday, 7, 2.5),
-    "year": Cycle(("season_sin", "season_cos"), _season, YEAR_DAYS, 1.9),
+    "day": Cycle(("hour", "hour_sin", "hour_cos"), _time_of_day, _export_time_of_day, 1, 2.5),
+    "week": Cycle(_WEEKDAYS, _weekday, _export_weekday, 7, 2.5),
+    "year": Cycle(("season_sin", "season_cos"), _season, _export_season, YEAR_DAYS, 1.9),
 }
 
 

@@ -13,6 +13,7 @@ import pyarrow as pa
 from analysis.io import values as parsing
 from analysis.io.diagnostics import Diagnostics
 from analysis.io.errors import InputError
+from analysis.io.onnx_graph import ML, Graph, Value
 from analysis.io.spelling import plain, spelled
 from analysis.io.table import Table
 from analysis.io.text import listed, quoted
@@ -71,6 +72,31 @@ class CodedColumn(Column):
         if isinstance(cell, float) and abs(cell) < _EXACT_FLOATS:
             return self.places.get(spelled(cell))
         return None
+
+    def export_places(self, graph: Graph, missing: Sequence[str]) -> Value:
+        """[N, 1] places among the categories, or UNSEEN. Of other spellings, it knows the usual."""
+        places: dict[str, int] = {}
+        known = {word: place for word, place in self.places.items() if word is not None}
+        for word, place in known.items():
+            if word in _TRUTH:
+                places |= dict.fromkeys([word.title(), word.upper()], place)
+            elif self.numbered and _whole(word) == word:
+                places[f"{word}.0"] = place
+        places |= dict.fromkeys(["", *missing], self.places.get(None, UNSEEN)) | known
+        found = graph.input(self.name, str).op(
+            "LabelEncoder",
+            domain=ML,
+            keys_strings=list(places),
+            values_int64s=list(places.values()),
+            default_int64=UNSEEN,
+        )
+        return found.reshape(-1, 1)
+
+    def made_up(self, count: int, rng: np.random.Generator) -> tuple[Any, np.ndarray]:
+        words = rng.choice(np.array([*self.categories, None], object), count)
+        words[rng.random(count) < 0.05] = None
+        words[rng.random(count) < 0.05] = "an unseen category"
+        return words, np.array([word or "" for word in words], object)
 
     def label(self, value: float) -> Any:
         return self.categories[int(value)] if value >= 0 else None
@@ -172,6 +198,10 @@ class CategoryColumn(CodedColumn):
 
         return write
 
+    def export(self, graph: Graph, missing: Sequence[str]) -> list[Value]:
+        places = self.export_places(graph, missing)
+        return [places.op("Equal", np.arange(self.width)).cast(np.float32)]
+
     def refitted(self, tally: Any) -> Self:
         words = [word for word, _ in tally.most_common() if word is not None][:MAX_CATEGORIES]
         return self.changed(categories=sorted(words) + ([None] if None in tally else []))
@@ -198,6 +228,9 @@ class EmbeddedColumn(CodedColumn):
             out[:, starts] = np.fmax(values, UNSEEN) + 1
 
         return write
+
+    def export(self, graph: Graph, missing: Sequence[str]) -> list[Value]:
+        return [(self.export_places(graph, missing) + np.ones(1, np.int64)).cast(np.float32)]
 
     def refitted(self, tally: Any) -> Self:
         repeated = [word for word, count in tally.items() if word is not None and count > 1]

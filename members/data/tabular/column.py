@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from analysis.io.diagnostics import Diagnostics
 from analysis.io.errors import InputError, TableError
+from analysis.io.onnx_graph import Graph, Value
 from analysis.io.table import MISSING, MISSING_LABELS, Table
 from analysis.io.text import quoted
 from analysis.io.values import fraction_matching
@@ -128,6 +129,17 @@ class Column(Compiled):
         """For all columns of this kind at once, whose features begin at `starts`."""
 
     @abstractmethod
+    def export(self, graph: Graph, missing: Sequence[str]) -> list[Value]:
+        """Adds its ONNX input, and returns its features as [N, k] floats, as `writer` gives them.
+
+        `missing` are the spellings of a missing value.
+        """
+
+    @abstractmethod
+    def made_up(self, count: int, rng: np.random.Generator) -> tuple[Any, np.ndarray]:
+        """Values like training's, some missing or unseen: for `read`, and for the ONNX input."""
+
+    @abstractmethod
     def label(self, value: float) -> Any:
         """A value as the user would write it. None if it is missing or unseen."""
 
@@ -204,6 +216,20 @@ class ScaledColumn(Column):
                 out[:, starts[flagged] + 1] = missing[:, flagged]
 
         return write
+
+    def export_values(self, values: Value, missing: Value) -> list[Value]:
+        """The features of [N, 1] doubles in the column's own unit."""
+        values = missing.where(self.fill, values)
+        if self.knee is not None:  # ONNX Runtime has no asinh for doubles.
+            ratio = values / self.knee
+            values = ratio.op("Sign") * (ratio.op("Abs") + (ratio * ratio + 1).op("Sqrt")).op("Log")
+        scaled = ((values - self.mean) * self.gain).cast(np.float32)
+        return [scaled, missing.cast(np.float32)] if self.flag_blanks else [scaled]
+
+    def made_up_values(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        values = rng.normal(self.mean, 1 / (self.gain or 1), count)
+        values = values if self.knee is None else np.sinh(values) * self.knee
+        return np.where(rng.random(count) < 0.05, np.nan, values)
 
     def tally(self, cells: Cells, so_far: Any) -> Any:
         """Whether any value is missing, the lowest, and the highest."""

@@ -13,6 +13,7 @@ import pyarrow as pa
 from analysis.io import dates as parsing
 from analysis.io.diagnostics import Diagnostics
 from analysis.io.errors import InputError
+from analysis.io.onnx_graph import Graph, Value
 from members.data.tabular.calendar import CYCLES, CycleName, supported_cycles
 from members.data.tabular.column import Cells, ScaledColumn, Writer
 
@@ -116,6 +117,42 @@ class DateColumn(ScaledColumn):
 
         return write
 
+    def export(self, graph: Graph, missing: Sequence[str]) -> list[Value]:
+        seconds = graph.input(self.name, np.float64).reshape(-1, 1)
+        is_missing, days = seconds.op("IsNaN"), seconds / 86_400
+        features = self.export_values(days.clip(*self.span) if self.span else days, is_missing)
+        if self.cycles:
+            clock = self._export_clock((is_missing.where(0, seconds) + 1e-3).op("Floor"))
+            cycles = [part for name in self.cycles for part in CYCLES[name].export(clock)]
+            features.append(is_missing.where(0, graph.concatenate(cycles)).cast(np.float32))
+        return features
+
+    def _export_clock(self, seconds: Value) -> Value:
+        """Adds the zone's offset, from a table of its changes between 1970 and 2100."""
+        if self.zone in (None, "UTC", SEVERAL_ZONES):
+            return seconds
+
+        def offsets(moments: np.ndarray) -> np.ndarray:
+            return np.round(self.clock(moments / 86_400) * 86_400 - moments)
+
+        days = np.arange(130 * 366) * 86_400.0
+        changing = days[np.flatnonzero(np.diff(offsets(days)))]
+        minutes = np.concatenate([[0], (changing[:, None] + 60 * np.arange(1, 1441)).ravel()])
+        known = offsets(minutes)
+        changes = np.flatnonzero(np.diff(known))
+        seconds_with_first = seconds + known[0]
+        if len(changes) == 0:
+            return seconds_with_first
+        passed = seconds.op("GreaterOrEqual", minutes[changes + 1]).cast(np.float64)
+        return seconds_with_first + (passed * np.diff(known)[changes]).sum(1, keepdims=True)
+
+    def made_up(self, count: int, rng: np.random.Generator) -> tuple[Any, np.ndarray]:
+        import pandas as pd
+
+        seconds = np.round(self.made_up_values(count, rng).clip(-100_000, 100_000) * 86_400)
+        seconds[::2] -= seconds[::2] % 3600
+        return pd.to_datetime(seconds, unit="s", utc=self.zone is not None), seconds
+
     def refitted(self, tally: Any) -> Self:
         blanks, low, high = tally
         if self.span is None:
@@ -199,6 +236,15 @@ class TimeColumn(ScaledColumn):
         if wrong.any():
             raise cells.refusal(wrong[codes], "a time like 13:08", _DROP)
         return hours[codes]
+
+    def export(self, graph: Graph, missing: Sequence[str]) -> list[Value]:
+        """From seconds since midnight."""
+        seconds = graph.input(self.name, np.float64).reshape(-1, 1)
+        return self.export_values(seconds / 3600, seconds.op("IsNaN"))
+
+    def made_up(self, count: int, rng: np.random.Generator) -> tuple[Any, np.ndarray]:
+        seconds = np.floor(self.made_up_values(count, rng) * 3600) % 86_400
+        return [self.label(each / 3600) for each in seconds], seconds
 
     def label(self, value: float) -> Any:
         if math.isnan(value):

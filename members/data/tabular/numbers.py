@@ -3,6 +3,7 @@
 import contextlib
 import math
 import re
+from collections.abc import Sequence
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -12,6 +13,7 @@ import pyarrow.compute as pc
 from analysis.io import values as parsing
 from analysis.io.diagnostics import Diagnostics
 from analysis.io.errors import InputError, TableError
+from analysis.io.onnx_graph import Graph, Value
 from analysis.io.table import Table
 from analysis.io.text import listed, quoted
 from members.data.tabular.categories import MAX_CATEGORIES
@@ -69,6 +71,18 @@ class NumberColumn(ScaledColumn):
             return math.nan
         is_plain = isinstance(cell, str) and self.decimal != "," and _PLAIN.fullmatch(cell)
         return float(cell) if is_plain else None
+
+    def export(self, graph: Graph, missing: Sequence[str]) -> list[Value]:
+        values = graph.input(self.name, np.float64).reshape(-1, 1)
+        is_missing = values.op("IsNaN")
+        for number in parsing.numbers_among(missing):
+            is_missing = is_missing.op("Or", values.op("Equal", number))
+        return self.export_values(values, is_missing)
+
+    def made_up(self, count: int, rng: np.random.Generator) -> tuple[Any, np.ndarray]:
+        values = self.made_up_values(count, rng)
+        values[::2] = values[::2].round()  # Whole numbers may lie on a tree's threshold.
+        return values, values
 
     def label(self, value: float) -> Any:
         return None if math.isnan(value) else float(value)

@@ -15,8 +15,9 @@ from pydantic import Field, model_validator
 
 from analysis.io.diagnostics import Diagnostics
 from analysis.io.errors import InputError
+from analysis.io.onnx_graph import Graph, Value
 from analysis.io.source import Source
-from analysis.io.table import Table, from_frame
+from analysis.io.table import MISSING, Table, from_frame
 from analysis.io.text import counted, listed, quoted
 from analysis.io.values import numbers_among
 from members.data.tabular.categories import CategoryColumn, EmbeddedColumn
@@ -92,6 +93,12 @@ class Schema(Compiled):
             for numbers, write in self._writers:
                 write(values[block][:, numbers], out[block])
         return out
+
+    def export(self, graph: Graph) -> Value:
+        """Adds an ONNX input for each column, and returns their [N, features] floats."""
+        missing = MISSING if self.reading["missing"] is None else self.reading["missing"]
+        parts = [part for column in self.columns for part in column.export(graph, missing)]
+        return graph.concatenate(parts)
 
     @property
     def width(self) -> int:

@@ -1,0 +1,1 @@
+"""Writes a trained ensemble as one ONNX file."""
