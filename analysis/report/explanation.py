@@ -13,6 +13,7 @@ from analysis.report.column_tables import drivers, importance_table
 from analysis.report.page import Chart, Section, render_page
 
 _CHARTED_COLUMNS, _LISTED_COLUMNS = 12, 60
+_YEAR_SECONDS = 365.2425 * 86_400
 
 
 def explanation_section(title: str, explanation: Explanation) -> Section:
@@ -87,12 +88,18 @@ def _effect(effect: Effect, loss: str) -> Chart:
 
     def paint(axes: Axes) -> None:
         values = np.array(effect.values, "datetime64[s]" if effect.kind == "date" else float)
+        are_dates = effect.kind == "date"
+        if are_dates:
+            years = 1970 + values.astype(float) / _YEAR_SECONDS
+            # With margins, Matplotlib's dates could leave the years 1 to 9999.
+            if years.min() < 1000 or years.max() > 9000:
+                values, are_dates = years, False
         axes.fill_between(values, effect.low, effect.high, color=BLUE, alpha=0.2, linewidth=0)
         axes.plot(values, effect.mean, "o-", color=BLUE, markersize=3)
         axes.set(xlabel=printable(effect.column, 60), ylabel=shown)
         axes.yaxis.set_major_formatter(tick_format(is_probability))
         axes.grid()
-        if effect.kind == "date":
+        if are_dates:
             axes.xaxis.set_major_locator(AutoDateLocator(minticks=3, maxticks=7))
             axes.xaxis.set_major_formatter(ConciseDateFormatter(axes.xaxis.get_major_locator()))
         else:
