@@ -126,9 +126,10 @@ class Lifecycle:
     def _set_limit(self, run: "Run", data: "Data", budget: "TimeBudget", open_ended: bool) -> None:
         """Fits the baselines first where they can be, so that training gets what they leave."""
         self.folder.update(open_ended=open_ended)
-        if "lightgbm" not in run.config.ensemble.trees or data.folds is not None:
+        can_come_first = "lightgbm" not in run.config.ensemble.trees or data.folds is not None
+        if can_come_first:
             self._write_baselines(run.config, data, budget)
-        run.limit = budget.first_fit(run.config, data, open_ended)
+        run.limit = budget.first_fit(run.config, data, open_ended, has_baselines=can_come_first)
 
     def _write_baselines(self, settings: Config, data: "Data", budget: "TimeBudget | None") -> None:
         from orchestrator.training.baselines import write_baselines

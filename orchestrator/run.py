@@ -157,6 +157,7 @@ class Run:
             fit_jobs = partial(fit_on_ray, self.config.cluster)
         folder, reporter = self._folder.path, self._reporter
         seconds = rounds = None
+        began = time.monotonic()
         if self._first_fit is not None:
             rounds = self._first_fit.tree_rounds
         elif self.limit is not None:
@@ -164,6 +165,8 @@ class Run:
         trees = fit_trees(
             self._spec, self.config, self._data, folder, reporter, fit_jobs, seconds, rounds
         )
+        if self.limit is not None:
+            self.limit = self.limit.after_trees(time.monotonic() - began)
         if trees:
             self._folder.update(tree_rounds=[each.rounds for each in trees])
         return trees

@@ -13,7 +13,7 @@ _PROBE_FRACTION, _LONGEST_PROBE = 0.15, 10.0
 # Of the whole limit: how far the end may drift before the budget changes again.
 _LATE, _EARLY = 0.03, 0.05
 _LEAST_FRACTION = 0.1
-_FOR_TREES = 0.4
+_FOR_TREES, _MOST_FOR_TREES_LATER = 0.35, 0.1
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,11 @@ class TimeLimit:
     def for_trees(self) -> float:
         """Seconds for the trees, which come first and leave the networks what they do not need."""
         return _FOR_TREES * max(self.ends_at - time.monotonic(), _LEAST_FRACTION * self.seconds)
+
+    def after_trees(self, seconds: float) -> "TimeLimit":
+        """Leaves time for their further predictions. They took `seconds`, with one on all rows."""
+        further = min(seconds * (self.predictions - 1), _MOST_FOR_TREES_LATER * self.seconds)
+        return replace(self, ends_at=self.ends_at - further)
 
 
 class Planner:

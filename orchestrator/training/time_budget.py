@@ -11,7 +11,8 @@ _PLANNED = 0.97
 _FOR_BASELINES = 0.12
 # What follows the training, in seconds of a machine that counts to a million in _COUNTING.
 _COUNTING = 0.015
-_ANALYSIS, _PER_OUTPUT, _LOGGING, _EXIT = 3.0, 2e-7, 3.0, 0.7
+_ANALYSIS, _PER_OUTPUT, _LOGGING, _EXIT = 3.0, 2e-7, 1.5, 0.7
+_LEAVING_RAY = 2.0
 EXPLAINED_ROWS = 20_000
 """The rows that the report's explanation of a table predicts."""
 
@@ -30,13 +31,19 @@ class TimeBudget:
         """They size their samples by these seconds, as if on that machine."""
         return _FOR_BASELINES * self.seconds / max(1.0, self._slowness)
 
-    def first_fit(self, config: Config, data: Data, may_extend: bool) -> TimeLimit:
+    def first_fit(
+        self, config: Config, data: Data, may_extend: bool, has_baselines: bool
+    ) -> TimeLimit:
         """Leaves time for the analysis, and for a refit, which is slower by its further rows."""
         rows = {name: len(split) for name, split in data.splits.items()}
         members = config.ensemble.total + len(config.ensemble.trees)
         outputs = sum(rows.values()) * members * (data.info.outputs + 1)
         now = time.monotonic()
         left = self._ends_at - now - self._slowness * (_ANALYSIS + _PER_OUTPUT * outputs)
+        if config.train.baselines and not has_baselines:  # The linear one: a member is the other.
+            left -= _FOR_BASELINES * self.seconds / 2
+        if config.cluster.workers:
+            left -= self._slowness * _LEAVING_RAY
         if config.train.refit:
             further = rows["test"] + (rows["validation"] if data.folds is None else 0)
             left /= 2 + further / rows["train"]

@@ -104,6 +104,13 @@ def test_a_limit_that_has_already_passed_still_gives_a_model(tmp_path, capsys):
     assert run.analysis.size == 5
 
 
+def test_workers_on_ray_follow_the_plan(fit, outputs, ray_cluster):
+    given = {"train": {"time_limit": 0.001, "epochs": 10_000, "schedule": "linear"}}
+    folder = fit(given | {"cluster.workers": 2})
+    assert folder.history()[-1]["step"] == folder.record()["steps"] < 10_000
+    assert np.isfinite(outputs(folder)).all()
+
+
 def shops():
     """A shop opens within the last rows, and sells far more than the others."""
     days = pd.date_range("2024-01-01", periods=400)
