@@ -29,6 +29,8 @@ class MultimodalEncoder(Encoder):
     images: ImageEncoder | None = None
     table: TableEncoder | None = None
     """Of the other columns, with data.use_columns."""
+    gain: float = 1.0
+    """On their features, so that a head does not overlook a few among a backbone's hundreds."""
     targets: list[str]
     reading: dict[str, Any]
     """The training file's separator, encoding, and declared missing values."""
@@ -68,6 +70,7 @@ class MultimodalEncoder(Encoder):
             contents=contents,
             images=images,
             table=others,
+            gain=1.0 if others is None else _gain(len(others.columns)),
             targets=[name for name in targets if name in raw.reserved],
             reading={
                 "separator": table.separator,
@@ -110,7 +113,7 @@ class MultimodalEncoder(Encoder):
         columns = np.stack(missing, axis=1).astype(np.float32)
         if self.table is not None:
             features = self.table.encode(inputs, rows, settings, diagnostics).features
-            columns = np.concatenate([columns, features], axis=1)
+            columns = np.concatenate([columns, self.gain * features], axis=1)
         return MultimodalSplit(contents, columns)
 
     def needed(self, source: Source) -> list[str] | None:
@@ -157,6 +160,11 @@ class MultimodalSplit(EncodedSplit):
 
 def is_multimodal(settings: DataSettings) -> bool:
     return settings.use_columns or len(settings.text_keys()) > 1
+
+
+def _gain(columns: int) -> float:
+    """Gives the columns together the variance of some 80 standardised features, within limits."""
+    return float(np.clip(np.sqrt(80 / columns), 1, 4))
 
 
 def _others(table: Table, *taken: list[str]) -> list[str]:

@@ -34,6 +34,8 @@ RECIPES: dict[Finetune, _Recipe] = {
     "full": _Recipe(1e-4, 30, 32, 4, 200),
 }
 _MOST_EPOCHS = 50
+# A head's recipe suits about so many classes. With fewer, it overfits within an epoch or two.
+_RECIPE_OUTPUTS = 64
 # The sum of lr * weight_decay over a head's steps, so that it decays alike on data of any size.
 _TOTAL_DECAY = 2.5
 
@@ -110,6 +112,9 @@ def backbone_settings(config: Config, data: Data, unset: list[str]) -> dict[str,
         per_epoch = BatchSampler(rows, chosen["batch_size"], 1, 0).steps_per_epoch
         enough = max(recipe.epochs, min(_MOST_EPOCHS, math.ceil(recipe.fewest_steps / per_epoch)))
         chosen["epochs"] = enough if "epochs" in unset else train.epochs
+        if config.data.use_columns and len(data.splits["validation"]):
+            # A table's labels are noisy, and a head soon learns the noise from so many features.
+            chosen["patience"] = max(2, math.ceil(chosen["epochs"] / 4))
         chosen["warmup_epochs"] = round(0.05 * chosen["epochs"], 2)
     batch_size, epochs = (chosen.get(key, getattr(train, key)) for key in ("batch_size", "epochs"))
     steps = BatchSampler(rows, batch_size, epochs, 0).total_steps
@@ -118,6 +123,9 @@ def backbone_settings(config: Config, data: Data, unset: list[str]) -> dict[str,
         own["optimizer"] = kind.optimizer or ("adamw" if "optimizer" in unset else train.optimizer)
         if own["optimizer"] != "sgd":
             own["lr"] = RECIPES[kind.finetune].lr
+            if config.data.use_columns and kind.finetune == "head":
+                slower = min(1, math.sqrt(data.info.outputs / _RECIPE_OUTPUTS))
+                own["lr"] = float(f"{own['lr'] * slower:.2g}")
         if own["optimizer"] == "adamw":
             decay = min(1.0, _TOTAL_DECAY / (RECIPES["head"].lr * steps))
             own["weight_decay"] = float(f"{decay:.2g}") if kind.finetune == "head" else 0.01

@@ -50,7 +50,7 @@ def test_a_head_gets_each_texts_features_and_then_the_columns(beside, tickets):
     first, second, flags, columns = np.split(joined.features, [16, 32, 34], axis=1)
 
     np.testing.assert_allclose(first, text.splits["train"].features, atol=1e-5)
-    np.testing.assert_array_equal(columns, table.splits["train"].features)
+    np.testing.assert_array_equal(columns, 4 * table.splits["train"].features)
     missing = tickets["title"].isna().to_numpy()[joined.rows]
     np.testing.assert_array_equal(flags, np.c_[np.zeros_like(missing), missing])
     assert not second[missing].any()
