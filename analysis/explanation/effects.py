@@ -50,7 +50,7 @@ def effect_curve(
         return None
     sources, means, members = model.whole(rows), [], []
     for donor in donors:
-        sources[:, position] = donor
+        sources[:, position] = _near(values, donor, len(rows)) if column.kind == "date" else donor
         found = model.outputs(sources)
         means.append(model.values(found).mean(axis=0))
         members.append(model.member_values(found).mean(axis=1))
@@ -66,6 +66,13 @@ def effect_curve(
         low=by_member.min(axis=1).tolist(),
         high=by_member.max(axis=1).tolist(),
     )
+
+
+def _near(dates: np.ndarray, row: int, count: int) -> np.ndarray:
+    """[count] rows from the period around one, so that its hour and weekday average out."""
+    nearest = np.argsort(np.abs(dates - dates[row]), kind="stable")
+    period = nearest[: max(np.count_nonzero(~np.isnan(dates)) // _POINTS, 1)]
+    return period[np.linspace(0, len(period) - 1, count).astype(int)]
 
 
 def _common(values: np.ndarray) -> np.ndarray:

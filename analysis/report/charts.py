@@ -84,8 +84,8 @@ def tick_format(as_percent: bool = False) -> FuncFormatter:
     """Plain tick labels, also on a log axis, whose own need mathtext."""
 
     def write(value: float, _: object) -> str:
-        for size, suffix in ((1e6, "M"), (1e3, "k")):
-            if size <= abs(value) < 1e3 * size:
+        for least, size, suffix in ((1e6, 1e6, "M"), (1e4, 1e3, "k")):
+            if least <= abs(value) < 1e3 * size:
                 return f"{value / size:.4g}{suffix}"
         return f"{100 * value:.4g}%" if as_percent else f"{value:.4g}"
 

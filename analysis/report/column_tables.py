@@ -16,7 +16,9 @@ def drivers(explanation: Explanation) -> str:
     unclear = len(explanation.importance) - len(clear)
     if unclear:
         total = counted(len(explanation.importance), "column")
-        sentence += f" For {unclear:,} of {total}, shuffling does no harm beyond noise."
+        sentence += (
+            f" On {_basis(explanation)}, {unclear:,} of {total} show no effect beyond noise."
+        )
     return sentence
 
 

@@ -45,7 +45,7 @@ def report_page(
     run: dict[str, Any],
 ) -> str:
     answers = verdict(results)
-    answers["quality"] = f"{headline(results)}, on {counted(results.examples, 'example')}."
+    answers["quality"] = _quality(results)
     if explanation is not None:
         answers["drivers"] = drivers(explanation)
     asked = sorted(answers, key=list(QUESTIONS).index)
@@ -58,6 +58,16 @@ def report_page(
         sections=_sections(results, explanation, history, run),
         config=run.get("config", ""),
     )
+
+
+def _quality(results: Results) -> str:
+    sentence = f"{headline(results)}, on {counted(results.examples, 'example')}"
+    periods = {name: list(map(printable, span)) for name, span in (results.periods or {}).items()}
+    if results.drift is None and results.split in periods:
+        sentence += " from {} to {}".format(*periods[results.split])
+    if results.split != "train" and "train" in periods:
+        sentence += ". Its training rows are from {} to {}".format(*periods["train"])
+    return f"{sentence}."
 
 
 def _sections(
@@ -79,13 +89,10 @@ def _sections(
         Section(
             FAILURES,
             charts=[task_plots.confusion(results), task_plots.roc(results)],
-            tables=tables(
-                "column_drift",
-                "worse_segments",
-                *(f"by {name}" for name in results.segments),
-                "classes",
-                "class_coverage",
+            leading=tables(
+                *(f"by {name}" for name in results.segments), "worse_segments", "column_drift"
             ),
+            tables=tables("classes", "class_coverage"),
         ),
         Section(
             CERTAINTY,

@@ -21,8 +21,9 @@ class Chart:
 
 @dataclass(frozen=True)
 class Section:
-    """Charts, two to a row, and then tables. Entries that are None are left out.
+    """The `leading` tables, charts two to a row, and further tables.
 
+    Entries that are None are left out.
     A `folded` section shows only its title until it is opened, and so does each of the `details`.
     """
 
@@ -31,7 +32,12 @@ class Section:
     charts: list[Chart | None] = field(default_factory=list)
     tables: list[Table | None] = field(default_factory=list)
     details: list[Table | None] = field(default_factory=list)
+    leading: list[Table | None] = field(default_factory=list)
     folded: bool = False
+
+    @property
+    def has_content(self) -> bool:
+        return any([*self.leading, *self.charts, *self.tables, *self.details])
 
 
 def render_page(
@@ -59,7 +65,7 @@ def render_page(
         verdict=list(answers.items()),
         warnings=warnings,
         config=redact(config, mask="***"),
-        sections=[each for each in sections if any([*each.charts, *each.tables, *each.details])],
+        sections=[each for each in sections if each.has_content],
     )
 
 
