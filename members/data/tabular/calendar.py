@@ -44,11 +44,14 @@ def _export_weekday(seconds: Value) -> list[Value]:
 
 
 def _season(seconds: np.ndarray) -> np.ndarray:
-    return _waves(2 * np.pi * (seconds // DAY_SECONDS) / YEAR_DAYS)
+    """In twelve steps. Given the very day, a model learns the weather of its few years by heart."""
+    month = np.floor(seconds // DAY_SECONDS * 12 / YEAR_DAYS).astype(np.int64) % 12
+    return _waves(np.arange(12) * (2 * np.pi / 12))[month]
 
 
 def _export_season(seconds: Value) -> list[Value]:
-    return [_export_waves((seconds / DAY_SECONDS).op("Floor") * (2 * np.pi) / YEAR_DAYS)]
+    month = ((seconds / DAY_SECONDS).op("Floor") * 12 / YEAR_DAYS).op("Floor") % 12
+    return [_export_waves(month * (2 * np.pi / 12))]
 
 
 def _waves(angle: np.ndarray) -> np.ndarray:

@@ -19,6 +19,7 @@ from members.data.tabular.column import Cells, ScaledColumn, Writer
 
 SEVERAL_ZONES = "several"
 _ISO = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d(:\d\d(\.\d{1,6})?)?(Z|[-+]\d\d:\d\d)?)?")
+_TIME_STEPS = 4
 _DROP = "name the column in data.drop"
 
 
@@ -35,6 +36,8 @@ class DateColumn(ScaledColumn):
     zone either, and their `day_first` is also False where it was unknown."""
     span: tuple[float, float] | None = None
     """Training's first and last date. The trend stays level beyond them."""
+    steps: int | None = None
+    """If set, the trend is the middle of one of so many equal parts of the span."""
     cycles: list[CycleName] = []  # noqa: RUF012
     is_time: bool = False
     """Whether it is data.time, which new inputs may lack."""
@@ -60,8 +63,23 @@ class DateColumn(ScaledColumn):
         span = float(known.min()), float(known.max())
         clock = self.clock(np.unique(known))
         cycles = supported_cycles(clock, any_span=wanted is True) if wanted else []
-        # Inputs without their time are most likely new.
-        return self.changed(span=span, cycles=cycles, fill=span[1] if self.is_time else self.fill)
+        column = self.changed(span=span, cycles=cycles)
+        if not self.is_time or span[0] == span[1]:
+            return column
+        # All later rows get the last value of the trend, so that must not stand for the chance
+        # events of training's last days. Inputs without their time are most likely later too.
+        return column.changed(steps=_TIME_STEPS, fill=span[1])
+
+    def trend(self, days: np.ndarray) -> np.ndarray:
+        """[N] days before scaling, NaN where missing."""
+        if self.span is None:
+            return days
+        first, last = self.span
+        if self.steps is None:
+            return days.clip(first, last)
+        length = (last - first) / self.steps
+        step = np.floor((days - first) / length).clip(0, self.steps - 1)
+        return (step + 0.5) * length + first
 
     def clock(self, days: np.ndarray) -> np.ndarray:
         """Days since 1970 by the clock of training's zone."""
@@ -106,11 +124,11 @@ class DateColumn(ScaledColumn):
 
     @classmethod
     def writer(cls, columns: Sequence[Self], starts: np.ndarray) -> Writer:
-        write_trend = super().writer(columns, starts)
-        low, high = np.array([column.span or (-np.inf, np.inf) for column in columns]).T
+        write_trend = super().writer([column._filled_by_trend() for column in columns], starts)
 
         def write(values: np.ndarray, out: np.ndarray) -> None:
-            write_trend(values.clip(low, high), out)
+            trends = [column.trend(days) for column, days in zip(columns, values.T, strict=True)]
+            write_trend(np.stack(trends, axis=1), out)
             for place, column in enumerate(columns):
                 if column.cycles:
                     column._write_cycles(values[:, place], out[:, starts[place] :])
@@ -120,12 +138,25 @@ class DateColumn(ScaledColumn):
     def export(self, graph: Graph, missing: Sequence[str]) -> list[Value]:
         seconds = graph.input(self.name, np.float64).reshape(-1, 1)
         is_missing, days = seconds.op("IsNaN"), seconds / 86_400
-        features = self.export_values(days.clip(*self.span) if self.span else days, is_missing)
+        features = self._filled_by_trend().export_values(self._export_trend(days), is_missing)
         if self.cycles:
             clock = self._export_clock((is_missing.where(0, seconds) + 1e-3).op("Floor"))
             cycles = [part for name in self.cycles for part in CYCLES[name].export(clock)]
             features.append(is_missing.where(0, graph.concatenate(cycles)).cast(np.float32))
         return features
+
+    def _filled_by_trend(self) -> Self:
+        return self.changed(fill=float(self.trend(np.array(self.fill))))
+
+    def _export_trend(self, days: Value) -> Value:
+        if self.span is None:
+            return days
+        first, last = self.span
+        if self.steps is None:
+            return days.clip(first, last)
+        length = (last - first) / self.steps
+        step = ((days - first) / length).op("Floor").clip(0.0, self.steps - 1.0)
+        return (step + 0.5) * length + first
 
     def _export_clock(self, seconds: Value) -> Value:
         """Adds the zone's offset, from a table of its changes between 1970 and 2100."""
@@ -162,8 +193,9 @@ class DateColumn(ScaledColumn):
 
     def _write_cycles(self, days: np.ndarray, out: np.ndarray) -> None:
         """A missing date leaves them all 0."""
-        rows = np.flatnonzero(~np.isnan(days))
-        seconds = np.floor(self.clock(days[rows]) * 86_400 + 1e-3)
+        missing = np.isnan(days)
+        rows = np.flatnonzero(~missing) if missing.any() else slice(None)
+        seconds = np.floor(self.clock(days[rows]) * 86_400 + 1e-3).astype(np.int64)
         start = super().width
         for cycle in map(CYCLES.__getitem__, self.cycles):
             out[rows, start : start + len(cycle.features)] = cycle.encode(seconds)

@@ -166,13 +166,15 @@ class Schema(Compiled):
     def _read_cells(self, table: Table, places: list[int | None]) -> tuple[np.ndarray, Any]:
         """The values of ordinary cells, and the columns that have any other."""
         assert table.cells is not None
-        cells, count = table.cells, len(table)
+        cells, absent = table.cells, [None] * len(table)
         found = [
-            [None] * count if place is None else list(map(read, cells[place]))
+            None if place is None else read(cell)
             for read, place in zip(self._cell_readers, places, strict=True)
+            for cell in (absent if place is None else cells[place])
         ]
-        left = {number for number, column in enumerate(found) if None in column}
-        values = np.array(found, float).T
+        values = np.array(found, float).reshape(len(places), len(absent)).T
+        blank = np.flatnonzero(np.isnan(values.T)).tolist()
+        left = {at // len(absent) for at in blank if found[at] is None}
         if len(self._missing_numbers):
             left.update(np.flatnonzero(np.isin(values, self._missing_numbers).any(axis=0)).tolist())
         return values, sorted(left)

@@ -66,6 +66,13 @@ def test_the_trend_stays_level_beyond_training_while_the_cycles_go_on(load):
     assert (last["Tuesday"], later["Wednesday"]) == (1, 1)
 
 
+def test_the_trend_of_the_time_column_cannot_single_out_the_last_days(load):
+    data = load(series(dates("h", 400)), target="y", time="when")
+    train, test = (data.splits[name].features[:, 0] for name in ("train", "test"))
+    levels, counts = np.unique(train, return_counts=True)
+    assert counts.tolist() == [70] * 4 and set(test) == {levels[-1]}
+
+
 def test_the_time_column_is_an_input_that_new_rows_may_lack(load):
     frame = series(dates("h", 200))
     data = load(frame, target="y", time="when")

@@ -124,8 +124,10 @@ def test_newer_or_damaged_format(data):
         Preprocessor.from_json(stored | {"columns": 3})
 
 
-def test_the_stored_sample_of_format_2_encodes_as_it_did(batch):
-    sample = json.loads(Path(__file__).with_name("preprocessing_format_2.json").read_bytes())
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_stored_sample_encodes_as_it_did(batch, version):
+    file = Path(__file__).with_name(f"preprocessing_format_{version}.json")
+    sample = json.loads(file.read_bytes())
     for stored, inputs, expected in sample.values():
         raw = np.array(inputs, np.float32) if stored["kind"] == "images" else inputs
         found = batch(Preprocessor.from_json(stored).prepare(raw).split)
