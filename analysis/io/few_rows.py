@@ -10,7 +10,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from analysis.io.table import Table, as_column, column_names
+from analysis.io.arrow_types import as_arrow, simplified
+from analysis.io.table import Table, column_names
 
 FEW_ROWS = 64
 
@@ -39,7 +40,7 @@ class _LazyColumns(Mapping[str, pa.Array]):
 
     def __getitem__(self, name: str) -> pa.Array:
         if name not in self._made:
-            self._made[name] = as_column(self._column_at(self._places[name]))
+            self._made[name] = simplified(as_arrow(self._column_at(self._places[name])))
         return self._made[name]
 
     def __contains__(self, name: object) -> bool:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import datetime
 import difflib
 import json
 from collections import Counter
@@ -16,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from analysis.io.arrow_types import as_arrow, simplified
 from analysis.io.dates import is_date_type
 from analysis.io.errors import InputError, TableError
 from analysis.io.spelling import folded, spelled, tidy_name
@@ -256,7 +255,8 @@ class Table:
         if mark := _telling_mark(by_mark):
             self._marks.add(mark)
             return mark
-        differs = np.flatnonzero(np.abs(by_mark["."] - by_mark.get(",", np.nan)) > 0)
+        point, comma = by_mark["."], by_mark.get(",", np.nan)
+        differs = np.flatnonzero((point < comma) | (point > comma))
         if len(differs) == 0:
             return "."
         if not self._marks:
@@ -308,7 +308,7 @@ def concatenated(tables: Sequence[Table]) -> Table:
         pieces = [table.columns[name] for table in tables]
         if len({piece.type for piece in pieces}) > 1:  # Bytes that only some chunks could decode.
             pieces = [piece.cast(pa.large_binary()) for piece in pieces]
-        columns[name] = _as_arrow(pa.chunked_array(pieces))
+        columns[name] = as_arrow(pa.chunked_array(pieces))
     is_selection = first.row_numbers is not None
     lines = [table.lines for table in tables if table.lines is not None]
     return replace(
@@ -326,14 +326,9 @@ def from_columns(source: str, given: Iterable[object], columns: Iterable[Any]) -
     """From names, and an Arrow array, NumPy array, Series or list for each."""
     names = column_names(given, source)
     named = names != [str(place) for place in range(len(names))]
-    arrays = dict(zip(names, map(_as_arrow, columns), strict=True))
+    arrays = dict(zip(names, map(as_arrow, columns), strict=True))
     declared = {name for name, values in arrays.items() if pa.types.is_dictionary(values.type)}
-    return Table(source, {n: _simplified(values) for n, values in arrays.items()}, named, declared)
-
-
-def as_column(values: Any) -> pa.Array:
-    """What from_columns makes of one column."""
-    return _simplified(_as_arrow(values))
+    return Table(source, {n: simplified(values) for n, values in arrays.items()}, named, declared)
 
 
 def is_frame(value: object) -> bool:
@@ -369,52 +364,3 @@ def from_array(array: np.ndarray, source: str) -> Table:
     if array.dtype.names:
         return from_columns(source, array.dtype.names, (array[n] for n in array.dtype.names))
     return from_columns(source, range(array.shape[1]), array.T)
-
-
-def _as_arrow(values: Any) -> pa.Array:
-    if hasattr(values, "to_arrow"):  # Polars.
-        values = values.to_arrow()
-    if not isinstance(values, pa.Array | pa.ChunkedArray):
-        values = _converted(values)
-    if values.type == pa.string() and values.nbytes >= 2**31:
-        values = values.cast(pa.large_string())
-    if isinstance(values, pa.ChunkedArray):
-        return values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
-    return values
-
-
-def _converted(cells: Any) -> pa.Array:
-    """Cells of several types become text, so that none is changed to fit the others."""
-    with contextlib.suppress(pa.ArrowException, OverflowError, TypeError):
-        values = pa.array(cells, from_pandas=True)
-        are_objects = getattr(cells, "dtype", object) == object  # noqa: E721
-        if not are_objects or not is_date_type(values.type):
-            return values
-        moments = (cell for cell in cells if isinstance(cell, datetime.date) and cell == cell)
-        zones = {(isinstance(m, datetime.datetime), getattr(m, "tzinfo", None)) for m in moments}
-        if len(zones) <= 1:
-            return values
-    import pandas as pd
-
-    return pa.array([None if pd.isna(cell) is True else str(cell) for cell in cells], pa.string())
-
-
-def _simplified(values: pa.Array) -> pa.Array:
-    """Brings Arrow's many types down to text, numbers, booleans, dates, times and opaque ones."""
-    kind = values.type
-    if pa.types.is_dictionary(kind):
-        return _simplified(values.dictionary).take(values.indices)
-    if isinstance(kind, pa.BaseExtensionType):
-        if kind.extension_name not in ("pandas.interval", "arrow.uuid"):
-            return _simplified(values.storage)
-        return pa.array([cell and str(cell) for cell in values.to_pylist()], pa.string())
-    if kind in (pa.string_view(), pa.null()):
-        return values.cast(pa.large_string())
-    if pa.types.is_float16(kind):
-        return values.cast(pa.float64())
-    if pa.types.is_duration(kind):
-        return pc.divide(values.cast(pa.duration("us"), safe=False).cast(pa.int64()), 1e6)
-    if "binary" in str(kind) and not pa.types.is_nested(kind):
-        with contextlib.suppress(pa.ArrowInvalid):  # HDF5 and older Parquet keep text as bytes.
-            return values.cast(pa.large_binary()).cast(pa.large_string())
-    return values

@@ -116,7 +116,7 @@ class NumberColumn(ScaledColumn):
     ) -> np.ndarray:
         """A cell such as 1,234 is read as in training, or refused."""
         point, comma = by_mark["."], by_mark[","]
-        either = np.abs(point - comma) > 0
+        either = (point < comma) | (point > comma)
         has_comma = np.asarray(pc.match_substring(words, ",").fill_null(False))
         by_comma = (has_comma | self.grouped) & (self.decimal == ",")
         unknown = has_comma & (self.decimal != ",") & (not self.grouped)
