@@ -98,6 +98,12 @@ def prepare(
         store = load_tracking_uri(config or {}, given)
         inherited = inherited_settings(os.fspath(start_from), store)
     settings = load_config(config or {}, given, inherited)
+    earlier = settings.ensemble.start_from
+    if inherited is None and earlier and any(k.model == "auto" for k in settings.model_sections()):
+        # The key alone, as a sweep has it, then stands for --from.
+        settings = load_config(
+            config or {}, given, inherited_settings(earlier, settings.tracking.uri)
+        )
     with naming_the_cluster():
         settings.data.check()
     place = None if out is None else os.fspath(out)

@@ -58,15 +58,15 @@ class Space:
             del self._base["ensemble"]["size"]
         for key in self.keys:
             _check_sweepable(key)
+            if config.ensemble.start_from is not None and key in _FROM_THE_EARLIER_RUN:
+                raise ConfigError(
+                    f"sweep.space cannot hold {key}: ensemble.start_from keeps that run's."
+                )
         if config.train.refit:
             raise ConfigError(
                 "A sweep compares its trials on held-out rows. Leave train.refit out, and then "
                 "run: ensemblage train SWEEP/best.yaml train.refit=true"
             )
-            if config.ensemble.start_from is not None and key in _FROM_THE_EARLIER_RUN:
-                raise ConfigError(
-                    f"sweep.space cannot hold {key}: ensemble.start_from keeps that run's."
-                )
         if len({loss == "gaussian" for loss in self.dimensions.get("objective.loss", ())}) > 1:
             raise ConfigError(
                 "sweep.space cannot hold objective.loss=gaussian beside others: its losses cannot "
