@@ -86,7 +86,11 @@ class Objective:
             roots.append(forward.coupled)
             gradients.append(gradient * -self.diversity * _mean_weights(batch.weights, gradient))
         slope.mul_(_mean_weights(batch.weights, slope))
-        torch.autograd.backward([root, *roots], [slope, *gradients])
+        # One number has the same gradient, and spares torch's check of shapes, which imports SymPy.
+        total = (root * slope).sum()
+        for other, its_gradient in zip(roots, gradients, strict=True):
+            total = total + (other * its_gradient).sum()
+        total.backward()  # type: ignore[no-untyped-call]
 
     def _loss_root(self, forward: Forward, batch: Batch) -> tuple[Tensor, Tensor]:
         """A tensor to backpropagate from, and the loss's derivative in it."""

@@ -63,6 +63,13 @@ class FusibleSequential:
 
         # A bias changes no maximum's place, and costs less on the smaller maps behind the pooling.
         pools = [type(layer) is nn.MaxPool2d for layer, _ in spatial] + [False]
+        kinds = [type(layer) for layer, _ in dense]
+        rectified = {
+            position
+            for position, (_, own) in enumerate(dense)
+            if kinds[position - 2 : position + 1] == [nn.Linear, nn.ReLU, nn.Linear]
+            and "bias" in own
+        }
 
         def forward(x: Tensor, draw: DrawMasks) -> Tensor:
             rows = len(x)
@@ -80,8 +87,12 @@ class FusibleSequential:
                     if late_bias is not None:
                         x, late_bias = x.add_(late_bias.view(-1, 1, 1)), None
             x = x.reshape(rows, count, -1).permute(1, 2, 0) if spatial else x.reshape(rows, -1).T
-            for layer, own in dense:
-                if type(layer) is nn.Linear:
+            for position, (layer, own) in enumerate(dense):
+                if position in rectified and x.is_cpu:
+                    x = _RectifiedLinear.apply(x, own["weight"], own["bias"])  # type: ignore[no-untyped-call]
+                elif position + 1 in rectified and x.is_cpu:
+                    continue
+                elif type(layer) is nn.Linear:
                     x = _multiply(x, own["weight"], own.get("bias"))
                 elif type(layer) is nn.BatchNorm1d:
                     x = _batch_norm(x.reshape(1, -1, rows), layer, own).view(x.shape)
@@ -166,6 +177,29 @@ class _NarrowLinear(torch.autograd.Function):
         (x,) = ctx.saved_tensors
         transposed = x.to(gradient.dtype) @ gradient.flatten(0, 1).T
         return None, transposed.T.contiguous().view(*gradient.shape[:2], -1), gradient.sum(2)
+
+
+class _RectifiedLinear(torch.autograd.Function):
+    """A ReLU and the layer behind it, with half the temporaries, which then stay in the cache.
+
+    It overwrites its [m, units, n] input: a linear layer's output, which nothing else keeps.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        hidden = x.data.relu_()
+        ctx.save_for_backward(hidden, weight)
+        return torch.baddbmm(bias[..., None], weight, hidden)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        hidden, weight = ctx.saved_tensors
+        weight = weight.to(gradient.dtype).mT
+        of_weight = gradient @ hidden.mT
+        # With one output, the product is an outer one, at which BLAS is slow.
+        of_x = weight * gradient if weight.shape[2] == 1 else weight @ gradient
+        torch.ops.aten.threshold_backward.grad_input(of_x, hidden, 0, grad_input=of_x)
+        return of_x, of_weight, gradient.sum(2)
 
 
 def _batch_norm(

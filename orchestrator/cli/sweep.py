@@ -13,7 +13,7 @@ def sweep(
     out: Out = None,
     resume: Resume = False,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="List the trials and their resources; train nothing.")
+        bool, typer.Option("--dry-run", help="List the trials, resources and packs; train nothing.")
     ] = False,
     verbose: Verbose = False,
 ) -> None:
@@ -29,7 +29,8 @@ def sweep(
 
         from orchestrator.cli.sweep_summary import print_plan
 
-        print_plan(space, api.place_trials(settings, space, verbose))
+        placement = api.place_trials(settings, space, verbose)
+        print_plan(space, placement, api.plan_packs(settings, space, placement))
         return
     result = api.sweep(source, parse_overrides(words), out=out, resume=resume, verbose=verbose)
 

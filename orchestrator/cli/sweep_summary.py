@@ -9,7 +9,7 @@ from analysis.io.run_folder import trial_name
 from analysis.io.text import counted
 from analysis.report.tables import Table
 from analysis.sweep.labels import cells, key_names
-from analysis.sweep.stored import DIVERSITY
+from analysis.sweep.stored import DIVERSITY, Trial
 from orchestrator.cli.summary import print_table, print_warnings
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ def print_verdict(result: "SweepAnalysis", without: str | None = None) -> None:
     print_warnings(result, without)
 
 
-def print_plan(space: "Space", placement: "Placement") -> None:
+def print_plan(space: "Space", placement: "Placement", packs: list[list[Trial]]) -> None:
     sweep, seeds = space.sweep, space.seeds
     kinds = dict.fromkeys(placement.resources(point) for point in space.extremes)
     points = len(space.points) or sweep.sample_count
@@ -45,13 +45,20 @@ def print_plan(space: "Space", placement: "Placement") -> None:
     diversities = space.dimensions.get(DIVERSITY)
     if not (sweep.strategy == "grid" and 0 in (diversities or [space.points[0][DIVERSITY]])):
         notes.append(f"The winner's independent control may add {counted(len(seeds), 'trial')}.")
-    rows = [
-        [trial_name(number, seed), str(placement.resources(point)), *cells(point, space.keys)]
-        for number, point in enumerate(space.points)
-        for seed in seeds
-    ]
+    stacks = [pack for pack in packs if len(pack) > 1]
+    numbers = {trial.name: str(at) for at, pack in enumerate(stacks, 1) for trial in pack}
+    if stacks:
+        notes.append(
+            f"{len(numbers)} trials train in {counted(len(stacks), 'pack')}, each on the resources "
+            "of one."
+        )
+    rows = []
+    for number, point in enumerate(space.points):
+        for seed in seeds:
+            name, resources = trial_name(number, seed), str(placement.resources(point))
+            rows.append([name, resources, numbers.get(name, "-"), *cells(point, space.keys)])
     if rows:
-        columns = ["trial", "resources", *key_names(space.keys)]
+        columns = ["trial", "resources", "pack", *key_names(space.keys)]
         print_table(Table(title, columns, rows, " ".join(notes), text_columns=2))
     else:
         print(f"{title}. Optuna picks each point from the results so far.", *notes)

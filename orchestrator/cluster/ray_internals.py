@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from ray._private import auto_init_hook, ray_constants, worker
+from ray._private.node import Node
 
 A = TypeVar("A")
 R = TypeVar("R")
@@ -66,6 +67,29 @@ def loopback_only() -> Iterator[None]:
 
 
 @contextmanager
+def lean_start(meanwhile: Callable[[], None], shows_logs: bool) -> Iterator[None]:
+    """Starts a head without the processes that one machine has no use for, a second of CPU each.
+
+    `meanwhile` runs once the others are spawned. `ray.init` would wait for them in a busy loop,
+    and cannot be left to a thread, since the working folder and environment are the process's.
+    """
+    unused = ["start_monitor", "start_api_server"] + ([] if shows_logs else ["start_log_monitor"])
+    usual = {name: getattr(Node, name) for name in (*unused, "start_ray_processes")}
+
+    def spawn(node: Any) -> None:
+        usual["start_ray_processes"](node)
+        meanwhile()
+
+    for name in usual:
+        setattr(Node, name, spawn if name not in unused else lambda *_, **__: None)
+    try:
+        yield
+    finally:
+        for name, method in usual.items():
+            setattr(Node, name, method)
+
+
+@contextmanager
 def hiding_error_notices() -> Iterator[None]:
     """Whatever its options, Ray prints a paragraph to stdout for each process that dies."""
 
@@ -78,6 +102,34 @@ def hiding_error_notices() -> Iterator[None]:
         yield
     finally:
         worker.print_to_stdstream = usual
+
+
+def actor_of(trial: Any) -> Any:
+    """A Tune trial's actor. Asking it directly spares a process that would pass messages on."""
+    return trial.temporary_state.ray_actor
+
+
+def trial_beside(trial: Any, trial_id: str, config: dict[str, Any]) -> Any:
+    """A trial of the same experiment. Tune has no notion of several trials in one actor."""
+    from ray.tune.experiment import Trial
+
+    beside = Trial(
+        trial.trainable_name,
+        config=config,
+        trial_id=trial_id,
+        storage=trial.storage,
+        evaluated_params=config,
+        trial_name_creator=trial.trial_name_creator,
+        trial_dirname_creator=trial.trial_dirname_creator,
+    )
+    beside.init_local_path()
+    return beside
+
+
+def add_ended_trial(controller: Any, trial: Any) -> None:
+    """Enters such a trial into the experiment's state, as Tune does for those that it restores."""
+    trial.set_status(trial.TERMINATED)
+    controller.add_trial(trial)
 
 
 def job_client(

@@ -10,7 +10,7 @@ import sys
 import tempfile
 import threading
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import (
     AbstractContextManager,
     chdir,
@@ -75,17 +75,23 @@ def restore_home() -> None:
 
 
 @contextmanager
-def ray_session(cluster: ClusterSettings, verbose: bool = False) -> Iterator[None]:
-    """Uses the Ray that this process has already joined, if any, and then leaves it running."""
+def ray_session(
+    cluster: ClusterSettings, verbose: bool = False, meanwhile: Callable[[], None] = lambda: None
+) -> Iterator[None]:
+    """Uses the Ray that this process has already joined, if any, and then leaves it running.
+
+    `meanwhile` is called before the block, while an embedded Ray starts. It must not start one.
+    """
     wanted = _DEFAULTS | (_LESS_POLLING if is_embedded(cluster) and not verbose else {})
     defaults = {name: os.environ.get(name, value) for name, value in wanted.items()}
     with environment(defaults), warnings.catch_warnings():
         if not verbose:
             warnings.filterwarnings("ignore", module=r"ray(\.|$)")
         if is_embedded(cluster):
-            with _embedded(verbose), _quiet(verbose):
+            with _embedded(verbose, meanwhile), _quiet(verbose):
                 yield
             return
+        meanwhile()
         import ray
 
         if ray.is_initialized():
@@ -124,7 +130,7 @@ def environment(values: Mapping[str, str]) -> Iterator[None]:
 
 
 @contextmanager
-def _embedded(verbose: bool) -> Iterator[None]:
+def _embedded(verbose: bool, meanwhile: Callable[[], None]) -> Iterator[None]:
     short = len(tempfile.gettempdir()) <= _LONGEST_TEMPORARY_FOLDER
     folder = Path(tempfile.mkdtemp(prefix="ray-", dir=None if short else "/tmp"))
     # Without this file in its home, a Ray head asks cloud metadata addresses where it runs.
@@ -132,20 +138,37 @@ def _embedded(verbose: bool) -> Iterator[None]:
     private = {"HOME": str(folder), "RAY_TMPDIR": str(folder), "PYTHONUSERBASE": site.getuserbase()}
     # Ray keeps the first token it reads, so every session of this process uses the same one.
     token = {"RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN", _TOKEN)}
+    home, working_folder = str(Path.home()), Path.cwd()
+    errors: list[BaseException] = []
+
+    def while_starting() -> None:
+        try:
+            with environment({"HOME": home}), chdir(working_folder):
+                meanwhile()
+        except BaseException as error:  # A Ray that is half started cannot be shut down.
+            errors.append(error)
+
     with (
         watchdog(folder, keep_folder=verbose) as watched,
-        environment(_LOOPBACK_ONLY | token | {REAL_HOME: str(Path.home())}),
+        environment(_LOOPBACK_ONLY | token | {REAL_HOME: home}),
     ):
         import ray
         import torch
 
-        from orchestrator.cluster.ray_internals import loopback_only
+        from orchestrator.cluster.ray_internals import lean_start, loopback_only
 
         # Ray would also count GPUs that are not CUDA's.
         resources = {"num_cpus": available_cpus(), "num_gpus": torch.cuda.device_count()}
         try:
-            with loopback_only(), environment(private | watched), chdir(folder):
+            with (
+                loopback_only(),
+                lean_start(while_starting, shows_logs=verbose),
+                environment(private | watched),
+                chdir(folder),
+            ):
                 _init(verbose, address="local", include_dashboard=False, **resources)
+            if errors:
+                raise errors[0]
             yield
         finally:
             ray.shutdown()

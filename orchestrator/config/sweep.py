@@ -45,11 +45,23 @@ class SweepSettings(Section):
         description="For ASHA: one point in this many goes on, for this many times the epochs.",
     )
     budget: float | None = Field(
-        default=None, gt=0, description="Seconds after which only the control still trains."
+        default=None, gt=0, description="Seconds of training for the search and its control."
     )
     concurrency: int | None = Field(
-        default=None, ge=1, description="Most trials at once. Unset: as many as fit."
+        default=None, ge=1, description="Most trials or packs at once. Unset: as many as fit."
     )
+    pack: Literal["auto"] | int = Field(
+        default="auto",
+        description="Most trials in one [stack](sweeps.md#packs); 1 turns packing off. `auto` goes "
+        "by the device's memory.",
+    )
+
+    @field_validator("pack", mode="before")
+    @classmethod
+    def _auto_or_count(cls, value: Any) -> Any:
+        if value != "auto" and not (type(value) is int and value >= 1):
+            raise ValueError("should be auto, or a whole number from 1")
+        return value
 
     @field_validator("space", mode="before")
     @classmethod

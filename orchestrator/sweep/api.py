@@ -2,15 +2,19 @@
 
 import importlib.util
 import os
+from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from analysis.io.run_folder import CONFIG_FILE
-from analysis.sweep.stored import check_format
+from analysis.io.errors import InputError
+from analysis.io.run_folder import CONFIG_FILE, trial_name
+from analysis.sweep.stored import Trial, check_format
 from members import references
 from orchestrator.cluster.resources import live_nodes, this_machine
-from orchestrator.cluster.session import is_embedded, ray_session, started_here
+from orchestrator.cluster.session import environment, is_embedded, ray_session, started_here
 from orchestrator.config.files import ConfigSource, load_config
 from orchestrator.config.resuming import check_continues
 from orchestrator.config.schema import Config
@@ -28,6 +32,10 @@ from orchestrator.train import Result, prepare
 if TYPE_CHECKING:
     from analysis.sweep.api import SweepAnalysis
     from members.data.loading import Data
+    from orchestrator.sweep.datasets import DatasetCache
+
+# Tune's actors have an environment of their own, so no worker that is started ahead fits them.
+_NO_IDLE_WORKERS = {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
 
 
 @dataclass(frozen=True)
@@ -69,13 +77,48 @@ def sweep(
 def _run_trials(
     lifecycle: Lifecycle, settings: Config, space: Space, source: Any, quiet: bool
 ) -> "SweepAnalysis":
+    folder, verbose = lifecycle.folder, lifecycle.verbose
+    placement = place_trials(settings, space, verbose)
+    begun: list[tuple[SweepState, DatasetCache]] = []
+
+    def begin() -> None:
+        begun.append(_begin(lifecycle, settings, space, source))
+        ending.enter_context(lifecycle.training())
+        ending.enter_context(folder.recording_end())
+
+    with ExitStack() as ending, ExitStack() as ray:
+        ray.enter_context(environment(_NO_IDLE_WORKERS))
+        # Only a resume may find that nothing is left to train.
+        is_resumed = bool(folder.record())
+        if is_resumed:
+            begin()
+        else:
+            ray.enter_context(ray_session(settings.cluster, verbose, meanwhile=begin))
+        ((state, datasets),) = begun
+        queue, progress = TrialQueue(state), SweepProgress(state, quiet)
+        if queue.ready():
+            if is_resumed:
+                ray.enter_context(ray_session(settings.cluster, verbose))
+            from orchestrator.sweep.tuning import SweepRunner
+
+            interrupts = lifecycle.interrupts
+            with progress.showing(), interrupts.deferred():
+                SweepRunner(state, queue, placement, datasets, progress, interrupts, verbose).run()
+        ray.close()
+        from orchestrator.sweep.outputs import finish
+
+        return finish(state, datasets)
+
+
+def _begin(
+    lifecycle: Lifecycle, settings: Config, space: Space, source: Any
+) -> tuple[SweepState, "DatasetCache"]:
+    """Loads the data, checks every model on it, and starts the folder."""
     from orchestrator.sweep.datasets import DatasetCache
-    from orchestrator.sweep.outputs import finish
     from orchestrator.training.defaults import resolve
     from orchestrator.training.pinned import check_pins
 
-    folder, interrupts, verbose = lifecycle.folder, lifecycle.interrupts, lifecycle.verbose
-    placement = place_trials(settings, space, verbose)
+    folder = lifecycle.folder
     settings, data = lifecycle.load(settings, source, is_sweep=True)
     _check_continues(folder, settings, data)
     datasets = DatasetCache(space, settings, data, source)
@@ -85,17 +128,7 @@ def _run_trials(
         lifecycle.reporter.warn(doubt)
     state = SweepState(folder, space)
     folder.start(settings, data.fingerprint, sweep=state.record(), pinned=datasets.pins)
-    queue, progress = TrialQueue(state), SweepProgress(state, quiet)
-    with lifecycle.training(), folder.recording_end():
-        if queue.ready():
-            with ray_session(settings.cluster, verbose):
-                from orchestrator.sweep.tuning import SweepRunner
-
-                with progress.showing(), interrupts.deferred():
-                    SweepRunner(
-                        state, queue, placement, datasets, progress, interrupts, verbose
-                    ).run()
-        return finish(state, datasets)
+    return state, datasets
 
 
 def plan(config: Config) -> tuple[Config, Space]:
@@ -113,6 +146,37 @@ def place_trials(config: Config, space: Space, verbose: bool) -> Placement:
         return Placement(space, [this_machine()], alone=True)
     with ray_session(config.cluster, verbose):
         return Placement(space, live_nodes(), alone=started_here())
+
+
+def plan_packs(config: Config, space: Space, placement: Placement) -> list[list[Trial]]:
+    """The packs that a new sweep would start with. They depend on the data, which this loads."""
+    from orchestrator.sweep.datasets import DatasetCache
+    from orchestrator.sweep.packing import Packer
+    from orchestrator.training.defaults import load_for, resolve
+
+    sweep, reporter = config.sweep, ConsoleReporter()
+    if sweep.pack == 1 or not space.points:
+        return []
+    if sweep.budget or any(kind.backbone for kind in config.ensemble.kinds()):
+        reporter.note("With a budget or a backbone, packs are sized as the sweep runs.")
+        return []
+    try:
+        datasets = DatasetCache(space, config, load_for(config, tell=reporter.note), None)
+    except (ConfigError, InputError, OSError) as error:
+        reporter.warn(f"The packs are unknown: {error}")
+        return []
+    space = Space(config, lambda each: resolve(each, datasets.data(each)))
+    by_resources = defaultdict(list)
+    for point, settings in enumerate(space.points):
+        for seed in space.seeds[:1] if sweep.asha else space.seeds:
+            trial = Trial(point, seed, settings, Path(trial_name(point, seed)))
+            by_resources[placement.resources(settings)].append(trial)
+    packer = Packer(space, placement, datasets)
+    return [
+        pack
+        for resources, trials in by_resources.items()
+        for pack in packer.plan(trials, placement.slots(resources))
+    ]
 
 
 def _check_continues(folder: RunFolder, config: Config, data: "Data") -> None:

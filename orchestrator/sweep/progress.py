@@ -57,6 +57,12 @@ class SweepProgress:
             self._announced = resources, slots
             self.note(f"Running up to {counted(slots, 'trial')} at once, each on {resources}.")
 
+    def packed(self, trials: list[Trial]) -> None:
+        if self._live is None and len(trials) > 1:
+            self.note(
+                f"{trials[0].name} and {counted(len(trials) - 1, 'other')} train as one stack."
+            )
+
     def ended(self, trial: Trial) -> None:
         name = f"{trial.name} {describe(trial.settings, self._keys)}"
         if trial.status == "failed":

@@ -2,9 +2,9 @@
 
 import math
 
-from analysis.sweep.stored import Trial, control_of
+from analysis.sweep.stored import Trial, control_of, is_joint
 from orchestrator.sweep.state import SweepState
-from orchestrator.sweep.suggestions import suggest
+from orchestrator.sweep.suggestions import random_points, suggest
 
 
 class TrialQueue:
@@ -13,11 +13,14 @@ class TrialQueue:
         self._exhausted = self._sweep.strategy != "optuna"
         self._needed: set[int] = set()
         """Points that run to the end, whatever ASHA or the budget say."""
+        self._is_late = False
+        self.slots = 1
+        """How many trials can run at once."""
 
     def ready(self) -> list[Trial]:
         """Trials that could start now. If there are none and none runs, the sweep is over."""
         while not (found := self._waiting()):
-            if not (self._add_suggestion() or self._add_needed()):
+            if not (self._add_suggestions() or self._add_needed()):
                 break
         return found
 
@@ -29,10 +32,30 @@ class TrialQueue:
     def is_overdue(self, trial: Trial) -> bool:
         return trial.point not in self._needed and self._is_out_of_time()
 
+    def next_to_pack(self, ready: list[Trial]) -> list[Trial]:
+        """With a budget, packs grow with what is done: one that is cut short finishes nothing."""
+        if self._sweep.budget is None:
+            return ready
+        if self._state.winner() is None:
+            return ready[:1]
+        count = len(self._state.complete()) * self.slots
+        points = list(dict.fromkeys(trial.point for trial in ready))[:count]
+        return [trial for trial in ready if trial.point in points]
+
     def _is_out_of_time(self) -> bool:
         """A sweep without one finished point would have nothing to show, and so goes on."""
-        budget = self._sweep.budget or math.inf
-        return self._state.seconds > budget and self._state.winner() is not None
+        budget, state = self._sweep.budget, self._state
+        if budget is not None and not self._is_late and state.winner() is not None:
+            self._is_late = state.seconds + self._control_seconds() > budget
+        return self._is_late
+
+    def _control_seconds(self) -> float:
+        """The time to keep back: as long as the winner took, on all seeds."""
+        state, winner = self._state, self._state.winner()
+        if winner is None or not any(map(is_joint, (*state.points, *state.space.extremes))):
+            return 0.0
+        longest = max(state.duration(trial) for trial in state.trials[winner])
+        return longest * math.ceil(len(state.seeds) / self.slots)
 
     def _waiting(self) -> list[Trial]:
         found, late = [], self._is_out_of_time()
@@ -44,6 +67,13 @@ class TrialQueue:
                 t for t in (trials[:1] if awaiting_first_seed else trials) if t.status == "waiting"
             ]
         return found
+
+    def _add_suggestions(self) -> bool:
+        """Several at once can share a stack. `auto` asks for those that no result would change."""
+        state, pack = self._state, self._sweep.pack
+        count = random_points(state.space) - len(state.points) if pack == "auto" else pack
+        added = [self._add_suggestion() for _ in range(max(1, count))]
+        return any(added)
 
     def _add_suggestion(self) -> bool:
         state = self._state

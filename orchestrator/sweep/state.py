@@ -17,6 +17,8 @@ class SweepState(StoredSweep):
 
     def __init__(self, folder: RunFolder, space: Space) -> None:
         stored = folder.record().get("sweep", {})
+        self._started: dict[Trial, float] = {}
+        self._durations: dict[Trial, float] = {}
         super().__init__(folder.path, space.keys, space.seeds, stored.get("points", []))
         self.folder, self.space = folder, space
         self.added_controls: list[int] = stored.get("added_controls", [])
@@ -37,6 +39,8 @@ class SweepState(StoredSweep):
     def read(self, trial: Trial) -> None:
         """Updates a trial that is not running. Unless it has ended, it waits for its turn."""
         super().read(trial)
+        if trial in self._started:
+            self._durations[trial] = self.seconds - self._started.pop(trial)
         if trial.status == "running":
             RunFolder(trial.path).update(status="interrupted")
         if trial.status not in ENDED:
@@ -47,6 +51,17 @@ class SweepState(StoredSweep):
         name = f"{trial.name} {describe(trial.settings, self.keys)}"[:250]
         RunFolder(trial.path).start(config, fingerprint, name=name)
         trial.status = "running"
+
+    def start_clock(self, trial: Trial) -> None:
+        """Called once it has a process, whose start no later trial will wait for."""
+        self._started[trial] = self.seconds
+
+    def duration(self, trial: Trial) -> float:
+        """The seconds that an ended trial took; if that was before a resume, its training."""
+        if trial not in self._durations:
+            timing = RunFolder(trial.path).record().get("timing", {})
+            self._durations[trial] = timing.get("seconds", 0.0)
+        return self._durations[trial]
 
     def fail(self, trial: Trial, error: str) -> None:
         RunFolder(trial.path).update(status="failed", error=error)

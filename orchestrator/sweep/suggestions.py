@@ -11,6 +11,11 @@ from orchestrator.sweep.space import Space
 _TRIES = 50
 
 
+def random_points(space: Space) -> int:
+    """How many of the first suggestions depend on no result."""
+    return min(10, max(2, space.sweep.sample_count // 3))
+
+
 def suggest(space: Space, tried: list[list[Trial]]) -> Settings | None:
     """A new point, given the trials so far. None if only known or invalid ones turn up."""
     import optuna
@@ -18,7 +23,7 @@ def suggest(space: Space, tried: list[list[Trial]]) -> Settings | None:
 
     distributions = {key: _distribution(space, key) for key in space.keys}
     seed = (space.seeds[0] * 100_003 + len(tried)) % 2**32
-    warm_up = min(10, max(2, space.sweep.sample_count // 3))
+    warm_up = random_points(space)
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     try:

@@ -1,6 +1,7 @@
 """Runs the queue of trials with Ray Tune's Tuner.
 
-Trials with the same resources run together, as one Tune experiment, and never more than fit: so
+Tune runs a pack, of one trial or more, as one of its own trials.
+Packs with the same resources run together, as one Tune experiment, and never more than fit: so
 none can hold what another, which it waits for, needs. Tune's files are for Tune's own tools. A
 resume reads the run folders instead.
 """
@@ -8,41 +9,37 @@ resume reads the run folders instead.
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import ray
 from pyarrow.fs import LocalFileSystem
 from ray import tune
+from ray.exceptions import RayActorError
 from ray.tune.logger import CSVLoggerCallback, JsonLoggerCallback
-from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from analysis.io.errors import InputError
 from analysis.io.run_folder import read_record
 from analysis.sweep.stored import Trial
 from members.data.loading import Data
+from orchestrator.cluster.ray_internals import actor_of
 from orchestrator.cluster.resources import live_nodes
 from orchestrator.cluster.session import environment
 from orchestrator.cluster.shipping import CodeSnapshot, SharedRef, ship
-from orchestrator.errors import DeviceFaultError, RunError
+from orchestrator.errors import DeviceFaultError, DivergedError, RunError
 from orchestrator.interrupts import Interrupts
 from orchestrator.storage.run_folder import RunFolder
 from orchestrator.sweep.asha import Rungs
 from orchestrator.sweep.datasets import DatasetCache
+from orchestrator.sweep.packing import Packer
 from orchestrator.sweep.placement import Placement, freeing_workers
 from orchestrator.sweep.progress import SweepProgress
 from orchestrator.sweep.queue import TrialQueue
 from orchestrator.sweep.state import ENDED, SweepState
-from orchestrator.sweep.trainable import (
-    METRIC,
-    TIMEOUT,
-    EnsembleTrainable,
-    TrialRegistry,
-    TrialSpec,
-)
+from orchestrator.sweep.trainable import TIMEOUT, EnsembleTrainable, PackSpec, Reports, TrialSpec
+from orchestrator.sweep.trials import METRIC
+from orchestrator.sweep.tune_parts import NotStored, PackScheduler, QueueSearcher, SweepStopper
 from orchestrator.training.defaults import resolve
 
 TUNE_DIR = "tune"
@@ -60,51 +57,7 @@ _DRIVER_BUNDLE = {"memory": float(1 << 20)}
 _SECONDS_BETWEEN_SYNCS = 10.0
 
 
-class _NotStored:
-    """Tune pickles its parts into the experiment, which must open without this process's state."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()
-
-
-class QueueSearcher(_NotStored, Searcher):
-    def __init__(self, suggest: Callable[[str], Any]) -> None:
-        super().__init__()
-        self._next_config = suggest
-
-    def suggest(self, trial_id: str) -> Any:
-        return self._next_config(trial_id)
-
-    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        pass
-
-
-class ResumableASHA(_NotStored, FIFOScheduler):
-    """Asks a trial to end, since Tune's STOP would leave it no time to store its predictions."""
-
-    def __init__(self, rungs: Rungs, registry: Any) -> None:
-        super().__init__()
-        self._rungs, self._registry = rungs, registry
-
-    def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
-        name, epoch, loss = trial.config["trial"], result["epoch"], result[METRIC]
-        if result["at_rung"] and self._rungs.should_prune(name, epoch, loss):
-            ray.get(self._registry.prune.remote(trial.trial_id), timeout=TIMEOUT)
-        return self.CONTINUE
-
-
-class SweepStopper(_NotStored, tune.Stopper):
-    def __init__(self, should_stop: Callable[[], bool]) -> None:
-        self._should_stop = should_stop
-
-    def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
-        return False
-
-    def stop_all(self) -> bool:
-        return self._should_stop()
-
-
-class SweepRunner(_NotStored, tune.Callback):
+class SweepRunner(NotStored, tune.Callback):
     """Gives Tune the trials that are ready, and records what they report."""
 
     def __init__(
@@ -125,25 +78,27 @@ class SweepRunner(_NotStored, tune.Callback):
         self._rungs, self._code = Rungs(state), CodeSnapshot()
         self._data_refs: dict[int, SharedRef[Data]] = {}
         self._deaths: Counter[Trial] = Counter()
-        # Both by Tune's trial id. A pending trial is an active one that has no actor yet.
-        self._active: dict[str, Trial] = {}
-        self._pending: dict[str, TrialSpec] = {}
+        self._packer = Packer(self._space, placement, datasets)
+        self._planned: list[list[Trial]] = []
+        self._pack_limits: dict[Trial, int] = {}
+        self._is_packed: dict[Trial, bool] = {}
+        # Both by Tune's trial id. A pending pack is an active one that has no actor yet.
+        self._active: dict[str, list[Trial]] = {}
+        self._pending: dict[str, PackSpec] = {}
 
     def run(self) -> None:
-        here = NodeAffinitySchedulingStrategy(self._node, soft=False)
-        self._registry = TrialRegistry.options(scheduling_strategy=here).remote()  # type: ignore[attr-defined]
-        try:
-            while ready := self._queue.ready():
-                self._interrupts.raise_if_received()
-                self._resources = self._placement.resources(ready[0].settings)
-                self._slots = self._placement.slots(self._resources, live_nodes())
-                self._reported_at = self._synced_at = time.monotonic()
-                self._has_orphans = False
-                self._progress.announce(self._resources, self._slots)
-                with freeing_workers(self._resources):
-                    self._fit()
-        finally:
-            ray.kill(self._registry)
+        while ready := self._queue.ready():
+            self._interrupts.raise_if_received()
+            self._resources = self._placement.resources(ready[0].settings)
+            self._count_slots()
+            self._reported_at = self._synced_at = time.monotonic()
+            self._has_orphans, self._planned = False, []
+            self._progress.announce(self._resources, self._slots)
+            with freeing_workers(self._resources):
+                self._fit()
+
+    def _count_slots(self) -> None:
+        self._slots = self._queue.slots = self._placement.slots(self._resources, live_nodes())
 
     def _fit(self) -> None:
         settings = _TUNE_SETTINGS | {"TUNE_MAX_PENDING_TRIALS_PG": str(max(16, self._slots))}
@@ -154,21 +109,21 @@ class SweepRunner(_NotStored, tune.Callback):
                 self._tuner().fit()
         finally:
             for trial_id in list(self._active):
-                self._release(trial_id)
+                self._release_pack(trial_id)
             self._state.save()
 
     def _tuner(self) -> tune.Tuner:
         bundle = self._resources.needs if self._resources.workers == 1 else _DRIVER_BUNDLE
-        trainable = tune.with_parameters(EnsembleTrainable, registry=self._registry)
         storage, sweep_id = self._state.path / TUNE_DIR, self._state.folder.record()["id"]
-        asha = self._space.sweep.asha
+        loggers = [JsonLoggerCallback(), CSVLoggerCallback()]
+        self._scheduler = PackScheduler(loggers)
         return tune.Tuner(
-            tune.with_resources(trainable, tune.PlacementGroupFactory([bundle])),
+            tune.with_resources(EnsembleTrainable, tune.PlacementGroupFactory([bundle])),
             tune_config=tune.TuneConfig(
                 metric=METRIC,
                 mode="min",
                 search_alg=QueueSearcher(self._next_config),
-                scheduler=ResumableASHA(self._rungs, self._registry) if asha else None,
+                scheduler=self._scheduler,
                 num_samples=-1,
                 reuse_actors=True,
                 trial_name_creator=lambda trial: trial.config["trial"],
@@ -180,7 +135,7 @@ class SweepRunner(_NotStored, tune.Callback):
                 storage_path=str(storage),
                 storage_filesystem=LocalFileSystem(),
                 stop=SweepStopper(self._should_stop),
-                callbacks=[self, JsonLoggerCallback(), CSVLoggerCallback()],
+                callbacks=[self, *loggers],
                 # Tune's checkpoints need a shared disk; ours travel with the run folder.
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                 verbose=0,
@@ -188,64 +143,116 @@ class SweepRunner(_NotStored, tune.Callback):
         )
 
     def _next_config(self, trial_id: str) -> Any:
-        """The searcher's answer: a trial's config, None to be asked again, or FINISHED."""
-        while len(self._active) < self._slots:
-            resources_of = self._placement.resources
-            fitting = (
-                t for t in self._queue.ready() if resources_of(t.settings) == self._resources
-            )
-            if (trial := next(fitting, None)) is None:
-                break
-            if (spec := self._start(trial)) is not None:
-                self._active[trial_id], self._pending[trial_id] = trial, spec
-                self._progress.running[trial] = 0
-                return {"trial": trial.name, **trial.settings, "seed": trial.seed}
+        """The searcher's answer: a pack's config, None to be asked again, or FINISHED."""
+        while len(self._active) < self._slots and (pack := self._next_pack()):
+            specs = {trial: self._start(trial) for trial in pack}
+            started = {trial: spec for trial, spec in specs.items() if spec is not None}
+            if started:
+                pack = self._active[trial_id] = list(started)
+                self._pending[trial_id] = self._pack_spec(list(started.values()))
+                self._progress.running |= dict.fromkeys(pack, 0)
+                self._is_packed |= dict.fromkeys(pack, len(pack) > 1)
+                self._progress.packed(pack)
+                return _tune_config(pack[0])
         return None if self._active else Searcher.FINISHED
 
+    def _next_pack(self) -> list[Trial]:
+        resources_of = self._placement.resources
+        ready = [t for t in self._queue.ready() if resources_of(t.settings) == self._resources]
+        # Alone, trials start in the queue's own order, which puts a point's further seeds first.
+        may_start = set(ready)
+        self._planned = [p for p in self._planned if may_start.issuperset(p)]
+        if ready and (not self._planned or self._space.sweep.pack == 1):
+            trials = self._queue.next_to_pack(ready)
+            self._planned = self._packer.plan(trials, self._slots, self._pack_limits)
+        return self._planned.pop(0) if self._planned else []
+
     def _should_stop(self) -> bool:
+        stops = self._has_orphans  # What a dead trial's workers hold shows only once all have left.
         if self._interrupts.received is not None:
             self._progress.note("Saving the running trials.")
-            return True
-        if any(map(self._queue.is_overdue, self._active.values())):
+            stops = True
+        elif any(map(self._queue.is_overdue, self._progress.running)):
             self._progress.note("The time budget is spent.")
-            return True
-        # What a dead trial's workers hold can be told from others' only once all have left.
-        return self._has_orphans
+            stops = True
+        if stops:
+            self._scheduler.end()
+        return stops
 
     def on_trial_start(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
-        spec = ray.put(self._pending.pop(trial.trial_id))
-        ray.get(self._registry.add.remote(trial.trial_id, [spec]), timeout=TIMEOUT)
+        actor_of(trial).assign.remote(self._pending.pop(trial.trial_id))
+        for position, ours in enumerate(self._active[trial.trial_id]):
+            self._state.start_clock(ours)
+            if position:
+                self._scheduler.start(trial, position, _tune_config(ours))
 
     def on_trial_result(
         self, iteration: int, trials: Any, trial: Any, result: Any, **_: Any
     ) -> None:
-        ours, self._reported_at = self._active[trial.trial_id], time.monotonic()
-        self._progress.running[ours] = result["progress"]
-        for warning in result["warnings"]:
-            self._progress.warn(f"{ours.name}: {warning}")
+        self._reported_at = time.monotonic()
+        pack, actor = self._active[trial.trial_id], actor_of(trial)
+        first = trial.config["trial"]
+        reports: Reports = {first: result}
+        if [ours.name for ours in pack] != [first]:
+            reports = {}
+            with suppress(RayActorError):  # Tune's next call finds it dead too.
+                reports = ray.get(actor.reports.remote(), timeout=TIMEOUT)
+        for ours in [ours for ours in pack if ours.name in reports]:
+            if ours.name != first:
+                self._scheduler.report(ours.name, result | reports[ours.name])
+            self._record(ours, reports[ours.name], pack)
+        at_rung = {name: report for name, report in reports.items() if report["at_rung"]}
+        if at_rung:
+            # Not Tune's STOP, which would leave a trial no time to store its predictions.
+            prunes = self._rungs.should_prune
+            actor.decide.remote([n for n, r in at_rung.items() if prunes(n, r["epoch"], r[METRIC])])
         if result["done"]:
-            self._release(trial.trial_id)
-        elif result["epoch"]:
-            ours.epochs, ours.loss = result["epoch"], result[METRIC]
+            self._release_pack(trial.trial_id)
+
+    def _record(self, trial: Trial, report: dict[str, Any], pack: list[Trial]) -> None:
+        self._progress.running[trial] = report["progress"]
+        for warning in report["warnings"]:
+            self._progress.warn(f"{trial.name}: {warning}")
+        if report["done"]:
+            pack.remove(trial)
+            self._release(trial)
+        elif report["epoch"]:
+            trial.epochs, trial.loss = report["epoch"], report[METRIC]
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
-        ours = self._active[trial.trial_id]
-        record = read_record(ours.path)
+        pack, cause = self._active[trial.trial_id], _cause(trial.get_error())
+        if pack and self._is_packed[pack[0]]:
+            self._after_pack_error(pack, cause)
+        elif pack:
+            self._after_trial_error(pack[0], cause)
+        self._release_pack(trial.trial_id)
+
+    def _after_pack_error(self, pack: list[Trial], cause: str) -> None:
+        """Any of them may be the cause, or their number. So only a trial that is alone fails."""
+        for trial in pack:
+            record = read_record(trial.path)
+            self._pack_limits[trial] = max(1, len(pack) // 2)
+            error = str(record.get("error"))
+            if record["status"] == "failed" and not error.startswith(DivergedError.__name__):
+                RunFolder(trial.path).update(status="interrupted", error=None)
+                self._pack_limits[trial] = 1
+        self._progress.warn(f"A stack of trials died, and goes on in smaller ones: {cause}")
+
+    def _after_trial_error(self, trial: Trial, cause: str) -> None:
+        record = read_record(trial.path)
         # A device fault spoils the process, and the trial may well go on in another.
         if str(record.get("error")).startswith(DeviceFaultError.__name__):
-            RunFolder(ours.path).update(status="interrupted", error=None)
+            RunFolder(trial.path).update(status="interrupted", error=None)
             record["status"] = "interrupted"
-        if record["status"] not in ENDED:
-            self._deaths[ours] += 1
-            self._has_orphans = self._resources.workers > 1
-            deaths, cause = self._deaths[ours], _cause(trial.get_error())
-            if deaths > self._cluster.restarts:
-                self._state.fail(
-                    ours, f"Its process died {deaths} times (cluster.restarts): {cause}"
-                )
-            else:
-                self._progress.warn(f"{ours.name} died, and restarts from its checkpoint: {cause}")
-        self._release(trial.trial_id)
+        if record["status"] in ENDED:
+            return
+        self._deaths[trial] += 1
+        self._has_orphans = self._resources.workers > 1
+        deaths = self._deaths[trial]
+        if deaths > self._cluster.restarts:
+            self._state.fail(trial, f"Its process died {deaths} times (cluster.restarts): {cause}")
+        else:
+            self._progress.warn(f"{trial.name} died, and restarts from its checkpoint: {cause}")
 
     def on_step_end(self, iteration: int, trials: Any, **_: Any) -> None:
         self._progress.refresh()
@@ -256,7 +263,7 @@ class SweepRunner(_NotStored, tune.Callback):
                 f"{patience:g} s. Raise cluster.wait, and pass --resume."
             )
         if now - self._synced_at > _SECONDS_BETWEEN_SYNCS:
-            self._slots = self._placement.slots(self._resources, live_nodes())
+            self._count_slots()
             self._state.save()
             # Files change under the upload; what it misses, a later one brings.
             with suppress(RunError, OSError):
@@ -280,25 +287,38 @@ class SweepRunner(_NotStored, tune.Callback):
             self._data_refs[id(data)] = ship(data)
         self._state.start(trial, config, data.fingerprint)
         rungs = [epoch for epoch in self._rungs.losses if epoch < config.train.epochs]
-        return TrialSpec(
-            config,
-            trial.path,
-            self._node,
-            self._data_refs[id(data)],
-            self._code_ref,
-            rungs if self._queue.may_prune(trial) else [],
-            self._state.loss_keys,
-            self._verbose,
+        rungs = rungs if self._queue.may_prune(trial) else []
+        self._data_ref = self._data_refs[id(data)]
+        return TrialSpec(trial.name, config, trial.path, rungs)
+
+    def _pack_spec(self, trials: list[TrialSpec]) -> PackSpec:
+        """For the trials that were started last, which share their data."""
+        return PackSpec(
+            trials,
+            driver_node=self._node,
+            data=self._data_ref,
+            code=self._code_ref,
+            loss_keys=self._state.loss_keys,
+            verbose=self._verbose,
         )
 
-    def _release(self, trial_id: str) -> None:
-        """Frees the trial's slot, and reads from its folder how it ended."""
-        trial = self._active.pop(trial_id)
+    def _release_pack(self, trial_id: str) -> None:
+        """Frees the pack's slot."""
         self._pending.pop(trial_id, None)
+        for trial in self._active.pop(trial_id):
+            self._release(trial)
+
+    def _release(self, trial: Trial) -> None:
+        """Reads from its folder how the trial ended."""
+        self._scheduler.end([trial.name])
         del self._progress.running[trial]
         self._state.read(trial)
         if trial.status != "waiting":
             self._progress.ended(trial)
+
+
+def _tune_config(trial: Trial) -> dict[str, Any]:
+    return {"trial": trial.name, **trial.settings, "seed": trial.seed}
 
 
 def _cause(error: object) -> str:

@@ -6,6 +6,7 @@ import socket
 from concurrent.futures import Future
 from pathlib import Path
 
+import psutil
 import pytest
 import ray
 
@@ -63,6 +64,12 @@ def test_an_imported_ray_keeps_to_loopback(monkeypatch):
     with ray_internals.loopback_only():
         assert services.get_node_ip_address() == "127.0.0.1"
     assert services.get_node_ip_address() == "the LAN"
+
+
+def test_a_lean_head_starts_no_dashboard_autoscaler_or_log_monitor(ray_cluster):
+    commands = " ".join(" ".join(child.cmdline()) for child in psutil.Process().children())
+    assert "raylet" in commands
+    assert not re.search(r"/(dashboard|monitor|log_monitor)\.py", commands)
 
 
 def test_notices_are_hidden_except_that_memory_ran_out(capsys):

@@ -134,3 +134,28 @@ def test_optuna_ends_when_it_has_tried_every_point(state_of):
     state = state_of({DIVERSITY: [0, 1], SIZE: {"low": 2, "high": 3}}, search="optuna", asha=True)
     play(state, lambda p: p[DIVERSITY] + p[SIZE], stops=lambda p: p[DIVERSITY] == 1)
     assert len(state.points) == 4
+
+
+def test_a_budget_keeps_back_the_controls_time(state_of):
+    state = state_of({SIZE: [2, 3]}, budget=1000)
+    first, _ = state
+    end(state, first, 1, timing={"seconds": 1001})
+    assert play(state, lambda _: 2) == ["p002-s0"]
+    assert state.points[2][DIVERSITY] == 0
+
+
+def test_within_a_budget_packs_grow_with_what_is_done(state_of):
+    state = state_of({SIZE: [2, 3, 4, 5, 6, 7]}, budget=1e9)
+    queue, counts = TrialQueue(state), []
+    for _ in range(4):
+        trials = queue.next_to_pack(queue.ready())
+        counts.append(len(trials))
+        for trial in trials:
+            end(state, trial, 1)
+    assert counts == [1, 1, 2, 2]
+
+
+@pytest.mark.parametrize(("pack", "count"), [(1, 1), (6, 6), ("auto", 4)])
+def test_optuna_is_asked_for_a_pack_at_once(state_of, pack, count):
+    state = state_of({DIVERSITY: {"low": 0, "high": 1}}, search="optuna", samples=12, pack=pack)
+    assert len(TrialQueue(state).ready()) == count
