@@ -57,5 +57,6 @@ benchmark: .venv/installed-for-benchmarks
 	$(BIN)/python benchmarks/scaling_speed.py
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/predict_speed.py --data $(DATA)
-	$(BIN)/python benchmarks/sweep_speed.py $(DATA)/tabular/winequality-white.csv
+	$(BIN)/python benchmarks/sweep_speed.py --data $(DATA)
+	$(BIN)/python benchmarks/step_speed.py $(DATA)/tabular/winequality-white.csv
 	$(BIN)/python benchmarks/analysis_speed.py --real $(DATA)/predictions/cifar10_8nets.npz
