@@ -35,6 +35,9 @@ class CodedColumn(Column):
     numbered: bool = False
     """The categories are numbers, and match in any spelling."""
 
+    def model_post_init(self, context: Any) -> None:
+        _ = self.places  # On loading, so that the first request does not wait for it.
+
     @cached_property
     def places(self) -> dict[str | None, int]:
         return dict(zip(self.categories, range(len(self.categories)), strict=True))

@@ -1,4 +1,4 @@
-"""What training decided about a table's columns: fitted once, stored, and compiled on first use.
+"""What training decided about a table's columns: fitted once, stored, and compiled into lookups.
 
     chunk --decode--> values [N, columns] --features--> [N, features]
 
