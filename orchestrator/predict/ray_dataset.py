@@ -15,7 +15,7 @@ from analysis.io.text import listed
 from members.data.preprocessing import Examples
 from orchestrator.predict.chunks import ChunkPredictor, ChunkResult
 from orchestrator.predict.streaming import Execution, Written, write_results
-from orchestrator.predict.workers import ShippedPredictor, Worker, pool_options
+from orchestrator.predict.workers import ShippedPredictor, Worker, map_on_pool, pool_options
 from orchestrator.storage.prediction_output import Output, open_output, to_arrow
 
 # What Ray's `read_images`, `read_numpy` and `from_numpy` call their column.
@@ -50,7 +50,8 @@ def predict_dataset(
 ) -> ray.data.Dataset | Written:
     model, out = predictor.model, execution.place
     takes_columns = bool(model.trained.preprocessor.input_columns())
-    predicted = dataset.map_batches(
+    predicted = map_on_pool(
+        dataset,
         _BatchWorker,
         fn_constructor_args=(ShippedPredictor.of(predictor, execution.device),),
         batch_size=model.chunk_rows,

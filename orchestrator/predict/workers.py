@@ -128,7 +128,8 @@ def on_workers(
         pool = pool_options(workers, device)
         is_shared = bool(chunked.files) and all(each.filesystem for each in chunked.files)
         chunks = ray_data.read_objects(chunked.readers, not is_shared, workers)
-        results = chunks.map_batches(
+        results = map_on_pool(
+            chunks,
             _ChunkWorker,
             fn_constructor_args=(ShippedPredictor.of(predictor, device), ship(task)),
             batch_size=None,
@@ -141,6 +142,14 @@ def on_workers(
         except ray.exceptions.RayError as error:
             cause = str(getattr(error, "cause", error)).strip().rpartition("\n")[2][:300]
             raise RunError(f"A worker failed: {cause}") from error
+
+
+def map_on_pool(dataset: Any, worker: type[Worker], **options: Any) -> Any:
+    """`map_batches`, except that a chunk which ends every worker is not tried for ever."""
+    with warnings.catch_warnings():
+        # Ray has no other way yet to limit the retries.
+        warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
+        return dataset.map_batches(worker, max_task_retries=5, **options)
 
 
 def pool_options(workers: int | None, device: str, spare_cpus: int = 0) -> dict[str, Any]:
@@ -170,6 +179,4 @@ def pool_options(workers: int | None, device: str, spare_cpus: int = 0) -> dict[
         "compute": ray.data.ActorPoolStrategy(min_size=least, max_size=most),
         "num_cpus": min(needs["CPU"], int(100 * cpus / min(most, fitting)) / 100),
         "num_gpus": needs.get("GPU", 0),
-        # By default, a chunk that ends every worker would be tried for ever.
-        "max_task_retries": 5,
     }
