@@ -139,7 +139,7 @@ def _on_new_data(
     if inputs is not None and count * len(inputs.columns) > _MOST_COLUMN_VALUES:
         examples.said.warn("There are too many values to search for segments. Name some with --by.")
         inputs = None
-    known = [] if inputs is None else [column.name for column in inputs.columns]
+    known: list[str | None] = [] if inputs is None else [column.name for column in inputs.columns]
     known += ensemble.names if ensemble.task == "regression" else ["class", run.predictions.target]
     others = [examples.column(key) for key in options.by if key not in known]
     new, values = _predictions(

@@ -29,7 +29,7 @@ def decode_column(table: Table, name: str) -> Decoded:
     if table.is_opaque(name):
         raise InputError(f"Column {quoted(name)} holds neither numbers nor text.")
     rows = np.arange(len(table))
-    found = choose(table, name, rows, None, Diagnostics(), FitOptions(True, 1, False))
+    found: object = choose(table, name, rows, None, Diagnostics(), FitOptions(True, 1, False))
     if isinstance(found, Dropped) and found.key == "numeric":
         found = time_column(table, name)
     if isinstance(found, NumberColumn | DateColumn | TimeColumn):
