@@ -2,7 +2,7 @@
 
     python benchmarks/predict_speed.py [growth] [throughput] [workers] [--rows 2000000 20000000]
 
-`growth` runs both commands on generated Parquet of 26 columns, and needs 700 bytes a row in
+`growth` runs both commands on generated Parquet of 26 columns, and needs 1,000 bytes a row in
 $TMPDIR. `throughput` predicts flights_3m from Parquet to a file, beside the members' bare forward
 pass on rows that are encoded already. `workers` compares one Ray worker with two, once they have
 started. The model is the default one, trained briefly: its speed does not depend on its weights.

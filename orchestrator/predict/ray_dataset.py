@@ -1,7 +1,7 @@
 """Predicts on a `ray.data.Dataset`, as one more lazy step of it."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -68,7 +68,8 @@ def predict_dataset(
 
 def _results(predicted: ray.data.Dataset, output: Output, size: int) -> Iterator[ChunkResult]:
     rows = range(0)
-    for batch in predicted.iter_batches(batch_size=size, batch_format="pyarrow"):
+    batches: Iterable[pa.Table] = predicted.iter_batches(batch_size=size, batch_format="pyarrow")
+    for batch in batches:
         rows = range(rows.stop, rows.stop + len(batch))
         columns = {name: batch[name].combine_chunks() for name in batch.column_names}
         yield ChunkResult.of(rows, columns, output.pack, Diagnostics())

@@ -105,13 +105,14 @@ def _without_casts(schema: Schema) -> Schema | None:
     """
     if not schema.is_tensor_spec():
         return schema
-    first = schema.inputs[0]
+    tensors = [each for each in schema.inputs if isinstance(each, TensorSpec)]
+    first = tensors[0]
     if first.name is None and first.type.kind != "f" and len(first.shape) == 2:
         return None
     return Schema(
         [
             each if each.type.kind == "f" else TensorSpec(np.dtype(object), [-1], each.name)
-            for each in schema
+            for each in tensors
         ]
     )
 
