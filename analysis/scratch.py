@@ -52,10 +52,10 @@ def take(values: np.ndarray, examples: np.ndarray, axis: int = 0) -> np.ndarray:
     if len(examples) == count and (examples[1:] > examples[:-1]).all():
         return values
     shape = (*values.shape[:axis], len(examples), *values.shape[axis + 1 :])
-    taken, before = scratch_array(shape, values.dtype), (slice(None),) * axis
+    taken = scratch_array(shape, values.dtype)
     step = max(1, _BYTES_PER_COPY * count // max(1, values.nbytes))
     for part in slices(len(examples), step):
-        taken[*before, part] = values[*before, examples[part]]
+        np.moveaxis(taken, axis, 0)[part] = np.moveaxis(values, axis, 0)[examples[part]]
     return taken
 
 

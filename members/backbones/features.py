@@ -202,7 +202,7 @@ def _opens_files(split: Split) -> bool:
 
 def _scaled(features: np.ndarray, mean: list[float], scale: list[float], source: Split) -> Split:
     if not isinstance(features, MappedArray):
-        scaled = (features - np.float32(mean)) / np.float32(scale)
+        scaled = (features - np.array(mean, np.float32)) / np.array(scale, np.float32)
         return same_examples(ArraySplit(scaled), source)
     split = same_examples(StoredSplit(ScaledFeatures(features, mean, scale)), source)
     split.is_on_disk = True

@@ -1,6 +1,6 @@
 """The user's own map-style torch Dataset."""
 
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -203,8 +203,8 @@ def read_dataset(dataset: Any, settings: DataSettings) -> RawSplit:
     if repr(probed) != repr(read_items(dataset, probes, 2, target_of)):
         raise InputError("The Dataset's targets are random; only its inputs may be.")
     # torchvision's data sets list their targets, which saves decoding every image.
-    known = getattr(dataset, "targets", None)
-    rows = [_flat(value) for value in known] if isinstance(known, Sized) else []
+    known: Any = getattr(dataset, "targets", None)
+    rows = [_flat(value) for value in known] if hasattr(known, "__len__") else []
     if len(rows) != len(dataset) or [rows[row] for row in probes] != probed:
         rows = read_items(dataset, range(len(dataset)), 0, target_of)
     classes, labels = own_classes(dataset), listed_labels(dataset)

@@ -149,7 +149,7 @@ class Shuffle:
 
     def shard_end(self, rows: int) -> int:
         """The end of the first shards that hold so many rows, or of all."""
-        return int(self._bounds[min(np.searchsorted(self._bounds, rows), self._shards)])
+        return int(self._bounds[min(int(np.searchsorted(self._bounds, rows)), self._shards)])
 
     def finish(self, arrays: Sequence[np.ndarray], advance: Callable[[int], None]) -> None:
         """Shuffles each shard in place, alike in all the arrays that reach that far."""

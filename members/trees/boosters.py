@@ -88,7 +88,8 @@ class LightGBMBooster(Booster):
     def fit(cls, train: Examples, validation: Examples | None, how: Boosting) -> Self:
         import lightgbm
 
-        settings = _lightgbm_settings(*train.matrix.shape, how)
+        rows, columns = train.matrix.shape
+        settings = _lightgbm_settings(rows, columns, how)
         examples = lightgbm.Dataset(
             train.matrix,
             train.targets,

@@ -76,7 +76,7 @@ def _array(graph: Graph, encoder: ArrayEncoder, rng: np.random.Generator) -> Exp
 def _images(graph: Graph, encoder: ImageEncoder, rng: np.random.Generator) -> ExportedInputs:
     channels, height, width = encoder.shape
     dtype = np.uint8 if encoder.dtype in (None, "uint8") else np.float32
-    mean, scale = np.float32(encoder.mean), np.float32(encoder.scale)
+    mean, scale = np.array(encoder.mean, np.float32), np.array(encoder.scale, np.float32)
     pixels = graph.input("pixels", dtype, height, width, channels).cast(np.float32)
     scaled = (pixels - mean) / scale
     scaled = scaled.op("IsNaN").where(np.zeros(1, np.float32), scaled)

@@ -38,7 +38,7 @@ def over_table(
     def outputs(sources: np.ndarray) -> np.ndarray:
         mixed = table.take(sources[:, 0])
         moved = {name: table.columns[name].take(sources[:, j]) for j, name in enumerate(names)}
-        mixed = replace(mixed, columns=mixed.columns | moved)
+        mixed = replace(mixed, columns={**mixed.columns, **moved})
         return _run(model, used, model.trained.preprocessor.prepare(mixed).split, mixed)
 
     return ColumnModel(predictor, outputs, len(names))

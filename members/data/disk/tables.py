@@ -168,9 +168,9 @@ class TablesOnDisk:
     def _fit(self, found: Survey, train: np.ndarray, diagnostics: Diagnostics) -> AnyEncoder:
         """Fits on the sample's training rows, or on all of them where data.limit leaves few."""
         sample = found.sample
-        assert sample.row_numbers is not None
         if len(sample) < found.rows and len(train) <= len(sample):
             sample = concatenated(list(self._training_chunks(found.rows, train, None)))
+        assert sample.row_numbers is not None
         at = np.searchsorted(train, sample.row_numbers).clip(max=len(train) - 1)
         rows = np.flatnonzero(train[at] == sample.row_numbers)
         raw = as_raw_splits({"train": sample}, self.settings)["train"]
