@@ -16,7 +16,16 @@ from analysis.predictor import Predictor
 
 @dataclass(frozen=True, eq=False)
 class Decomposition:
-    """One loss, taken apart. `diversity` equals `total_variance - mean_covariance`."""
+    """One loss, taken apart. `diversity` equals `total_variance - mean_covariance`.
+
+    JSON keys:
+        ensemble, members, member_mean: The loss of the ensemble, of each member, and their mean.
+        diversity, alpha, bound: The bound is `alpha * (member_mean - diversity)`.
+        diversity_tight, bound_tight: For `cross_entropy` and `nll`, by the paper's tighter term.
+        total_variance, mean_covariance: Over members and examples; between members.
+        best_member: Its `index` and `loss`, whether it is `beaten`, and whether the bound alone
+            proves that (`beaten_by_bound`). For the 0-1 loss it cannot with 4 members or fewer.
+    """
 
     ensemble: float
     members: np.ndarray

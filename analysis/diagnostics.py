@@ -1,4 +1,19 @@
-"""Warnings in plain words."""
+"""Warnings in plain words.
+
+Codes:
+    at_chance: A member is no better than always predicting the commonest class or the mean, nor at
+        telling the classes apart.
+    identical_members: Some members make the same predictions.
+    cancelling_members: Members are poor alone and good only together.
+    diversity_does_not_carry_over: Diversity on train is more than twice that on held-out examples.
+    zero_probability: A true class got probability 0, which counts as 1e-12 in the cross-entropy.
+        Error rates and certificates do not depend on that.
+    rescaled: Rows summed to 1 only within 0.03.
+    missing_class, few_examples: A class has no example; there are under 30 examples.
+    training_data: What training found in the data, such as test rows that repeat training rows.
+    input: Something about the files had to be guessed or left out, or limits what the figures mean.
+    not_logged: The results could not be logged back to MLflow.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Any

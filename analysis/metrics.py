@@ -23,7 +23,20 @@ _CONFUSED_CLASSES, _ROC_POINTS = 100, 100
 
 @dataclass(frozen=True)
 class Metrics:
-    """Metrics by name for the ensemble and each member, and the curves that the task has."""
+    """Metrics by name for the ensemble and each member, and the curves that the task has.
+
+    Attributes:
+        members: Accuracy, NLL in nats, the Brier score summed over classes, and the ECE of the top
+            class in 15 equal bins; or RMSE, MAE and the RMSE of each target.
+        ensemble: The same, with balanced accuracy, ROC AUC and average precision; or R2, averaged
+            over the targets. AUC and precision are of the positive class, or for up to 30 classes
+            their mean over each class against the rest.
+        uncertainty: Aleatoric is the members' mean entropy, and epistemic the ensemble's minus
+            that. For regression they are the ensemble's squared error, which holds shared bias too
+            (for Gaussian members, their mean variance), and the variance between members.
+        classes: Precision, recall and F1 by class.
+        confusion: True by predicted, for up to 100 classes.
+    """
 
     ensemble: dict[str, Any]
     members: list[dict[str, Any]]

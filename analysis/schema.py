@@ -1,4 +1,4 @@
-"""The typed results of analysing one ensemble, and their JSON form (docs/analysis.md)."""
+"""The typed results of analysing one ensemble, and their JSON form."""
 
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
@@ -24,13 +24,27 @@ from analysis.weighted import WeightedFigures
 
 @dataclass(frozen=True)
 class Pairwise:
+    """For each pair of members.
+
+    Attributes:
+        disagreement: The fraction of examples on which they name different classes, or the root
+            mean square of their difference.
+    """
+
     diversity: list[list[float]]
     disagreement: list[list[float]]
 
 
 @dataclass(frozen=True)
 class TrainingExpression:
-    """The paper's PAC-Bayes expression by loss, with the L2 penalty as its `complexity`."""
+    """The paper's PAC-Bayes expression by loss, with the L2 penalty as its `complexity`.
+
+    It is `alpha * (mean member loss - diversity + l2/2 * mean |theta_i|^2)` on train. The penalty
+    stands in for 2 KL / n, as a Gaussian prior of variance `2 / (n * l2)` suggests; for regression
+    it is multiplied by the target's variance. It is no guarantee: the KL from trained weights to a
+    continuous prior is infinite, and the theorem has a further term that depends on the unknown
+    distribution.
+    """
 
     complexity: float
     values: dict[str, float]
@@ -46,7 +60,48 @@ class TrainResults:
 
 @dataclass(frozen=True)
 class Results:
-    """Every figure of an analysis. The fields are named as the JSON keys."""
+    """Every figure of an analysis. A key that does not apply is null or empty.
+
+    JSON keys:
+        format, name, task, kind, split, size, examples, members: What was analysed.
+        names, target: The classes or targets, and the predicted column if it is known.
+        folds, periods: 1 without folds; the first and last date of each split, if they go by time.
+        origins: Each member's kind and weight.
+        loss: The main loss: `cross_entropy`, `zero_one`, `squared` or, for Gaussian members, `nll`.
+            Squared loss is averaged over the targets; tables and charts show its root.
+        losses: By loss, at the default predictor's weights. `zero_one` is the hard vote.
+        losses_at: The same at the `weighted` and the `given` weights.
+        example_weighted: The figures under the sample and class weights.
+        own_loss: The ensemble's loss by your own `objective.loss`.
+        against_best_member: The ensemble minus its best member. That is picked on the same
+            examples, which favours it.
+        against_trees: The ensemble minus each kind of trees alone.
+        baselines, runs: By name, each baseline and each compared run.
+        certificates: The bounds, as `NAME.VARIANT`. Variants are `uniform`, `optimized`, `given`,
+            `weighted`, `calibrated` and `subset`.
+        certificate_details: A Certificate for each.
+        lead_certificate, best_certificate: The one fixed beforehand, and the least after the union
+            bound.
+        delta, certificates_withheld, certificates_assume: The chance of failure; why there is no
+            lead certificate; what could not be checked.
+        repeats: The Repeats among the test rows.
+        predictors, default_predictor: By name, and the name of the one that "the ensemble" means.
+        decisions: Weights, temperature and subset.
+        metrics, pairwise: Pairwise figures are [M, M].
+        leave_one_out: How much the loss rises without each member, on the analysed examples.
+            Choosing members by it voids the certificates: use `decisions.leave_one_out`.
+        size_curve: Loss against size.
+        threshold, uncertainty: For two classes; how intervals, sets and abstention do.
+        calibration: What `predict` needs for uncertainty. Null on train.
+        segments, worse_segments, class_coverage: Those of `--by`; those found unasked; by class.
+        drift: From `evaluate`.
+        train: The losses on train, and the paper's expression, which is no guarantee.
+        options: Those that `--save` keeps.
+        zero_probabilities: How many true classes got the probability 0.
+        warnings: The `code` and `message` of each.
+        verdict: Sentences by subject: `runs`, `union`, `drift`, `baselines`, `segments`, `weights`,
+            `risk`, `threshold`, `coverage`, `abstention`, `trees`, `gain` and `members`.
+    """
 
     name: str
     task: str

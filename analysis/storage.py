@@ -1,4 +1,42 @@
-"""The stored-prediction format: Parquet, one row per example (see docs/formats.md)."""
+"""The stored-prediction format: Parquet, one row per example.
+
+`predictions/{train,validation,test}.parquet` hold every member's output; an empty split has no
+file. A run's `baselines.parquet` has the same format, with a member for each baseline. With
+`ensemble.folds`, validation holds out-of-fold predictions: in each row, every fold's columns repeat
+those of the members that held it out. Readers ignore columns that they do not know.
+
+Columns:
+    row: The example's position in your data.
+    label: The class index, from 0; or the target, as a list if there are several.
+    member_0, member_1, ...: A list of one number per class; for `votes`, one class index; for
+        `values`, the prediction, as a list if there are several targets; for `gaussian`, a list of
+        the means and then the standard deviations.
+    input_id: Optional. -1 if a training or validation example has the same inputs; else a number
+        shared by equal inputs. Repeats in predictions from elsewhere are found only by this.
+    input_distance: Optional. 0, or how far the input lies outside the training range.
+    weight, own_loss: Optional. Its `data.weight`; the ensemble's loss by your `objective.loss`.
+
+The schema's metadata key `ensemblage` holds one JSON object.
+
+Metadata:
+    format: 1.
+    kind: `probs`, `log_probs`, `votes`, `values` or `gaussian`. Training writes float32
+        `log_probs`, or float64 `values` or `gaussian` in the target's own units.
+    members: The members' names, in column order.
+    names: The class labels in index order, or the targets' names.
+    target: The name of the predicted column, or null.
+    split: `train`, `validation` or `test`; only `test` is certified.
+    origins: Null, or for each member its `kind`, its relative `weight` in the default predictor,
+        and the `rows` of `available` that it had if they were a sample.
+    weight_norms, l2: Each member's squared L2 norm and the L2 coefficient, or null.
+    class_weights: One number per class, or null.
+    grouped, ordered: True if rows are not independent draws; if the splits are in time order.
+        Either withholds the certificates.
+    not_held_out: Null, or why the test rows may have trained the members, which does the same.
+    assumes: A list of what the certificates take on trust.
+    new_classes: The indices of the classes that only test rows have.
+    periods: For splits in time order, each one's first and last date or time, as text.
+"""
 
 import inspect
 import json

@@ -1,4 +1,27 @@
-"""A trained ensemble on disk, and back in memory."""
+"""A trained ensemble on disk, and back in memory.
+
+Files:
+    model.json: `format` is 2, or 3 with trees. `members` has each one's `name`, `model` and
+        `model_args`, and the `seed` and default `dtype` that it was built under. `data` has `task`,
+        `input_shape`, the class or target `names`, `target_mean`, `target_scale`, and the
+        `embedded` features. `loss` is `gaussian` or `auto`. `preprocessor` turns raw inputs into
+        tensors.
+    member-N.safetensors: The Nth network's plain `state_dict`, which also loads without Ensemblage.
+        A classifier outputs logits, and a regression member
+        `(target - target_mean) / target_scale`.
+    trees-HASH.txt, trees-HASH.cbm: Trees in their library's format. Their entries in `model.json`
+        have a `kind` and `files`, and all members then have a `weight`.
+    input_range.json: For tables and arrays, what the encoded training inputs spanned: the positions
+        of the `numbers` (null for all) with their `low` and `high`, and the start and end of each
+        block of `categories` in which all zeros mean an unknown one.
+    data_summary.json: Histograms and made-up rows, for drift and reasons. It holds no real row.
+    backbones/KEY/: A backbone's frozen `model.safetensors`, and its `tokenizer.json`. `model.json`
+        then has `backbones`, each one's architecture, and `inputs`, what members take from it. A
+        member's entry names its `inputs`, `finetune` and `lora`, and its file holds only what it
+        trained.
+    code/: Copies of your own model files, which loading runs. A module that is already importable
+        under the same name takes the place of its copy, with a warning if they differ.
+"""
 
 import dataclasses
 import json

@@ -51,7 +51,21 @@ class Claim:
 
 @dataclass(frozen=True)
 class Certificate:
-    """An upper bound on one predictor's expected loss (docs/analysis.md has the fields)."""
+    """An upper bound on one predictor's expected loss.
+
+    Attributes:
+        name: `test_set_average` and `test_set_vote` bound the error of the mean probability's top
+            class and of the vote, by Clopper-Pearson. `test_set_cross_entropy` and
+            `test_set_squared` bound the floored or clipped average, by betting. `test_set_unseen`
+            is a direct bound on unseen inputs. `first_order`, `tandem`, `c_bound`, `cctnd`,
+            `split_kl` and `ccpbb` are PAC-Bayes bounds on the vote. `pac_bayes_cross_entropy` and
+            `pac_bayes_squared` are the paper's theorem, with the plain diversity.
+        variant: Whose weights. `optimized` ones are a local minimum of the bound.
+        predictor: The name with which `predict --predictor` runs exactly what was certified.
+        observed, constant_loss: Its loss on those examples, and the best constant prediction's.
+        bound: It holds on its own.
+        simultaneous_bound: At delta / J, to choose among the J certificates of a loss.
+    """
 
     name: str
     variant: str

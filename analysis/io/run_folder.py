@@ -1,4 +1,44 @@
-"""The names in a run's or sweep's folder, and reading its record (docs/run-folder.md)."""
+"""The names in a run's or sweep's folder, and reading its record.
+
+Run folder:
+    config.yaml: The config with every default and `auto` resolved. Training from it repeats the
+        run.
+    run.json: The run's state, with the keys below.
+    history.jsonl: A line per epoch: `epoch`, `step`, `time`, `seconds`, `lr`, and the `train` and
+        `validation` losses.
+    checkpoints/: What `--resume` goes on from. A finished run no longer needs it.
+    model/: The trained members and their preprocessing.
+    predictions/: Every member's outputs for each split. `*_columns.parquet` hold the held-out rows'
+        values, for segments; `test_other` has the columns that are no input, dropped ones included.
+    analysis.json, explanation.json: What `analyze --json` and `explain --json` print. `predict`
+        reads the `predictors` and `calibration` of the first.
+    baselines.parquet: The baselines' test predictions.
+    folds.parquet: With `ensemble.folds`, each row's fold.
+    seen_inputs.npy: Sorted 64-bit hashes of the inputs that training and validation saw, also in
+        the runs that it started from. Absent for Datasets.
+    report.html: The analysis, as one page that fetches nothing. It includes `config.yaml`.
+
+Keys of run.json:
+    format: 1.
+    id, name: The id ties the folder to its MLflow run, across resumes.
+    status: `running`, `finished`, `failed`, `interrupted`, or `stopped` for a trial that a sweep
+        pruned. After SIGKILL it stays `running`.
+    error: Why the run failed, or null.
+    fingerprint, pinned: Hashes of the examples and their split; of the code and weights that it
+        began with.
+    warnings: What was found wrong with the data.
+    versions: Of Ensemblage and torch.
+    driver, server: `node` and `pid` of the driver, and of any parameter server, with its `port`.
+    workers: Of each: `node`, `pid`, `device` and `members`; on Ray also `resources` and `gpus`.
+    restarts: How often this invocation restarted its workers.
+    epochs, steps, best_epoch: How long it trained, and the epoch that it kept.
+    refit: With `train.refit`, its `examples` and `steps`.
+    folds: `ensemble.folds`, or null.
+    timing: `seconds`, `examples_per_second`, and the steps' `data_share`, `compute_share` and
+        `exchange_share`.
+    trials: In a sweep's `ensemble/`, the trials that its members come from.
+    mlflow: `uri`, `experiment_id` and `run_id`, once logging has ended.
+"""
 
 import json
 import re

@@ -49,7 +49,11 @@ class Subset:
 
 @dataclass(frozen=True)
 class Evaluated:
-    """A fitted predictor's main loss and metrics, and the `change` from the uniform one."""
+    """A fitted predictor's main loss and metrics, and the `change` from the uniform one.
+
+    JSON keys:
+        loss, change: Beside these stands each metric, under its name.
+    """
 
     loss: float
     metrics: dict[str, Any]
@@ -61,7 +65,17 @@ class Evaluated:
 
 @dataclass(frozen=True)
 class Decisions:
-    """What was fitted, and under `judged` how it did on other examples. Named as in the JSON."""
+    """What was fitted, and under `judged` how it did on other examples.
+
+    Attributes:
+        fitted_on: Validation, or else a fixed random fifth of the examples; at least 8 of them.
+        weights: They minimise the NLL plus 2 KL(weights, uniform) / n. Squared loss counts as a
+            Gaussian NLL, and votes minimise the tandem bound. Every fold gets the same.
+        subset: The fewest members whose loss is within the tolerance of the whole's, by a margin of
+            1.645 standard errors. Every subset is tried for up to 10 members; beyond that it grows
+            greedily. The best of many can still be lucky, so read `judged`.
+        leave_one_out: How much the loss on the fitting examples rises without each member.
+    """
 
     fitted_on: str
     fitted_examples: int

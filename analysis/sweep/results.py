@@ -61,9 +61,21 @@ class PointResults:
 
 @dataclass(frozen=True)
 class SweepResults:
-    """`family` lists the complete points that share the winner's control.
+    """The figures of a sweep.
 
-    `member_loss` names the loss of the figures about members: `loss`, unless that is "own".
+    JSON keys:
+        format, name, status, keys, seeds, split, examples, grouped, weighted: What was swept.
+        loss, member_loss: The second names the loss of the figures about members: `loss`, unless
+            that is "own".
+        winner, control, best_joint: Numbers of points.
+        family: The complete points that share the winner's control.
+        best_trial: The winner's best seed on validation.
+        against_best_member: The winner minus the best single `members`.
+        ensemble, points, trials: The last has the rows of trials.parquet.
+        certificates, lead_certificate, certificates_withheld, repeats, predictors: Those of the
+            best trial, as in a run's analysis.
+        warnings: The `code` and `message` of each.
+        verdict: Sentences by subject: `winner`, `diversity`, `single`, `risk` and `ensemble`.
     """
 
     name: str

@@ -1,4 +1,26 @@
-"""A sweep as its folder holds it: the points, each trial's state, and the winner."""
+"""A sweep as its folder holds it: the points, each trial's state, and the winner.
+
+Sweep folder:
+    report.html, sweep.json: The verdict and all figures.
+    best.yaml, best/, ensemble/: The winner's config and run folder, and the ensemble of trials.
+    trials.parquet, points.parquet: A row for each, with the columns below.
+    trials/p003-s0/: The run folder of point 3 and seed 0. If your code raised, `traceback.txt`.
+    tune/000-ID/: A Ray Tune experiment, one for each resume or kind of resources.
+        `tune.ExperimentAnalysis` opens it, with a row per trial and no test metric. It holds
+        pickles, so open only your own.
+
+Columns:
+    point, ensemble.size, objective.*, status: The settings, with each swept key; and `finished`,
+        `stopped` or `failed`.
+    trial, seed, error, epochs, workers, seconds: Trials only. In a pack, `seconds` is the share of
+        the trial's members.
+    loss, member_loss, diversity: Each after `validation_` and `test_`. The ensemble's loss, the
+        mean member's, and the paper's diversity.
+    diversity_tight, accuracy, member_accuracy, vote_error, vote_diversity: The same, for
+        classification only.
+    seeds, worker_seconds, winner, control, loss_change, error_change: Points only. Means over
+        seeds, and the test difference from the point's control, with `_low` and `_high`.
+"""
 
 import statistics
 from collections.abc import Iterator, Mapping

@@ -48,7 +48,14 @@ def submit(
 ) -> None:
     """Run train, sweep or predict on a Ray cluster, follow its log and exit with its result.
 
-    Your code and the files named by relative paths are uploaded. Absolute paths are read there.
+    Your code and the files named by relative paths are uploaded, whatever .gitignore says, up to
+    100 MiB compressed. Absolute paths are read there. Ctrl-C leaves the job running.
+
+    The address defaults to RAY_API_SERVER_ADDRESS, then RAY_ADDRESS. The token comes from
+    RAY_AUTH_TOKEN or ~/.ray/auth_token; for a cluster without one, set RAY_AUTH_MODE=disabled. For
+    a proxy, RAY_JOB_HEADERS takes a JSON object of headers.
+
+    The job gets MLFLOW_EXPERIMENT_NAME, and MLFLOW_TRACKING_URI if it names a server.
     """
     name = words[0]
     if name not in ("train", "sweep", "predict"):

@@ -1,4 +1,14 @@
-"""Reads and writes configs: defaults, then the file, then overrides."""
+"""Reads and writes configs: defaults, then the file, then overrides.
+
+- Keys may be nested or dotted. A number selects from a list: `ensemble.members.0.count=2`.
+- The syntax is YAML 1.2, so `2e-4` is a number, `010` is ten and `no` is a word.
+- A relative path is looked up in the working folder, then beside the config file.
+- The limits are 1,024 members, and a config of 256 KiB, 50,000 values and 20 levels. Anchors and
+  merge keys (`<<`) work, and count as expanded.
+- Secrets in a URI (its password, and query parameters such as `token` or `sig`) are left out of
+  messages, the run's folder and MLflow. Other arguments of your own functions are stored, since
+  resuming and loading pass them again: read secrets from the environment there.
+"""
 
 import copy
 import datetime

@@ -1,4 +1,18 @@
-"""Checkpoints: a file per member, made valid by a manifest of their hashes, written last."""
+"""Checkpoints: a file per member, made valid by a manifest of their hashes, written last.
+
+`checkpoints/step-000001200/` is the state after 1,200 steps. It is written under a hidden name,
+flushed to disk and renamed; only then are all but the newest `checkpoint.keep` deleted. One that
+fails its hashes is passed over, and its manifest renamed to `manifest.json.damaged`. Batch order,
+augmentation, dropout and the learning rate follow from the seed and the step, and are not stored.
+
+Files:
+    member-N.safetensors: `model/NAME` is the `state_dict`. `optimizer/SLOT/NAME` is the optimiser's
+        state, and in the slot `average` a `tabular` member's averaged weights. `best/NAME` is the
+        best weights so far, under `train.patience`.
+    manifest.json: `format` is 1. `members` has each file's SHA-256. `standing` has the `step`, the
+        `history`, the unfinished epoch's sums in `tally`, `best_epoch` and `seconds`. `sha256` is
+        of those two keys, as JSON with sorted keys.
+"""
 
 import hashlib
 import json
