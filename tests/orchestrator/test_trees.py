@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import catboost
 import lightgbm
@@ -184,6 +185,30 @@ def test_ray_tasks_give_the_same_trees(binary, tmp_path, ray_cluster):
     given = {"ensemble.trees": ["lightgbm", "lightgbm"], "cluster.workers": 1}
     run = train(tmp_path / "run", table(), given)
     np.testing.assert_allclose(stored(run).outputs()[2:], stored(binary).outputs()[2:], atol=1e-6)
+
+
+def test_a_sweep_compares_and_joins_trials_with_trees(tmp_path, ray_cluster):
+    given = {"sweep.space": {"ensemble.trees": [[], ["lightgbm"]]}, "sweep.seeds": 1}
+    given |= {"objective.diversity": 0}
+    sweep = ensemblage.sweep(WEAK, given, data=table(), out=tmp_path / "sweep", quiet=True)
+    assert "lightgbm-2" in ensemblage.load(sweep).members
+    fresh = table(200, seed=1)
+    found = ensemblage.predict(tmp_path / "sweep/ensemble", fresh)
+    assert (found.prediction == fresh.y).mean() > 0.85
+
+
+def test_the_served_model_is_the_weighted_one(binary, tmp_path):
+    import mlflow.pyfunc
+
+    from orchestrator.tracking.mlflow_model import save_mlflow_model
+
+    save_mlflow_model(Path(binary.folder), tmp_path / "served")
+    rows = table(20, seed=1).drop(columns="y")
+    found = mlflow.pyfunc.load_model(str(tmp_path / "served")).predict(rows)
+    np.testing.assert_allclose(
+        found.probability_yes, ensemblage.predict(binary, rows).probability_yes
+    )
+    assert "lightgbm==" in (tmp_path / "served/requirements.txt").read_text()
 
 
 def users_model(library, frame, file):
