@@ -1,10 +1,11 @@
 """Training from disk: memory and time as a table grows, and speed and loss beside memory's.
 
-    python benchmarks/train_from_disk.py [growth] [steps] [sorted] [--rows 2000000 20000000]
+    python benchmarks/train_from_disk.py [growth] [steps] [covertype] [generated] [--rows FEW MANY]
 
 `growth` runs the whole command for one epoch, from an empty cache, on generated Parquet of 26
-columns. `steps` times the same workers' steps on both kinds of split, in turns. `sorted` trains
-the default model on covertype sorted by its label. The files go to $TMPDIR: 300 bytes a row.
+columns. `steps` times the same workers' steps on both kinds of split, in turns. The last two
+compare test losses on a table sorted by its label; only `generated` is long enough to be shuffled
+in blocks. The files go to $TMPDIR: 400 bytes a row.
 """
 
 import argparse
@@ -87,13 +88,21 @@ def steps(options: argparse.Namespace) -> None:
             )
 
 
-def sorted_labels(options: argparse.Namespace) -> None:
-    about = json.loads((options.data / "large/index.json").read_text())
-    target = next(each["target"] for each in about if each["name"] == "covertype")
+def covertype(options: argparse.Namespace) -> None:
+    compare_sorted(options.data / "large/covertype.parquet", "Cover_Type", options)
+
+
+def generated(options: argparse.Namespace) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        file = write_table(Path(scratch, "generated.parquet"), options.rows[0], classes=5)
+        compare_sorted(file, TARGET, options)
+
+
+def compare_sorted(file: Path, target: str, options: argparse.Namespace) -> None:
     losses = {}
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        table = pq.read_table(options.data / "large/covertype.parquet").sort_by(target)
+        table = pq.read_table(file).sort_by(target)
         pq.write_table(table, folder / "sorted.parquet")
         keys = {"data.source": folder / "sorted.parquet", "data.target": target}
         keys |= {"data.task": "classification", "train.baselines": False}
@@ -103,21 +112,22 @@ def sorted_labels(options: argparse.Namespace) -> None:
             peak_anonymous(command(folder, way, keys | {"data.memory_gb": memory_gb}))
             analysis = json.loads((folder / way / "analysis.json").read_text())
             losses[way] = analysis["losses"]["cross_entropy"]["ensemble"]
+    gap = losses["disk"] / losses["memory"] - 1
     print(
-        f"Test loss on sorted covertype: {losses['disk']:.4f} from disk, {losses['memory']:.4f} in "
-        f"memory, {losses['disk'] / losses['memory'] - 1:+.1%} (at most 2%)."
+        f"Test loss on sorted {file.stem}: {losses['disk']:.4f} from disk, "
+        f"{losses['memory']:.4f} in memory, {gap:+.1%} (at most 2%)."
     )
 
 
 def main() -> None:
-    cases = {"growth": growth, "steps": steps, "sorted": sorted_labels}
+    cases = {"growth": growth, "steps": steps, "covertype": covertype, "generated": generated}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(cases), help=", ".join(cases))
     parser.add_argument("--rows", type=int, nargs=2, default=[2_000_000, 20_000_000])
-    parser.add_argument("--model", default="tabular", help="for growth and sorted")
+    parser.add_argument("--model", default="tabular", help="but for steps")
     parser.add_argument("--no-baselines", dest="baselines", action="store_false")
     parser.add_argument("--turns", type=int, default=40, help="for steps")
-    parser.add_argument("--epochs", type=int, help="for sorted; by default the model's own")
+    parser.add_argument("--epochs", type=int, help="for a sorted table; by default the model's own")
     parser.add_argument("--data", type=Path, default=DATA, help="see docs/speed.md")
     options = parser.parse_args()
     for case in options.cases:

@@ -1,5 +1,6 @@
 """A split whose examples stay on disk, and the order in which they lie there."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -153,7 +154,7 @@ class Shuffle:
 
     def finish(self, arrays: Sequence[np.ndarray], advance: Callable[[int], None]) -> None:
         """Shuffles each shard in place, alike in all the arrays that reach that far."""
-        for start, stop in zip(self._bounds[:-1], self._bounds[1:], strict=True):
+        for start, stop in itertools.pairwise(self._bounds.tolist()):
             order = self._rng.permutation(stop - start)
             for array in arrays:
                 if stop <= len(array):

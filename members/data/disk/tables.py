@@ -170,9 +170,8 @@ class TablesOnDisk:
         sample = found.sample
         if len(sample) < found.rows and len(train) <= len(sample):
             sample = concatenated(list(self._training_chunks(found.rows, train, None)))
-        assert sample.row_numbers is not None
-        at = np.searchsorted(train, sample.row_numbers).clip(max=len(train) - 1)
-        rows = np.flatnonzero(train[at] == sample.row_numbers)
+        at = np.searchsorted(train, sample.positions()).clip(max=len(train) - 1)
+        rows = np.flatnonzero(train[at] == sample.positions())
         raw = as_raw_splits({"train": sample}, self.settings)["train"]
         encoder = fit_encoder(raw, rows, self.settings, diagnostics, self.options)
         encoder.identity = "decoded"
