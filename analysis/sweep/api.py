@@ -79,14 +79,22 @@ class SweepAnalysis(Analysis):
         return f"Winner: {winner}", tables.ranking(self.results, most=10)
 
 
-def analyze_sweep(folder: Path, options: Options, status: str | None = None) -> SweepAnalysis:
-    """`status` replaces the stored one: a sweep is marked as finished only after its analysis."""
-    record, config = read_record(folder), folder / CONFIG_FILE
-    name, status = str(record.get("name", folder.name)), status or str(record.get("status"))
-    results = compute_results(read_sweep(folder), name, status)
+def analyze_sweep(folder: Path, options: Options) -> SweepAnalysis:
+    results = read_results(folder)
     best = open_run(folder / TRIALS_DIR / results.best_trial, results.split)
-    text = config.read_text("utf-8", "replace") if config.is_file() else ""
-    return SweepAnalysis(results, analyze_source(best, options), text)
+    return SweepAnalysis(results, analyze_source(best, options), config_text(folder))
+
+
+def read_results(folder: Path, status: str | None = None) -> SweepResults:
+    """`status` replaces the stored one: a sweep is marked as finished only after its analysis."""
+    record = read_record(folder)
+    name, status = str(record.get("name", folder.name)), status or str(record.get("status"))
+    return compute_results(read_sweep(folder), name, status)
+
+
+def config_text(folder: Path) -> str:
+    config = folder / CONFIG_FILE
+    return config.read_text("utf-8", "replace") if config.is_file() else ""
 
 
 def write_table(path: Path, rows: list[Row]) -> None:

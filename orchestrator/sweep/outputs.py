@@ -18,11 +18,10 @@ from analysis.io.run_folder import (
     predictions_file,
     read_record,
 )
-from analysis.options import Options
 from analysis.sources.source import stored_splits
 from analysis.sources.union import member_order
 from analysis.storage import write_predictions
-from analysis.sweep.api import SweepAnalysis, analyze_sweep, write_table
+from analysis.sweep.api import SweepAnalysis, config_text, read_results, write_table
 from analysis.sweep.ensemble import joined_trials
 from analysis.sweep.labels import last_line
 from analysis.sweep.results import trial_rows
@@ -57,10 +56,8 @@ def finish(state: SweepState, datasets: DatasetCache) -> SweepAnalysis:
         if not model.is_dir() or model_inputs(model) != wanted
     ]
     state.save()
-    analysis = analyze_sweep(path, Options(), status="finished")
-    analysis.save(path)
-
-    results, named = analysis.results, {trial.name: trial for trial in state}
+    results = read_results(path, status="finished")
+    named = {trial.name: trial for trial in state}
     best = named[results.best_trial]
     config = state.space.config_at(best.settings, best.seed).absolute()
     atomic_write(path / BEST_CONFIG_FILE, dump_config(config).encode())
@@ -71,10 +68,14 @@ def finish(state: SweepState, datasets: DatasetCache) -> SweepAnalysis:
             write_baselines(data, folder)
         write_data_summary(data, folder)
         write_explanation(data, folder)
+        of_best = analyze_run(folder)
+    analysis = SweepAnalysis(results, of_best, config_text(path))
+    analysis.save(path)
     with _replacing_run(path / ENSEMBLE_DIR) as folder:
         trials = [named[name] for name in results.ensemble.trials]
         _write_ensemble(trials, path / BEST_DIR, config, f"{results.name} ensemble", folder)
         write_data_summary(data, folder)
+        analyze_run(folder)
 
     figures = {f"winner/{k}": v.mean for k, v in results.point(best.point).figures.items()}
     figures |= {f"ensemble/{key}": value for key, value in results.ensemble.figures.items()}
@@ -84,11 +85,10 @@ def finish(state: SweepState, datasets: DatasetCache) -> SweepAnalysis:
 
 @contextmanager
 def _replacing_run(destination: Path) -> Iterator[Path]:
-    """A run folder to fill, which is analysed and then takes the place of `destination`."""
+    """A run folder to fill, which then takes the place of `destination`."""
     partial = destination.with_name(f".{destination.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     yield partial
-    analyze_run(partial)
     shutil.rmtree(destination, ignore_errors=True)
     partial.rename(destination)
 

@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import threading
-import time
 from pathlib import Path
 
 import numpy as np
@@ -83,23 +82,27 @@ def test_packed_trials_are_pruned_diverge_and_end_as_unpacked_ones(unpacked, tmp
 
 
 def test_a_pack_goes_on_after_a_kill_and_resumes_with_another_size(unpacked, tmp_path):
-    first, killed = tmp_path / "trials/p000-s0", []
+    first, killed, over = tmp_path / "trials/p000-s0", [], threading.Event()
 
-    def wait_for(condition):
-        deadline = time.monotonic() + 300
-        while not condition() and time.monotonic() < deadline:
-            time.sleep(0.005)
+    def happens(condition):
+        while not over.wait(0.005):
+            if condition():
+                return True
+        return False
 
     def kill_and_then_interrupt():
-        wait_for(lambda: list(first.glob("checkpoints/step-00000001*")))
-        killed.extend(pids(tmp_path))
-        os.kill(killed[0], signal.SIGKILL)
-        wait_for(lambda: read_record(first)["workers"][0]["pid"] != killed[0])
-        os.kill(os.getpid(), signal.SIGINT)
+        if happens(lambda: (first / "history.jsonl").exists() and len(read_history(first)) > 5):
+            killed.extend(pids(tmp_path))
+            os.kill(killed[0], signal.SIGKILL)
+        if happens(lambda: read_record(first)["workers"][0]["pid"] != killed[0]):
+            os.kill(os.getpid(), signal.SIGINT)
 
     threading.Thread(target=kill_and_then_interrupt, daemon=True).start()
-    with pytest.raises(KeyboardInterrupt):
-        sweep(tmp_path, {"checkpoint.every": 0})
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            sweep(tmp_path, {"checkpoint.every": 0})
+    finally:
+        over.set()
     assert (len(killed), read_record(first)["status"]) == (1, "interrupted")
     before = read_history(first)
 
