@@ -90,7 +90,7 @@ class Objective:
         total = (root * slope).sum()
         for other, its_gradient in zip(roots, gradients, strict=True):
             total = total + (other * its_gradient).sum()
-        total.backward()  # type: ignore[no-untyped-call]
+        total.backward()
 
     def _loss_root(self, forward: Forward, batch: Batch) -> tuple[Tensor, Tensor]:
         """A tensor to backpropagate from, and the loss's derivative in it."""

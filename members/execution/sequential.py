@@ -89,7 +89,7 @@ class FusibleSequential:
             x = x.reshape(rows, count, -1).permute(1, 2, 0) if spatial else x.reshape(rows, -1).T
             for position, (layer, own) in enumerate(dense):
                 if position in rectified and x.is_cpu:
-                    x = _RectifiedLinear.apply(x, own["weight"], own["bias"])  # type: ignore[no-untyped-call]
+                    x = _RectifiedLinear.apply(x, own["weight"], own["bias"])
                 elif position + 1 in rectified and x.is_cpu:
                     continue
                 elif type(layer) is nn.Linear:
@@ -152,7 +152,7 @@ def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if x.ndim == 3:
         return weight @ x if bias is None else torch.baddbmm(bias[..., None], weight, x)
     if bias is not None and x.is_cpu and len(x) < _FEW_INPUTS:
-        outputs: Tensor = _NarrowLinear.apply(x, weight, bias)  # type: ignore[no-untyped-call]
+        outputs: Tensor = _NarrowLinear.apply(x, weight, bias)
         return outputs
     flat = weight.flatten(0, 1)
     product = flat @ x if bias is None else torch.addmm(bias.reshape(-1, 1), flat, x)

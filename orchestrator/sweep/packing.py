@@ -35,7 +35,7 @@ _PREVENT_PACKING = {
     "train": ("compile", "time_limit", "refit"),
 }
 # A larger step leaves a core's caches, and gains nothing from more members.
-_CPU_STEP_BYTES = 16 << 20
+_CPU_STEP_BYTES = 32 << 20
 # The rest is for the data, validation's larger batches, and the copy made when a trial leaves.
 _SHARE_OF_MEMORY = 0.25
 # The driver cannot see a cluster's GPUs. A pack that does not fit is halved.

@@ -10,19 +10,21 @@ from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ray import tune
 
 from analysis.io.redaction import redact
-from members.data.loading import Data
 from orchestrator.cluster.driver_sync import trial_folder
 from orchestrator.cluster.shipping import CodeSnapshot, SharedRef
 from orchestrator.config.schema import Config
 from orchestrator.errors import RunError
 from orchestrator.interrupts import Interrupts
 from orchestrator.machine import keep_freed_memory
-from orchestrator.sweep.trials import TrialReporter, TrialRun, train_trials
+from orchestrator.sweep.reporter import TrialReporter
+
+if TYPE_CHECKING:
+    from members.data.loading import Data
 
 TIMEOUT = 180.0
 _SECONDS_BETWEEN_REPORTS = 1.0
@@ -46,7 +48,7 @@ class PackSpec:
 
     trials: list[TrialSpec]
     driver_node: str
-    data: SharedRef[Data]
+    data: "SharedRef[Data]"
     code: SharedRef[CodeSnapshot]
     loss_keys: list[str]
     verbose: bool
@@ -60,7 +62,6 @@ class EnsembleTrainable(tune.Trainable):
 
     def setup(self, config: dict[str, Any]) -> None:
         keep_freed_memory()
-        _freeze_imports()
         self._scratch = tempfile.TemporaryDirectory(prefix="ensemblage-")
         self._thread: threading.Thread | None = None
 
@@ -126,6 +127,9 @@ class EnsembleTrainable(tune.Trainable):
             self._events.put("done")
 
     def _train(self, spec: PackSpec) -> None:
+        from orchestrator.sweep.trials import TrialRun, train_trials
+
+        _freeze_imports()
         code, runs = spec.code.get(), []
         with ExitStack() as stack:
             for trial in spec.trials:

@@ -1,63 +1,27 @@
 """Trains the trials of one pack in this process, each as a Run of its own."""
 
 import math
-import queue
 import shutil
 import traceback
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from analysis.io.run_folder import CHECKPOINTS_DIR
 from analysis.sweep.metrics import flat_metrics, run_metrics
-from analysis.sweep.stored import epoch_loss
 from members.data.loading import Data
 from orchestrator.config.schema import Config
 from orchestrator.errors import DivergedError, RunError
 from orchestrator.interrupts import Interrupted, Interrupts
-from orchestrator.progress import Reporter
 from orchestrator.run import Run
 from orchestrator.storage.run_folder import RunFolder
+from orchestrator.sweep.reporter import METRIC, TrialReporter
 from orchestrator.training.pack import Pack, open_pack
 from orchestrator.training.trainer import Ready
 
-METRIC = "validation_loss"
 Decide = Callable[[list[str]], Collection[str]]
 """Given the trials that have reached a rung, it waits for those that ASHA stops."""
-
-
-class TrialReporter(Reporter):
-    """Keeps the latest metrics. None is from the test split, which must not steer the search."""
-
-    def __init__(self, loss_keys: list[str]) -> None:
-        self.loss_keys = loss_keys
-        self.latest: dict[str, Any] = {
-            "status": "running",
-            "progress": 0,
-            "epoch": 0,
-            "train_loss": math.nan,
-            METRIC: math.nan,
-            "done": False,
-        }
-        self._warnings: queue.SimpleQueue[str] = queue.SimpleQueue()
-
-    def warn(self, text: str) -> None:
-        self._warnings.put(text)
-
-    def advance(self, step: int, total: int, epochs: int, latest: dict[str, Any] | None) -> None:
-        metrics = {"progress": step / total}
-        if latest:
-            metrics["train_loss"] = latest["train"]["ensemble"]
-            metrics[METRIC] = epoch_loss(latest, self.loss_keys)
-            metrics["epoch"] = latest["epoch"]
-        self.latest |= metrics
-
-    def report(self) -> dict[str, Any]:
-        """The metrics, and the warnings since the last report. For another thread."""
-        latest = dict(self.latest)
-        return latest | {"warnings": [self._warnings.get() for _ in range(self._warnings.qsize())]}
 
 
 @dataclass(frozen=True)

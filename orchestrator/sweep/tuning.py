@@ -36,9 +36,9 @@ from orchestrator.sweep.packing import Packer
 from orchestrator.sweep.placement import Placement, freeing_workers
 from orchestrator.sweep.progress import SweepProgress
 from orchestrator.sweep.queue import TrialQueue
+from orchestrator.sweep.reporter import METRIC
 from orchestrator.sweep.state import ENDED, SweepState
 from orchestrator.sweep.trainable import TIMEOUT, EnsembleTrainable, PackSpec, Reports, TrialSpec
-from orchestrator.sweep.trials import METRIC
 from orchestrator.sweep.tune_parts import NotStored, PackScheduler, QueueSearcher, SweepStopper
 from orchestrator.training.defaults import resolve
 

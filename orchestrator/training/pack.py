@@ -68,7 +68,7 @@ class Stack:
         shape = (-1, 1, *[1] * len(self._spec.task.score_shape))
         diversity = to_device(weights[group.owners].reshape(shape), group.device)
         objective = replace(self._spec.objective, diversity=diversity)
-        spec = replace(self._spec, members=group.specs, objective=objective)
+        spec = replace(self._spec, members=list(group.specs), objective=objective)
         terms = self._terms()
         exchange = PackedExchange(terms, group.device) if terms else None
         self._worker = Worker(
