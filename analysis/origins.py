@@ -15,7 +15,7 @@ class Origin:
     """Of a member, or of a baseline.
 
     Attributes:
-        kind: NETWORK, IMPORTED, a library of trees, or a baseline's name.
+        kind: "network", "imported", a library of trees, or a baseline's name.
         weight: In the default predictor, if training fitted one. A run's weights average 1.
         rows: If it trained on a sample: so many of the `available` rows.
         timed_out: The time limit ended its training.
