@@ -70,7 +70,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, help="of each split; default: all")
     parser.add_argument("--rounds", type=int, default=1000, help="CatBoost's")
     parser.add_argument("--clock", choices=["perf_counter", "process_time"], default="perf_counter")
-    parser.add_argument("--data", type=Path, default=DATA, help="see docs/speed.md")
+    parser.add_argument("--data", type=Path, default=DATA, help="see docs/results.md")
     given = parser.parse_args()
     source = given.data / "large/hotel_bookings.parquet"
     data = {"source": str(source), "target": TARGET, "time": TIME, "limit": given.rows}

@@ -1,4 +1,4 @@
-"""Prints the tables of docs/results.md from finished sweeps, and can save their plots."""
+"""Prints the figures behind the paper's claims from finished sweeps, and can save the plots."""
 
 import argparse
 import base64

@@ -118,7 +118,7 @@ def main() -> None:
     parser.add_argument("--classes", type=int, default=2)
     parser.add_argument("--flights", type=int, help="only so many of its rows")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--data", type=Path, default=DATA, help="see docs/speed.md")
+    parser.add_argument("--data", type=Path, default=DATA, help="see docs/results.md")
     options = parser.parse_args()
     if unknown := set(options.cases) - set(cases):
         parser.error(f"there is no case {unknown.pop()!r}")

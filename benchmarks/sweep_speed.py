@@ -67,7 +67,7 @@ def main() -> None:
     )
     parser.add_argument("cases", nargs="*", default=list(cases(DATA)))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--data", type=Path, default=DATA, help="see docs/speed.md")
+    parser.add_argument("--data", type=Path, default=DATA, help="see docs/results.md")
     parser.add_argument("--epochs", type=int, help="in place of each case's own")
     arguments = parser.parse_args()
     length = {"train.epochs": arguments.epochs} if arguments.epochs else {}

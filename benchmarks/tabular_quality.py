@@ -156,7 +156,7 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, help="default: 2 3, or 2 for large tables")
     parser.add_argument("--show", choices=["validation", "test"], default="test")
     parser.add_argument("--tables", nargs="+")
-    parser.add_argument("--data", type=Path, default=DATA, help="see docs/speed.md")
+    parser.add_argument("--data", type=Path, default=DATA, help="see docs/results.md")
     given = parser.parse_args()
     is_large, reference = given.suite == "large", REFERENCE[given.suite]
     sources = (large_tables if is_large else tables)(given.data.resolve())

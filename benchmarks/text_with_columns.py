@@ -85,7 +85,7 @@ def by_hand(joined: pd.DataFrame, rows: dict[str, slice], model: Any) -> np.ndar
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, default=DATA, help="see docs/speed.md")
+    parser.add_argument("--data", type=Path, default=DATA, help="see docs/results.md")
     parser.add_argument("--rows", type=int, default=4000, help="texts to sample, of 10,003")
     parser.add_argument("--seeds", type=int, default=3, help="sets of generated columns and labels")
     arguments = parser.parse_args()

@@ -128,7 +128,7 @@ def main() -> None:
     parser.add_argument("--no-baselines", dest="baselines", action="store_false")
     parser.add_argument("--turns", type=int, default=40, help="for steps")
     parser.add_argument("--epochs", type=int, help="for a sorted table; by default the model's own")
-    parser.add_argument("--data", type=Path, default=DATA, help="see docs/speed.md")
+    parser.add_argument("--data", type=Path, default=DATA, help="see docs/results.md")
     options = parser.parse_args()
     for case in options.cases:
         cases[case](options)

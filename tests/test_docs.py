@@ -1,64 +1,95 @@
-"""Holds the manual to the code. Run this file to rewrite the tables of docs/config.md."""
+"""Holds the manual to the code."""
 
-import itertools
-import json
 import re
-import typing
+import runpy
+import shlex
 from pathlib import Path
 
 import pytest
+import typer
 
 import ensemblage
+from orchestrator.cli.app import app
 from orchestrator.config.messages import config_keys
 
 PROJECT = Path(__file__).resolve().parents[1]
-PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
-REFERENCE = PROJECT / "docs/config.md"
-MARK = "<!-- From here on, written from the schema by: python tests/test_docs.py -->\n"
+README = PROJECT / "README.md"
+MANUAL = [README, *sorted((PROJECT / "docs").glob("*.md"))]
+REFERENCE = sorted((PROJECT / "docs/reference").glob("*.md"))
+COMMANDS = typer.main.get_command(app).commands
+
+every_page = pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
 
 
-def row(key, field):
-    default = "required" if field.is_required() else f"`{json.dumps(field.default)}`"
-    meaning = field.description
-    if typing.get_origin(field.annotation) is typing.Literal:
-        meaning += f" One of {', '.join(f'`{v}`' for v in typing.get_args(field.annotation))}."
-    return f"| `{key}` | {default.replace(chr(34), '')} | {meaning} |\n"
+def read(file):
+    return file.read_text(encoding="utf-8")
 
 
-def reference():
-    def section(entry):
-        return entry[0].partition(".")[0]
-
-    return "".join(
-        f"\n## {name}\n\n| Key | Default | Meaning |\n|---|---|---|\n"
-        + "".join(itertools.starmap(row, entries))
-        for name, entries in itertools.groupby(config_keys(), section)
-    )
+def test_the_reference_is_current():
+    expected = runpy.run_path(str(PROJECT / "docs/generate.py"))["pages"]()
+    found = {page.name: read(page) for page in REFERENCE}
+    assert found == expected, "Run: python docs/generate.py"
 
 
-def test_the_config_reference_matches_the_schema():
-    assert REFERENCE.read_text().partition(MARK)[2] == reference()
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", MANUAL + REFERENCE, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", read(page)):
         file = page.parent / target if target else page
         assert file.exists(), target
         if anchor:
-            headings = re.findall(r"^#+ (.*)", file.read_text().lower(), re.MULTILINE)
+            headings = re.findall(r"^#+ (.*)", read(file).lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
 
 
+@every_page
+def test_the_commands_and_flags_in_examples_exist(page):
+    for line in re.findall(r"^ensemblage (.*)", read(page), re.MULTILINE):
+        name, *words = shlex.split(line.removesuffix("\\"), comments=True)
+        if "--" in words:  # What follows is the command that `submit` sends.
+            at = words.index("--")
+            check_flags(words[at + 1], words[at + 2 :])
+            words = words[:at]
+        check_flags(name, words)
+
+
+def check_flags(command, words):
+    known = {flag for each in COMMANDS[command].params for flag in each.opts + each.secondary_opts}
+    assert {word for word in words if word.startswith("--")} <= known
+
+
+@every_page
+def test_the_config_keys_that_are_named_exist(page):
+    keys = {key for key, _ in config_keys()}
+    sections = "|".join({key.partition(".")[0] for key in keys})
+    # Python examples call methods of an `ensemble`, and files have names such as train.csv.
+    text = re.sub(r"```python\n.*?```", "", read(page), flags=re.DOTALL)
+    named = re.findall(rf"(?<![\w/.-])(?:{sections})\.(?!csv|json|md|py)[a-z_0-9]+\b(?![(.])", text)
+    assert set(named) - keys == set()
+
+
+@every_page
+def test_the_source_files_that_are_named_exist(page):
+    folders = "analysis|benchmarks|configs|docs|members|orchestrator|tests"
+    named = re.findall(rf"(?<![\w/.])(?:{folders})/[\w/]+\.(?:py|yaml)", read(page))
+    assert [name for name in named if not (PROJECT / name).is_file()] == []
+
+
+def test_the_pages_that_the_code_points_to_exist():
+    folders = ["analysis", "benchmarks", "configs", "ensemblage", "members", "orchestrator"]
+    files = [file for folder in folders for file in (PROJECT / folder).rglob("*.*")]
+    texts = [read(file) for file in files if file.suffix in (".py", ".yaml")]
+    named = {name for text in texts for name in re.findall(r"docs/[\w/-]+\.md", text)}
+    assert named
+    assert [name for name in named if not (PROJECT / name).is_file()] == []
+
+
 def test_the_readme_lists_every_page():
-    readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+    names = [page.relative_to(PROJECT).as_posix() for page in MANUAL[1:] + REFERENCE]
+    assert [name for name in names if name not in read(README)] == []
 
 
-def test_every_public_function_is_listed():
-    listed = re.findall(r"^\| `ensemblage\.(\w+)\(", (PROJECT / "docs/api.md").read_text(), re.M)
-    assert sorted(listed) == sorted(ensemblage.__all__)
-
-
-if __name__ == "__main__":
-    REFERENCE.write_text(REFERENCE.read_text().partition(MARK)[0] + MARK + reference())
+def test_every_command_and_public_function_is_listed():
+    api = read(PROJECT / "docs/api.md")
+    functions = re.findall(r"^\| `ensemblage\.(\w+)\(", api, re.MULTILINE)
+    assert sorted(functions) == sorted(ensemblage.__all__)
+    assert [name for name in COMMANDS if not re.search(rf"`{name}[ `]", api)] == []

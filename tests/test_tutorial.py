@@ -11,6 +11,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+import ensemblage
 from orchestrator.machine import available_cpus
 from tests.orchestrator.cluster.servers import free_port
 
@@ -39,7 +40,16 @@ def test_the_tutorials_commands_run_as_written(tmp_path):
     folder = tmp_path / "runs/tutorial"
     found, truth = (pd.read_csv(folder / name) for name in ("predictions.csv", "new.csv"))
     assert (found.prediction == truth.diagnosis).mean() > 0.9
-    answer = re.search(r'\{"predictions": \[.*\]\}', (tmp_path / "out").read_text())[0]
+    assert set(found.reason_1) <= set(truth.columns)
+    assert list(pd.read_csv(folder / "exported.csv").prediction) == list(found.prediction)
+    assert "worst" in (folder / "why.html").read_text()
+
+    printed = (tmp_path / "out").read_text()
+    answer = re.search(r'\{"predictions": \[.*\]\}', printed)[0]
     served = pd.DataFrame(json.loads(answer)["predictions"])
     assert list(served.probability_benign) == pytest.approx(found.probability_benign[:2], abs=1e-5)
-    assert all(label in own for label, own in zip(served.prediction, served.set, strict=True))
+    assert list(served.set) == [json.loads(own) for own in found.set[:2]]
+
+    for file, expected in {"new.csv": [], "changed.csv": ["mean area"]}.items():
+        drift = ensemblage.drift(folder / "first", folder / file)
+        assert [name for name in drift.column[drift.drifted] if name in truth] == expected

@@ -182,7 +182,6 @@ def _most_rounds(how: Boosting) -> int:
 
 
 def _lightgbm_settings(rows: int, columns: int, how: Boosting) -> dict[str, Any]:
-    """docs/tables.md has the recipes."""
     task: dict[str, Any] = {"objective": "binary" if how.classes else "l2"}
     if how.classes > 2:
         task = {"objective": "multiclass", "num_class": how.classes}
