@@ -23,7 +23,7 @@ from analysis.io.table import is_frame
 from ensemblage.fitting import FittedRun, fit_run
 from orchestrator.config.files import flatten
 from orchestrator.predict import Ensemble
-from orchestrator.storage.prediction_table import for_each_target, prediction_columns
+from orchestrator.storage.prediction_table import for_each_target, probability_columns
 
 _KEYS = {
     "n_estimators": "ensemble.size",
@@ -240,7 +240,7 @@ class EnsembleClassifier(ClassifierMixin, _EnsembleEstimator):
         """[N, C] the members' mean probabilities, in the order of `classes_`."""
         table = self._predict(X)
         # The ensemble lacks a class whose samples all had the weight 0.
-        columns = prediction_columns("classification", self._names)[1:-1]
+        columns = probability_columns(self._names)
         return table.reindex(columns=columns, fill_value=0.0).to_numpy(np.float64, copy=True)
 
     def predict_set(self, X: Any, coverage: float = 0.9) -> np.ndarray:

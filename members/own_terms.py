@@ -36,9 +36,7 @@ class OwnLoss:
     @torch.no_grad()
     def of_ensemble(self, mean: np.ndarray, targets: np.ndarray, task: Task) -> np.ndarray:
         """[n] from the [n, width] mean of the members' probabilities or standardised values."""
-        outputs = torch.tensor(mean, dtype=torch.float32)
-        if task.kind == "log_probs":
-            outputs = outputs.clamp(min=torch.finfo(outputs.dtype).tiny).log()
+        outputs = task.outputs_of_average(torch.tensor(mean, dtype=torch.float32))
         losses = self.function(outputs, torch.tensor(targets))
         return losses.reshape(len(targets), -1).double().mean(1).numpy()
 

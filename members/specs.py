@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+TaskName = Literal["classification", "regression"]
 TASK_NAMES = ("auto", "gaussian")
 """The built-in values of `objective.loss`, which a model stores."""
 Measure = Literal["variance", "tight", "gap"]
@@ -10,6 +11,25 @@ OptimizerName = Literal["sgd", "adam", "adamw"]
 Finetune = Literal["head", "lora", "full"]
 TREE_LIBRARIES = ("lightgbm", "catboost")
 """Any other entry of ensemble.trees is a file."""
+
+
+@dataclass(frozen=True)
+class TargetForm:
+    """What a data.task predicts, for code that must not import torch.
+
+    Attributes:
+        has_classes: An example has one of the names, rather than a value for each of them.
+        has_probabilities: There is a probability for each name.
+    """
+
+    has_classes: bool
+    has_probabilities: bool
+
+
+TARGET_FORMS = {
+    "classification": TargetForm(has_classes=True, has_probabilities=True),
+    "regression": TargetForm(has_classes=False, has_probabilities=False),
+}
 
 
 def is_library_backbone(name: str) -> bool:

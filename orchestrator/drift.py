@@ -74,9 +74,7 @@ class DriftWatcher(DriftMeter):
         nothing = summary.DataSummary([], [], np.empty((0, 0)), None)
         super().__init__(ensemble.data_summary if has_summary else nothing)
         default = ensemble.run_analysis.predictor(None)
-        self._reader = OutputReader(
-            replace(default, gaussian=ensemble.trained.task.kind == "gaussian")
-        )
+        self._reader = OutputReader(replace(default, gaussian=ensemble.trained.task.has_std))
         self._input_columns, self._names = ensemble.input_columns, ensemble.names
 
     def add_inputs(self, prepared: Prepared) -> None:

@@ -140,7 +140,7 @@ def _on_new_data(
         examples.said.warn("There are too many values to search for segments. Name some with --by.")
         inputs = None
     known: list[str | None] = [] if inputs is None else [column.name for column in inputs.columns]
-    known += ensemble.names if ensemble.task == "regression" else ["class", run.predictions.target]
+    known += ["class", run.predictions.target] if ensemble.has_classes else ensemble.names
     others = [examples.column(key) for key in options.by if key not in known]
     new, values = _predictions(
         ensemble, examples, run.predictions, options, folder, scratch, inputs, watcher

@@ -88,7 +88,7 @@ def explain_ensemble(
             for warning in opened.said.warnings:
                 warnings.warn(warning, stacklevel=3)
     shown = dict(enumerate(ensemble.names))
-    if ensemble.task == "classification" and len(shown) == 2:
+    if ensemble.has_classes and len(shown) == 2:
         positive = ensemble.run_analysis.positive(ensemble.names)
         shown = {positive: shown[positive]}
     return explain_model(sample, split, shown, rows)

@@ -2,14 +2,14 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any, Final, Literal
+from typing import Any, Final
 
 import numpy as np
 import torch
 
 from members.seeds import derive_seed
+from members.specs import TaskName
 
-TaskName = Literal["classification", "regression"]
 Inputs = torch.Tensor | tuple[torch.Tensor, ...] | dict[str, torch.Tensor]
 """One batch. A model is called as model(x), model(*x) or model(**x)."""
 

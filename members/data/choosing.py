@@ -13,7 +13,7 @@ from members.data.base import SPLITS
 from members.data.raw_split import RawSplit
 from members.data.settings import DataSettings
 from members.data.splitting import split_rows, subsample
-from members.data.targets import Targets, explain_missing
+from members.data.targets import Targets
 from members.seeds import derive_seed
 
 Choice = dict[str, tuple[str, np.ndarray]]
@@ -37,9 +37,7 @@ def check_rows(
             remedy = " Set data.test to 0 to do without it." if name == "test" else ""
             raise InputError(f"Every target in {source} is missing.{remedy}")
         if missing:
-            why = ""
-            if targets.task == "classification":
-                why = explain_missing(split, np.flatnonzero(~targets.known(name)))
+            why = targets.type.explain_missing(split, np.flatnonzero(~targets.known(name)))
             diagnostics.warn(f"{source}: left out {counted(missing, 'row')} without a target.{why}")
     groups = raw["train"].groups
     found = {"group": groups, "weight": raw["train"].weights, "time": raw["train"].times}

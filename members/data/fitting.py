@@ -1,6 +1,5 @@
 """Fits the encoder and the targets' scaling, whether on all training rows or on a sample."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy as np
 from analysis.io.diagnostics import Diagnostics
 from analysis.io.errors import InputError
 from analysis.io.table import Table
-from analysis.io.text import counted, listed, quoted
+from analysis.io.text import quoted
 from members.data.arrays import ArrayEncoder
 from members.data.base import DataInfo
 from members.data.datasets import DatasetEncoder
@@ -21,7 +20,7 @@ from members.data.preprocessing import AnyEncoder
 from members.data.raw_split import RawSplit
 from members.data.settings import DataSettings
 from members.data.tabular.encoder import TableEncoder
-from members.data.targets import Targets, match_targets
+from members.data.targets import Targets
 from members.data.text import TextEncoder, unused_note
 
 
@@ -34,22 +33,6 @@ class Encoded(NamedTuple):
     """As in Provenance."""
     seen_inputs: np.ndarray | None = None
     """As in Data, but for any unlabelled inputs. None unless a store has them."""
-
-
-def known_targets(raw: dict[str, RawSplit], info: DataInfo) -> Targets:
-    """With the classes, in their order, of the model that is to go on training."""
-    values = {}
-    for name, split in raw.items():
-        rows, known, others = match_targets(split, info, Diagnostics())
-        if others:
-            raise InputError(
-                f"{split.targets.source} has {counted(others, 'row')} of a class that the earlier "
-                f"run lacks; it has {listed(info.names, 10)}. Train without --from."
-            )
-        missing = -1 if info.task == "classification" else np.nan
-        values[name] = np.full((len(split.targets), *known.shape[1:]), missing, known.dtype)
-        values[name][rows] = known
-    return Targets(info.task, info.names, values)
 
 
 def open_listed_images(
@@ -123,12 +106,5 @@ def fit_encoder(
 
 def describe(targets: Targets, train: np.ndarray, encoder: AnyEncoder) -> DataInfo:
     embedded = encoder.embedded() if isinstance(encoder, TableEncoder) else []
-    info = DataInfo(targets.task, encoder.input_shape(), targets.names, embedded=embedded)
-    if targets.task == "classification":
-        return replace(info, numbered=targets.numbered)
-    with np.errstate(over="ignore"):
-        mean, spread = train.mean(axis=0), train.std(axis=0)
-    if not np.isfinite(spread).all():
-        raise InputError("The targets are too large to scale.")
-    scale = np.where((np.ptp(train, axis=0) > 0) & (spread > 0), spread, 1.0)
-    return replace(info, target_mean=mean.tolist(), target_scale=scale.tolist())
+    info = DataInfo(targets.type.task, encoder.input_shape(), targets.names, embedded=embedded)
+    return targets.type.describe(info, targets, train)

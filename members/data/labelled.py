@@ -25,6 +25,7 @@ from members.data.settings import MEMORY, DataSettings
 from members.data.sources import TARGET_NAMES, by_split, target_keys
 from members.data.tabular.encoder import TableEncoder
 from members.data.targets import match_targets
+from members.specs import TARGET_FORMS
 
 _APART = "Or give the labels apart, with --labels (labels=)."
 
@@ -123,7 +124,7 @@ def open_labelled(
         _check_counts(inputs.rows, count)
     if settings.missing is not None:
         found.targets.missing = settings.missing
-    rows, targets, unknown = match_targets(found, info, said)
+    rows, targets, unknown = match_targets(found, info, settings, said)
     weights, holder = None, arrays or (raw if isinstance(raw, Source) else columns)
     if settings.weight is not None:
         weights = _weights(holder, str(settings.weight), rows, said)
@@ -191,8 +192,8 @@ def _target_columns(
                 )
             by_position = dict(zip(encoder.layout, table.columns, strict=True))
             return [by_position[name] for name in encoder.targets]
-    if info.task == "regression" and table.named and all(map(table.match, info.names)):
-        keys = info.names
+    if table.named and _has_named_targets(table, info):
+        keys = list(map(str, info.names))
     if not keys or (isinstance(raw, LabelledImages) and list(table.columns) == ["file", "label"]):
         keys = [n for n in table.columns if n.lower() in TARGET_NAMES and n not in inputs]
         if len(keys) != 1:
@@ -203,12 +204,19 @@ def _target_columns(
         raise InputError(f"{error} {_APART}") from None
 
 
+def _has_named_targets(table: Table, info: DataInfo) -> bool:
+    """Whether it has a column of targets for each of the model's outputs."""
+    if TARGET_FORMS[info.task].has_classes:
+        return False
+    return all(table.match(str(name)) for name in info.names)
+
+
 def _as_table(labels: Any, info: DataInfo) -> Table:
     if is_frame(labels):
         table = from_frame(labels, "the labels")
-        names = [table.match(str(name)) for name in info.names]
-        by_name = info.task == "regression" and None not in names
-        return table.select(list(map(str, names))) if by_name else table
+        if _has_named_targets(table, info):
+            return table.select([table.find(str(name), "The target") for name in info.names])
+        return table
     if hasattr(labels, "to_frame"):  # A Series keeps its missing values and categories that way.
         return from_frame(labels.to_frame(), "the labels")
     values = as_array(labels, "the labels")

@@ -13,7 +13,6 @@ import numpy as np
 from analysis.io.diagnostics import Diagnostics
 from analysis.io.errors import InputError, TableError
 from analysis.io.table import Table
-from analysis.io.text import listed
 from analysis.provenance import Provenance
 from members.data import builtin
 from members.data.arrays import ArraySplit
@@ -25,17 +24,17 @@ from members.data.disk.pieces import Mapper, map_here
 from members.data.disk.ray_dataset import ray_datasets_as_sources
 from members.data.disk.tables import TablesOnDisk
 from members.data.encoder import EncodedSplit, FitOptions
-from members.data.fitting import Encoded, describe, fit_encoder, known_targets, open_listed_images
+from members.data.fitting import Encoded, describe, fit_encoder, open_listed_images
 from members.data.images.encoder import ImageSplit
 from members.data.images.sources import Images
 from members.data.other_columns import Decoded, other_columns
 from members.data.preprocessing import AnyEncoder, Preprocessor
 from members.data.raw_split import RawSplit
-from members.data.repeats import find_provenance, new_classes, seen_inputs
+from members.data.repeats import find_provenance, seen_inputs
 from members.data.settings import DataSettings
 from members.data.sources import UNLABELLED, as_raw_splits, open_splits
 from members.data.tabular.encoder import TableEncoder
-from members.data.targets import read_targets
+from members.data.targets import TARGET_TYPES, known_targets, read_targets
 from members.specs import TrainedMember
 
 _FROM_DISK = "disk-"
@@ -212,8 +211,9 @@ def _load(
     _warn_of_weak_splits(splits, info, diagnostics)
     provenance = find_provenance(settings, identities, diagnostics)
     provenance = {name: replace(each, periods=periods) for name, each in provenance.items()}
-    if info.task == "classification" and not fitted:
-        provenance["test"] = replace(provenance["test"], new_classes=new_classes(splits))
+    if not fitted:
+        target_type = TARGET_TYPES[info.task]
+        provenance["test"] = target_type.test_provenance(provenance["test"], splits, info)
     return Data(
         splits={name: splits[name] for name in SPLITS},
         info=info,
@@ -248,9 +248,9 @@ def _encode_in_memory(
         if isinstance(split.inputs, Table) or not had_names:
             split.classes = None
     targets = (
-        known_targets(raw, fitted[1])
+        known_targets(raw, fitted[1], settings)
         if fitted
-        else read_targets(raw, settings.task, diagnostics, options.released)
+        else read_targets(raw, settings, diagnostics, options.released)
     )
     check_rows(raw, targets, settings, diagnostics)
     chosen = choose_rows(raw, targets, settings, diagnostics, options.released)
@@ -281,13 +281,9 @@ def _encode_in_memory(
 def _warn_of_weak_splits(
     splits: dict[str, EncodedSplit], info: DataInfo, diagnostics: Diagnostics
 ) -> None:
-    train = splits["train"]
-    if info.task == "classification":
-        absent = np.flatnonzero(np.bincount(train.targets, minlength=info.outputs) == 0)
-        if len(absent):
-            diagnostics.warn(
-                f"No training example is of class {listed(info.names[c] for c in absent)}."
-            )
+    warning = TARGET_TYPES[info.task].training_warning(splits["train"].targets, info)
+    if warning is not None:
+        diagnostics.warn(warning)
     for name in SPLITS[1:]:
         split = splits[name]
         if isinstance(split, DatasetSplit) and split.random:

@@ -6,7 +6,7 @@ import numpy as np
 
 from analysis.io.diagnostics import Diagnostics
 from analysis.provenance import FEW_REPEATS, SEEN, Provenance, input_ids_of
-from members.data.base import SPLITS, Split
+from members.data.base import SPLITS
 from members.data.settings import DataSettings
 
 
@@ -31,12 +31,6 @@ def find_provenance(
     for name in identities.keys() - SPLITS:
         found["test"] = found["test"].also_seen(np.isin(test, identities[name]))
     return found
-
-
-def new_classes(splits: Mapping[str, Split]) -> tuple[int, ...]:
-    """The classes that only test examples have."""
-    known = np.union1d(splits["train"].targets, splits["validation"].targets)
-    return tuple(np.setdiff1d(splits["test"].targets, known).tolist())
 
 
 def seen_inputs(identities: Mapping[str, np.ndarray]) -> np.ndarray | None:

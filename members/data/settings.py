@@ -14,6 +14,7 @@ from analysis.io.redaction import redact
 from analysis.io.uris import is_uri
 from members import references
 from members.settings import Section
+from members.specs import TaskName
 
 MEMORY = "<memory>"
 """The source of a run whose data was passed to the Python API as an object."""
@@ -43,7 +44,7 @@ class DataSettings(Section):
         description="The column to predict, by name or position (0 is the first, -1 the last), "
         "or a list of them for regression.",
     )
-    task: Literal["classification", "regression"] | None = Field(
+    task: TaskName | None = Field(
         default=None, description="The kind of target; inferred where that is unambiguous."
     )
     validation: float | str = Field(

@@ -18,7 +18,7 @@ from members.models.calling import run_module
 from members.models.weights import pack, unpack
 from members.randomness import seed_globals
 from members.specs import MemberConfig, OptimizerSpec
-from members.task import CrossEntropy, Task
+from members.task import Task
 
 _RESHAPES = ("Cat", "Select", "Slice", "Squeeze", "Unsqueeze", "View", "Reshape", "UnsafeView")
 
@@ -78,12 +78,12 @@ def check_module(
     if batch_size == 1 and any(layer.training for layer in norms):
         raise InputError(f"{model} has batch norm, which needs train.batch_size of 2 or more.")
     raw = run_module(module.eval(), example, task)
-    if not isinstance(task, CrossEntropy):
-        return
-    if (raw >= 0).all() and ((raw.sum(1) - 1).abs() < 1e-5).all():
-        raise InputError(f"{model} returns probabilities. Remove its softmax and return logits.")
-    if not raw[:, 0].any() and any(name.startswith("Sigmoid") for name in _last_steps(raw.grad_fn)):
-        raise InputError(f"{model} returns a probability. Remove its sigmoid and return the logit.")
+    ends_in_sigmoid = any(name.startswith("Sigmoid") for name in _last_steps(raw.grad_fn))
+    activation = task.final_activation(raw, ends_in_sigmoid)
+    if activation is not None:
+        raise InputError(
+            f"{model} returns probabilities. Remove its {activation} and return logits."
+        )
 
 
 def check_restores(config: MemberConfig, builder: ModelBuilder, batch: Batch) -> None:

@@ -35,6 +35,8 @@ class Sample:
     """[N] class indices, or [N, D] standardised values."""
     indicators: np.ndarray
     """[F] true for one-hot features and missing-value flags, which stay 0 and 1."""
+    bias: np.ndarray | None
+    """[outputs] what the member first predicts, if not zeros."""
 
 
 class TabularMember(nn.Module):
@@ -150,9 +152,8 @@ class TabularMember(nn.Module):
             weight.mul_(gain)
             bias.copy_(-gain * h.mean(1, keepdim=True))
             h = F.silu(gain * h + bias)
-        if sample.targets.ndim == 1:
-            fractions = np.bincount(sample.targets, minlength=len(bias)) / len(x)
-            bias.add_(torch.from_numpy(np.log(fractions + 1e-4))[:, None])
+        if sample.bias is not None:
+            bias.add_(torch.from_numpy(sample.bias)[:, None])
 
     def _as_stack(self) -> dict[str, Tensor]:
         return {name: t[None] for name, t in (*self.named_parameters(), *self.named_buffers())}

@@ -9,7 +9,7 @@ import numpy as np
 from analysis.io.errors import InputError
 from members.data.loading import Data
 from members.models.tabular import CATEGORY_DIM, Sample, takes_many_values
-from members.task import Task
+from members.task import Task, make_task
 
 MIN_GAIN = 0.001
 """A smaller gain on validation is not worth further epochs."""
@@ -37,7 +37,7 @@ class TabularDefaults:
 
     @classmethod
     def of(cls, data: Data) -> "TabularDefaults":
-        rows, classes = len(data.splits["train"]), data.info.task == "classification"
+        rows, classes = len(data.splits["train"]), make_task(data.info).has_probabilities
         numbers = _numbers(data, _features(data, _shuffled(data)[:_SAMPLE_ROWS]))
         inputs = math.prod(data.info.input_shape) + CATEGORY_DIM * len(data.info.embedded)
         # Few rows for each input call for more regularisation and smoother functions.
@@ -85,7 +85,8 @@ def draw_samples(data: Data, task: Task, folds: int) -> list[Sample]:
             # A column of two features is a number with its flag, or a category of two values.
             has_number = np.bincount(columns, takes_many_values(features)) > 0
             indicators = ((np.bincount(columns) > 2) | has_number)[columns]
-        samples.append(Sample(features, task.targets(train.targets[rows]), indicators))
+        targets = task.targets(train.targets[rows])
+        samples.append(Sample(features, targets, indicators, task.initial_bias(targets)))
     return samples
 
 

@@ -14,6 +14,7 @@ from analysis.io.table import Table
 from analysis.io.text import listed, quoted
 from members.data.base import DataInfo
 from members.data.tabular.encoder import TableEncoder
+from members.specs import TARGET_FORMS
 from members.task import Task
 from members.trees.boosters import CatBoostBooster, LightGBMBooster, threads_for
 from members.trees.cells import as_codes, as_numbers, as_words, label_key
@@ -82,17 +83,20 @@ class ImportedMember(nn.Module, ABC):
         if absent:
             raise InputError(f"{self.file} needs {listed(absent)} by name, in {table.source}.")
         found = self.predict(table, [str(name) for name in names]).reshape(len(table), -1)
-        if self.info.task == "regression":
+        if not self.has_classes:
             return torch.from_numpy((found - self.info.target_mean) / self.info.target_scale)
         return torch.from_numpy(np.log(found.clip(_LEAST_PROBABILITY)))
 
     def export(self, graph: Graph, features: Value, task: Task) -> Value:
         raise InputError("a model file of your own reads the raw table, which the graph lacks.")
 
+    @property
+    def has_classes(self) -> bool:
+        return TARGET_FORMS[self.info.task].has_classes
+
     def refuse_task(self, what: str) -> InputError:
         info = self.info
-        wanted = f"the classes {listed(info.names)}"
-        wanted = f"the values of {listed(info.names)}" if info.task == "regression" else wanted
+        wanted = f"{'the classes' if self.has_classes else 'the values of'} {listed(info.names)}"
         return InputError(f"{self.file} predicts {what}, but this run predicts {wanted}.")
 
     @abstractmethod
@@ -133,8 +137,7 @@ class _LightGBMFile(ImportedMember):
             classes = 2
         if objective in ("custom", "lambdarank", "rank_xendcg", "cross_entropy_lambda"):
             raise self.refuse_task(f"scores of the objective {quoted(objective)}")
-        is_classifier = self.info.task == "classification"
-        if classes != self.info.outputs or (classes > 1) != is_classifier:
+        if classes != self.info.outputs or (classes > 1) != self.has_classes:
             raise self.refuse_task(f"{classes} classes" if classes > 1 else "one value")
 
     def predict(self, table: Table, names: list[str]) -> np.ndarray:
@@ -145,7 +148,7 @@ class _LightGBMFile(ImportedMember):
             else:
                 matrix[:, place] = as_numbers(table, name, self.file)
         found = self._model.predict(matrix, num_threads=threads_for(len(table)))
-        if self.info.task == "regression":
+        if not self.has_classes:
             return found
         found = np.stack([1 - found, found], axis=1) if found.ndim == 1 else found
         # The file names no classes. LightGBM's own classifier counts them in sorted order.
@@ -186,7 +189,7 @@ class _CatBoostFile(ImportedMember):
         return len(names) if names == [str(at) for at in range(len(names))] else names
 
     def check_task(self) -> None:
-        model, info = self._model, self.info
+        model = self._model
         if model.get_text_feature_indices() or model.get_embedding_feature_indices():
             raise InputError(f"{self.file} takes texts or embeddings, which cannot be given.")
         is_classifier = self._loss in (
@@ -195,7 +198,7 @@ class _CatBoostFile(ImportedMember):
             "MultiClass",
             "MultiClassOneVsAll",
         )
-        if is_classifier != (info.task == "classification"):
+        if is_classifier != self.has_classes:
             raise self.refuse_task(f"by the loss {quoted(self._loss)}")
         if is_classifier and self._class_order() is None:
             raise self.refuse_task(f"the classes {listed(self._classes)}")
@@ -212,11 +215,11 @@ class _CatBoostFile(ImportedMember):
             )
         }
         kind = "Exponent" if self._loss in ("Poisson", "Tweedie") else "RawFormulaVal"
-        kind = "Probability" if self.info.task == "classification" else kind
+        kind = "Probability" if self.has_classes else kind
         found = self._model.predict(
             pd.DataFrame(columns), kind, thread_count=threads_for(len(table))
         )
-        if self.info.task == "classification":
+        if self.has_classes:
             return found[:, self._class_order()]
         if found.size != len(table) * self.info.outputs:
             raise self.refuse_task(f"{found.size // len(table)} values")

@@ -56,10 +56,10 @@ class TreeMember(nn.Module):
     @classmethod
     def fit(cls, data: TreeData, job: TreeJob) -> Self:
         info, (train, validation) = data.task.info, data.for_fold(job.fold)
-        classes = info.outputs if info.task == "classification" else 0
+        classes = data.task.booster_classes
         how = Boosting(classes, data.columns.categorical, job.seed, job.variant, job.quick)
         parts = [(train, validation)]
-        if not classes:
+        if train.targets.ndim == 2:
             parts = [
                 (train.of_target(target), validation and validation.of_target(target))
                 for target in range(info.outputs)
@@ -71,7 +71,7 @@ class TreeMember(nn.Module):
             own_way = replace(how, rounds=rounds, seconds=seconds)
             boosters.append(LIBRARIES[job.library].fit(own, None if rounds else held_out, own_way))
         member = cls(job.library, boosters, data.columns, [])
-        if data.task.kind == "gaussian":
+        if data.task.has_std:
             examples = validation or train
             errors = member._scores(examples.matrix) - examples.targets
             stds = np.sqrt(np.mean(errors**2, axis=0)).clip(1e-6)

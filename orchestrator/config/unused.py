@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from analysis.io.redaction import redact_values
 from members.settings import Section
+from members.specs import TARGET_FORMS
 from orchestrator.config.files import flatten
 from orchestrator.config.schema import LORA_KEYS, Config
 from orchestrator.config.sweep import SweepSettings
@@ -47,7 +48,7 @@ def _without_effect(
     if train.schedule != "step":
         reason = "without train.schedule=step"
         yield "train.", train, ("milestones", "decay"), reason, ("train.schedule",)
-    is_squared = task == "regression" and objective.loss != "gaussian"
+    is_squared = not TARGET_FORMS[task].has_probabilities and objective.loss != "gaussian"
     if is_squared and "measure" not in objective.own_functions():
         reason = "on squared loss, whose diversity is the variance"
         yield "objective.", objective, ("measure",), reason, ("objective.loss", "objective.measure")

@@ -81,7 +81,7 @@ def export(
     name = ensemble.run_analysis.default_name if predictor is None else predictor
     metadata = inputs.metadata | {
         "task": ensemble.task,
-        "classes" if ensemble.task == "classification" else "targets": ensemble.names,
+        "classes" if ensemble.has_classes else "targets": ensemble.names,
         "members": members,
         "predictor": name if isinstance(name, str) else name.to_dict(),
         "coverage": coverage,
@@ -114,13 +114,13 @@ def _add_ensemble(
     used = [at for at, weight in enumerate(chosen.weights) if weight > 0 or coverage is not None]
     members = export_members(graph, trained, used, inputs)
     chosen = replace(chosen, weights=tuple(chosen.weights[index] for index in used))
-    if info.task == "classification":
+    if ensemble.has_classes:
         outputs.add_classes(graph, members, chosen, info.names)
     else:
         outputs.add_values(graph, members, chosen, info)
     if coverage is not None:
         weights = np.array(ensemble.run_analysis.predictor(None).weights)
-        if info.task == "classification":
+        if ensemble.has_classes:
             outputs.add_sets(graph, members, weights, ensemble.calibration, coverage)
         else:
             outputs.add_intervals(graph, members, weights, ensemble.calibration, coverage, info)
@@ -169,7 +169,7 @@ def _compare(
     for name, rows, row in zip(names, together, alone, strict=True):
         found = np.concatenate([rows, row]).reshape(len(rows) + 1, -1)
         wanted = np.concatenate([expected[name], expected[name][:1]]).reshape(found.shape)
-        is_exact = name == "set" or (ensemble.task == "classification" and name == "prediction")
+        is_exact = name == "set" or (ensemble.has_classes and name == "prediction")
         if is_exact or chosen.rule == "vote":
             same = found == wanted if is_exact else np.isclose(found, wanted)
             difference = 1 - same.all(axis=1).mean()
@@ -187,7 +187,7 @@ def _compare(
 
 def _as_outputs(frame: Any, ensemble: Ensemble) -> dict[str, np.ndarray]:
     """What `predict` returned, as the file's outputs."""
-    if ensemble.task == "regression":
+    if not ensemble.has_classes:
         names = ("prediction", "lower", "upper")
         return {name: frame.filter(regex=f"^{name}").to_numpy() for name in names}
     found = {

@@ -38,8 +38,7 @@ def export_members(
     if networks:
         model = _converted(trained, networks, _example(trained, inputs))
         for index, outputs in zip(networks, graph.call(model, *inputs.encoded), strict=True):
-            outputs = outputs.cast(np.float64)
-            found[index] = outputs.op("Exp") if trained.task.kind == "log_probs" else outputs
+            found[index] = trained.task.export_averaged(outputs.cast(np.float64))
     stack = [found[index].reshape(1, -1, trained.task.width) for index in used]
     return graph.concatenate(stack, axis=0)
 

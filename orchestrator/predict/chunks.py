@@ -66,7 +66,7 @@ class ChunkPredictor:
         self.predictor = replace(
             chosen,
             weights=tuple(chosen.weights[index] for index in self._used),
-            gaussian=model.trained.task.kind == "gaussian",
+            gaussian=model.trained.task.has_std,
         )
 
     def __call__(self, chunk: Prepared, first_row: int = 0) -> Columns:
@@ -116,11 +116,13 @@ class ChunkPredictor:
         def joined(field: str) -> np.ndarray:
             return np.concatenate([getattr(part, field) for part in parts])
 
-        if self.model.task == "regression":
-            values = [*joined("prediction").T, *joined("disagreement").T]
+        task = self.model.trained.task
+        prediction = joined("prediction")
+        values = [self.model.labels.take(prediction)] if task.has_classes else list(prediction.T)
+        if task.has_probabilities:
+            values += [*joined("probabilities").T, joined("disagreement")]
         else:
-            labels = self.model.labels.take(joined("prediction"))
-            values = [labels, *joined("probabilities").T, joined("disagreement")]
+            values += list(joined("disagreement").T)
         names = prediction_columns(self.model.task, self.model.names)
         return dict(zip(names, values, strict=True))
 

@@ -124,7 +124,7 @@ class Ensemble(LoadedModel):
         return self.run_analysis.stored_predictions()
 
     def __repr__(self) -> str:
-        what = f"{len(self.names)} classes" if self.task == "classification" else self.names
+        what = f"{len(self.names)} classes" if self.has_classes else self.names
         return f"Ensemble({len(self.members)} members, {self.task} of {what})"
 
     def _prepare(self, inputs: Any) -> Prepared:

@@ -43,6 +43,7 @@ class LoadedModel:
         self.model_folder = self.folder / MODEL_DIR
         self.trained = TrainedEnsemble.load(folder / MODEL_DIR, models, trust_code)
         self.task, self.names = self.trained.task.info.task, self.trained.task.info.names
+        self.has_classes = self.trained.task.has_classes
         self.labels = pd.Index(self.names)
         modules = [move(module, self.device) for module in self.trained.modules]
         self.members = dict(zip(self.trained.names, modules, strict=True))
@@ -93,8 +94,7 @@ class LoadedModel:
             rows = examples[start : start + size]
             own = table.take(rows) if table is not None and self.trained.needs_table else None
             outputs = forward(split.inputs(rows), own)
-            # Minus infinity is a probability of zero.
-            broken = np.isnan(outputs) if self.task == "classification" else ~np.isfinite(outputs)
+            broken = np.isnan(outputs) if self.trained.task.can_rule_out else ~np.isfinite(outputs)
             if broken.any():
                 row = first_row + rows[broken.any(axis=(0, 2))][0]
                 raise InputError(

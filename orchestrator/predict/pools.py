@@ -47,7 +47,7 @@ def over_table(
 def _without_unused(model: LoadedModel, predictor: Predictor) -> tuple[list[int], Predictor]:
     used = [index for index, weight in enumerate(predictor.weights) if weight > 0]
     weights = tuple(predictor.weights[index] for index in used)
-    return used, replace(predictor, weights=weights, gaussian=model.trained.task.kind == "gaussian")
+    return used, replace(predictor, weights=weights, gaussian=model.trained.task.has_std)
 
 
 def _run(

@@ -52,7 +52,7 @@ class Reasons:
         model = over_values(self._model, self._predictor, self._columns, pool)
         rows, background = np.split(np.arange(len(pool)), [len(values)])
         amounts, base = contributions(model, rows, background)
-        if self._model.task == "classification":
+        if self._model.has_classes:
             shown = np.full(len(values), self._positive)
             if len(self._model.names) > 2:
                 shown = (base + amounts.sum(axis=1)).argmax(axis=1)

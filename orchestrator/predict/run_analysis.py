@@ -11,7 +11,7 @@ from analysis.io.run_folder import ANALYSIS_FILE
 from analysis.io.temporary import TemporaryFolder
 from analysis.origins import default_weights
 from analysis.predictor import Predictor, named_predictor, stored_analysis
-from members.data.base import TaskName
+from members.specs import TaskName
 from orchestrator.storage.fetching import download_predictions
 
 if TYPE_CHECKING:

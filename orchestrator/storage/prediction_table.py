@@ -9,6 +9,7 @@ from analysis.io.errors import InputError
 from analysis.io.redaction import redact
 from analysis.io.run_folder import POINTS_TABLE, PREDICTIONS_DIR, RUN_FILE, TRIALS_TABLE
 from analysis.io.uris import is_uri
+from members.specs import TARGET_FORMS
 
 SEPARATORS = {".csv": ",", ".tsv": "\t", ".parquet": None}
 
@@ -56,10 +57,16 @@ def _normalised(place: str) -> str:
 
 
 def prediction_columns(task: str, names: Sequence[Any]) -> list[str]:
-    """`names` are the class labels, or the regression targets."""
-    if task == "classification":
-        return ["prediction", *(f"probability_{name}" for name in names), "disagreement"]
-    return [*for_each_target("prediction", names), *for_each_target("disagreement", names)]
+    """`names` are the classes, or the targets."""
+    form = TARGET_FORMS[task]
+    predictions = ["prediction"] if form.has_classes else for_each_target("prediction", names)
+    if form.has_probabilities:
+        return [*predictions, *probability_columns(names), "disagreement"]
+    return [*predictions, *for_each_target("disagreement", names)]
+
+
+def probability_columns(names: Sequence[Any]) -> list[str]:
+    return [f"probability_{name}" for name in names]
 
 
 def for_each_target(column: str, targets: Sequence[Any]) -> list[str]:

@@ -10,6 +10,7 @@ from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema, TensorSpec
 from mlflow.types.schema import AnyType
 
+from members.specs import TARGET_FORMS
 from orchestrator.storage.prediction_table import prediction_columns
 
 _PARAMS: tuple[tuple[str, str, Any], ...] = (
@@ -132,6 +133,6 @@ def _table_schema(preprocessor: dict[str, Any]) -> Schema:
 
 def _output_schema(task: str, names: list[Any]) -> Schema:
     types = dict.fromkeys(prediction_columns(task, names), "double")
-    if task == "classification":
+    if TARGET_FORMS[task].has_classes:
         types["prediction"] = _LABEL_TYPES[type(names[0])]
     return Schema([ColSpec(kind, name) for name, kind in types.items()])

@@ -51,7 +51,7 @@ def write_baselines(data: Data, folder: Path, seconds: float | None = None) -> l
     baselines = {name: baseline for name, baseline in found.items() if baseline is not None}
     with PredictionWriter(
         folder / BASELINES_FILE,
-        kind="values" if data.info.task == "regression" else "log_probs",
+        kind=make_task(data.info).kind,
         members=list(baselines),
         names=data.info.names,
         split="test",
@@ -69,14 +69,9 @@ def write_baselines(data: Data, folder: Path, seconds: float | None = None) -> l
 
 
 def _constant(data: Data) -> _Baseline:
-    """The class frequencies, with half an example added to each class, or the means."""
     train = data.splits["train"]
     weights = None if train.weights is None else train.weights / train.weights.mean()
-    if data.info.task == "regression":
-        output = np.average(train.targets, axis=0, weights=weights)
-    else:
-        counts = np.bincount(train.targets, weights, data.info.outputs) + 0.5
-        output = np.log(counts / counts.sum())
+    output = make_task(data.info).constant(train.targets, weights)
     return _Baseline(Origin("constant"), lambda rows: np.tile(output, (len(rows), 1)))
 
 
@@ -87,7 +82,7 @@ def _sample(data: Data, most: float) -> np.ndarray | None:
     if len(rows) < min(_FEWEST_ROWS, len(train)):
         return None
     counted = rows if train.weights is None else rows[train.weights[rows] > 0]
-    needed = 2 if data.info.task == "classification" else 1
+    needed = 2 if make_task(data.info).has_probabilities else 1
     return rows if len(np.unique(train.targets[counted])) >= needed else None
 
 
@@ -96,42 +91,18 @@ def _share_of_work(seconds: float | None) -> float:
 
 
 def _linear(data: Data, seconds: float | None) -> _Baseline | None:
-    from sklearn.compose import make_column_transformer
-    from sklearn.linear_model import LogisticRegression, Ridge
-    from sklearn.model_selection import KFold
-    from sklearn.preprocessing import TargetEncoder
-
     info, train, test = data.info, data.splits["train"], data.splits["test"]
-    inputs, is_regression = info.input_shape[0], info.task == "regression"
+    inputs = info.input_shape[0]
     work = _LINEAR_WORK * _share_of_work(seconds)
     rows = _sample(data, min(work / (inputs * info.outputs), _MEMORY / (8 * inputs)))
     if rows is None:
         return None
     x, y = np.asarray(train.inputs(rows)), train.targets[rows]
     weights = None if train.weights is None else train.weights[rows] / train.weights[rows].mean()
-    # The codes of large categories are not amounts, so their mean targets replace them.
-    codes = [position for position, _ in info.embedded]
-    means = TargetEncoder(
-        target_type="continuous" if is_regression else "auto",
-        cv=KFold(min(5, len(rows)), shuffle=True, random_state=0),
-    )
-    encoder = make_column_transformer((means, codes), remainder="passthrough")
-    model = Ridge() if is_regression else LogisticRegression(max_iter=200)
     with warnings.catch_warnings(action="ignore"):  # Of a slow fit, or a rare class.
-        x = encoder.fit_transform(x, make_task(info).targets(y)[:, 0] if is_regression else y)
-        model.fit(x, y, weights)
-
-    def outputs(some: np.ndarray) -> np.ndarray:
-        features = encoder.transform(np.asarray(test.inputs(some)))
-        if is_regression:
-            return model.predict(features).reshape(len(some), -1)
-        # A class that training lacks must not make the loss infinite.
-        probabilities = np.zeros((len(some), info.outputs))
-        probabilities[:, model.classes_] = model.predict_proba(features)
-        probabilities = probabilities.clip(1e-7)
-        return np.log(probabilities / probabilities.sum(axis=1, keepdims=True))
-
-    return _Baseline(Origin.trained_on("linear", len(rows), len(train)), outputs)
+        outputs = make_task(info).fit_linear(x, y, weights)
+    origin = Origin.trained_on("linear", len(rows), len(train))
+    return _Baseline(origin, lambda some: outputs(np.asarray(test.inputs(some))))
 
 
 def _boosting(data: Data, seconds: float | None) -> _Baseline | None:

@@ -78,7 +78,7 @@ def _is_useless(imported: ImportedOutputs, data: Data) -> bool:
     """Whether a constant does better on the training rows."""
     outputs, targets = imported.outputs["train"], np.asarray(data.splits["train"].targets)
     outputs = outputs[: len(targets)]
-    if data.info.task == "regression":
+    if not imported.member.has_classes:
         return bool(np.mean((outputs - targets) ** 2) > targets.var(axis=0).mean())
     shares = np.bincount(targets) / len(targets)
     return bool(outputs[np.arange(len(targets)), targets].mean() < np.log(shares[targets]).mean())

@@ -109,9 +109,9 @@ def make_spec(
     Builds and tries each model here, so that bad input shows before any worker starts.
     """
     config = resolve(config, data)
-    _check_against_data(config, data)
     wanted, train, kinds = config.objective, data.splits["train"], config.ensemble.kinds()
     task = make_task(data.info, wanted.task_name, wanted.label_smoothing)
+    _check_against_data(config, data, task)
     folds = config.ensemble.folds or 1
     backbones = data.preprocessor if isinstance(data.preprocessor, BackbonePreprocessor) else None
     builder = ModelBuilder(
@@ -262,7 +262,7 @@ def _member_config(kind: MemberSettings, config: Config, data: Data) -> MemberCo
     )
 
 
-def _check_against_data(config: Config, data: Data) -> None:
+def _check_against_data(config: Config, data: Data, task: Task) -> None:
     if len(data.splits["train"]) < 2:
         raise InputError("Training needs at least 2 examples.")
     if config.train.patience is not None and not len(data.splits["validation"]):
@@ -274,8 +274,10 @@ def _check_against_data(config: Config, data: Data) -> None:
             "pad to different lengths. Pad in the Dataset's items instead."
         )
     for key in ("class_weights", "label_smoothing", "unlabelled_diversity"):
-        if data.info.task == "regression" and getattr(config.objective, key):
-            raise ConfigError(f"objective.{key} is for classification, but the task is regression.")
+        if getattr(config.objective, key) and key not in task.objective_keys:
+            raise ConfigError(
+                f"objective.{key} is for classification, but the task is {data.info.task}."
+            )
 
 
 def _unlabelled(config: Config, data: Data) -> Split | None:

@@ -157,7 +157,7 @@ class Trainer:
         history = self.state.history
         if "validation" not in history[0]:
             return False
-        unit = 1.0 if self._spec.task.kind == "gaussian" else 0.0  # A density's loss has no 0.
+        unit = 1.0 if self._spec.task.has_std else 0.0  # A density's loss has no 0.
         steps = [epoch["step"] for epoch in history]
         return still_falls(steps, validation_curve(history), plan.cycle_start, unit)
 
@@ -255,9 +255,9 @@ class Trainer:
         return (slice(start, min(start + size, count), every) for start in range(0, count, size))
 
     def _check_evaluation(self, values: np.ndarray, split: str) -> None:
-        # A class may be ruled out with a log-probability of minus infinity.
-        is_log = self._spec.task.kind == "log_probs"
-        if found := _first_unusable(np.maximum(values, -1) if is_log else values):
+        if self._spec.task.can_rule_out:
+            values = np.maximum(values, -1)
+        if found := _first_unusable(values):
             raise self._diverged(found[0], f"on {split} data after step {self.state.step}")
 
     def _diverged(self, member: int, when: str) -> DivergedError:

@@ -22,7 +22,7 @@ class ValidationMeter:
         self._has_other_loss = spec.class_weights is not None or spec.objective.own_loss is not None
         self._meter = LossMeter()
         self._loss = self._weight = 0.0
-        self._correct: list[int] = []
+        self._correct: list[float] = []
 
     def add(self, part: slice, scores: np.ndarray, probabilities: np.ndarray | None) -> None:
         """Takes the members' [M, n, ...] scores, and for classes their summed [n, C] outputs."""
@@ -30,7 +30,9 @@ class ValidationMeter:
         weights = None if split.weights is None else split.weights[part]
         self._meter.add(spec.task.scores_in_own_units(scores), spec.objective.term.name, weights)
         if probabilities is not None:
-            self._correct.append(int((probabilities.argmax(1) == split.targets[part]).sum()))
+            correct = spec.task.correct(probabilities / len(scores), split.targets[part])
+            if correct is not None:
+                self._correct.append(float(correct.sum()))
         if self._has_other_loss:
             weights = self._weights.of(np.arange(part.start, part.stop))
             self._loss += float(weights @ self._losses(part, scores, probabilities))

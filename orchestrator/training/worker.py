@@ -33,7 +33,7 @@ class ValidationResults:
     scores: np.ndarray
     """[m, n, ...], and 0 where a member trains on the example."""
     probabilities: np.ndarray | None
-    """[ensembles, n, C] summed over the worker's members, where there are classes."""
+    """[ensembles, n, C] summed over the worker's members, where the task has any."""
 
 
 @dataclass
@@ -144,9 +144,8 @@ class Worker:
         task, rows, folds = self._task, self._own_rows(part), self._spec.folds
         held_out = np.array([member.config.fold for member in self.group.specs])
         scores = np.zeros((len(held_out), len(rows), *task.score_shape), np.float32)
-        has_classes = task.kind == "log_probs"
         shape = (self.group.ensembles, len(rows), task.width)
-        summed = np.zeros(shape, np.float32) if has_classes else None
+        summed = np.zeros(shape, np.float32) if task.has_probabilities else None
         for fold in dict.fromkeys(held_out.tolist()):
             own = rows if folds is None else rows[folds[rows] == fold]
             for batch, outputs in self._evaluate("validation", own, fold):
@@ -155,7 +154,8 @@ class Worker:
                     task.scores(outputs, batch.targets).cpu().numpy()
                 )
                 if summed is not None:
-                    summed[:, at] = self.group.sum_by_ensemble(outputs.exp(), fold).cpu().numpy()
+                    probabilities = task.averaged(outputs)
+                    summed[:, at] = self.group.sum_by_ensemble(probabilities, fold).cpu().numpy()
         return ValidationResults(scores, summed)
 
     def predict(self, split: str, part: slice) -> np.ndarray:

@@ -7,7 +7,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from analysis.io.diagnostics import Diagnostics
-from analysis.io.errors import InputError
 from analysis.io.progress import progress
 from analysis.io.source import Source
 from analysis.io.table import Table, concatenated
@@ -15,10 +14,11 @@ from members.data.raw_split import RawSplit
 from members.data.settings import DataSettings
 from members.data.sources import as_raw_split, read_times
 from members.data.store import StoreWriter
-from members.data.targets import MAX_CLASSES, Targets, amounts_like
+from members.data.targets import MAX_CLASSES, Targets, names_in
 
 SAMPLE_ROWS = 2**18
 _FEWEST_SAMPLE_ROWS, _SAMPLE_CELLS, _CHUNK_CELLS = 2**12, 2**23, 2**21
+_RowsAndLabels = tuple[np.ndarray, pa.Array]
 
 
 @dataclass
@@ -34,10 +34,10 @@ def chunk_rows(columns: int) -> int:
     return int(np.clip(_CHUNK_CELLS // columns, 256, 2**16))
 
 
-def survey(source: Source, label: str | None) -> Survey:
-    """Reads the source once. `label` names a column that may hold classes."""
+def survey(source: Source, targets: list[str], settings: DataSettings) -> Survey:
+    """Reads the source once. `targets` are the names of those columns."""
     size = min(SAMPLE_ROWS, max(_FEWEST_SAMPLE_ROWS, _SAMPLE_CELLS // len(source.names)))
-    reservoir, labels = _Reservoir(size), _FirstLabels(label)
+    reservoir, labels = _Reservoir(size), _FirstLabels(targets, settings)
     rows = 0
     with progress(f"Reading {source.name}", source.rows) as advance:
         for chunk in source.chunks(size=chunk_rows(len(source.names))):
@@ -77,31 +77,42 @@ class _Reservoir:
 
 
 class _FirstLabels:
-    """Keeps the first row with each value of a column, until they are too many for classes."""
+    """Keeps the first row with each class or tag, until they are too many."""
 
-    def __init__(self, name: str | None) -> None:
-        self._name = name
-        self._table: Table | None = None
+    def __init__(self, targets: list[str], settings: DataSettings) -> None:
+        self._targets, self._settings = targets, settings
+        self._tables: list[Table] = []
+        self._labels: pa.Array | None = None
 
     def add(self, chunk: Table) -> None:
-        if self._name is None or chunk.is_opaque(self._name):
+        if self._labels is not None and len(self._labels) > MAX_CLASSES + 100:
             return
-        if self._table is not None and len(self._table) > MAX_CLASSES + 100:
-            return
-        column = chunk.columns[self._name]
-        new = column.unique()
-        if self._table is not None:
-            new = new.filter(pc.invert(pc.is_in(new, self._table.columns[self._name])))
-        if len(new):
-            found = chunk.take(pc.index_in(new, column).to_numpy())
-            self._table = found if self._table is None else concatenated([self._table, found])
+        found = self._first_rows(chunk, self._labels)
+        if found is not None:
+            rows, new = found
+            self._tables.append(chunk.take(rows))
+            self._labels = new if self._labels is None else pa.concat_arrays([self._labels, new])
 
     def added_to(self, sample: Table) -> Table:
-        if self._name is None or self._table is None:
+        in_sample = names_in(sample.select(self._targets), self._settings)
+        if in_sample is None or not self._tables:
             return sample
-        known = pc.is_in(self._table.columns[self._name], sample.columns[self._name])
-        absent = np.flatnonzero(pc.invert(known))
-        return concatenated([sample, self._table.take(absent)]) if len(absent) else sample
+        table = concatenated(self._tables)
+        absent = self._first_rows(table, in_sample[1])
+        return sample if absent is None else concatenated([sample, table.take(absent[0])])
+
+    def _first_rows(self, table: Table, known: pa.Array | None) -> _RowsAndLabels | None:
+        """The labels that are not `known`, with the rows that first have them."""
+        found = names_in(table.select(self._targets), self._settings)
+        if found is None:
+            return None
+        rows, labels = found
+        new = labels.unique()
+        if known is not None:
+            new = new.filter(pc.invert(pc.is_in(new, known)))
+        if not len(new):
+            return None
+        return np.unique(rows[pc.index_in(new, labels).to_numpy()]), new
 
 
 def read_roles(
@@ -126,15 +137,11 @@ def read_roles(
     by_name = {key: sample.roles.get(key) for key in settings.roles()}
     by_name["time"] = None  # One chunk's dates may not tell day from month.
     settings = settings.model_copy(update={"target": names, "categorical": [], **by_name})
-    if targets.task == "classification":
-        labels, classes = _classes_by_label(sample.targets, targets.values[origin])
+    read_chunk = targets.type.chunk_reader(samples, origin, targets, settings, diagnostics)
     with progress(f"Reading the targets of {source.name}", source.rows) as advance:
         for chunk in source.chunks(list(dict.fromkeys(sample.reserved))):
             raw = as_raw_split(chunk, settings)
-            if targets.task == "classification":
-                values = classes[_places(chunk, names[0], labels)]
-            else:
-                values = amounts_like(raw, samples["train"], diagnostics)
+            values = read_chunk(raw)
             if sample.time_column is not None:
                 raw.times = read_times(chunk, sample.roles["time"], sample.time_column)
             groups = None if raw.groups is None else _hashes(raw.groups)
@@ -151,21 +158,6 @@ def read_roles(
     whole = {key: writer[f"{origin}_{key}"] for key, column in found.items() if column is not None}
     values = whole.pop("targets")
     return replace(sample, **whole), values  # type: ignore[arg-type]
-
-
-def _classes_by_label(table: Table, classes: np.ndarray) -> tuple[pa.Array, np.ndarray]:
-    """The distinct cells and their classes, so that no chunk is read by rules of its own."""
-    (column,) = table.columns.values()
-    labels = column.unique()
-    return labels, classes[pc.index_in(labels, column).to_numpy()]
-
-
-def _places(chunk: Table, name: str, labels: pa.Array) -> np.ndarray:
-    places = pc.index_in(chunk.columns[name], labels)
-    if places.null_count:
-        cell = chunk.cell(name, int(np.argmax(places.is_null())))
-        raise InputError(f"{cell}: over {MAX_CLASSES:,} labels, or the file changed meanwhile.")
-    return np.asarray(places)
 
 
 def _hashes(words: np.ndarray) -> np.ndarray:

@@ -18,7 +18,7 @@ from members.data.disk.encoding import SplitWriter, open_splits
 from members.data.disk.pieces import Mapper, piece_readers
 from members.data.disk.survey import Survey, chunk_rows, read_roles, survey
 from members.data.encoder import FitOptions
-from members.data.fitting import Encoded, describe, fit_encoder, known_targets, open_listed_images
+from members.data.fitting import Encoded, describe, fit_encoder, open_listed_images
 from members.data.preprocessing import AnyEncoder, Preprocessor
 from members.data.raw_split import RawSplit
 from members.data.settings import DataSettings
@@ -26,7 +26,7 @@ from members.data.source_identity import code_identity, source_identity
 from members.data.sources import as_raw_splits
 from members.data.store import StoreWriter, cached_store, memory_for, size_text
 from members.data.tabular.encoder import TableEncoder
-from members.data.targets import read_targets
+from members.data.targets import known_targets, read_targets
 
 _HEAD_ROWS = 64
 # The sources count by their own identity, and unlabelled inputs stay in memory.
@@ -113,15 +113,15 @@ class TablesOnDisk:
     def _fill(self, writer: StoreWriter, diagnostics: Diagnostics) -> dict[str, Any]:
         settings, fitted = self.settings, self.fitted
         surveys = {
-            name: survey(self.sources[name], self._label(head))
+            name: survey(self.sources[name], list(head.targets.columns), settings)
             for name, head in self._heads().items()
         }
         self._require_scratch(writer, surveys)
         samples = as_raw_splits({name: each.labelled for name, each in surveys.items()}, settings)
         if fitted is None:
-            of_samples = read_targets(samples, settings.task, diagnostics)
+            of_samples = read_targets(samples, settings, diagnostics)
         else:
-            of_samples = known_targets(samples, fitted[1])
+            of_samples = known_targets(samples, fitted[1], settings)
         raw, targets = {}, replace(of_samples, values={})
         for name, source in self.sources.items():
             raw[name], targets.values[name] = read_roles(
@@ -152,11 +152,6 @@ class TablesOnDisk:
             "notes": diagnostics.notes,
             "warnings": diagnostics.warnings,
         }
-
-    def _label(self, head: RawSplit) -> str | None:
-        """The column that may hold classes."""
-        names = list(head.targets.columns)
-        return names[0] if len(names) == 1 and self.settings.task != "regression" else None
 
     def _require_scratch(self, writer: StoreWriter, surveys: Mapping[str, Survey]) -> None:
         """The exact size follows from the fit. Where there is no room even to get there, guess."""
