@@ -57,8 +57,9 @@ def analyze(
         split: Which of a run's splits to analyse, or what other predictions are. Only "test"
             is certified.
         labels: The true labels, as an array or a file, where the source has none.
-        kind: "probs", "logits", "log_probs", "votes", "values" or "gaussian"; inferred where it
-            is plain.
+        kind: "probs", "logits", "log_probs", "votes", "values", "gaussian" or "multilabel", which
+            are logits; inferred where it is plain. Beside [examples, labels] of 0 and 1 that are
+            not one-hot, the first three are those of each label.
         validation: A source, with its own labels, to fit weights, temperature and subset on.
             Without one they are fitted on a fifth of the examples and evaluated on the rest.
         delta: The chance that a certificate fails.
@@ -68,7 +69,7 @@ def analyze(
         weights: Member weights at which to decompose and bound the loss as well.
         coverage: The level of intervals or sets that the verdict speaks of.
         abstain: The fraction of inputs to abstain on that the verdict speaks of.
-        metric: What the threshold between two classes maximises: "f1" (the default),
+        metric: What a threshold of two classes or a label maximises: "f1" (the default),
             "balanced_accuracy" or "accuracy".
         costs: In place of a metric, the costs of (a false alarm, a miss) to minimise.
         positive: The class that is to be found; by default the second.

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from analysis.intervals import Difference, paired
-from analysis.metrics import task_metrics
 from analysis.origins import NETWORK, Origin
-from analysis.outcomes import Outcome, evaluate
+from analysis.outcomes import evaluate
 from analysis.predictions import Predictions
 from analysis.scores import Scores, scan
+from analysis.tasks.base import Outcome
 
 Comparison = dict[str, Difference]
-"""The paired difference in the main `loss`, and for classification in `error`."""
+"""The paired difference in the main `loss`, and in `error`: the error rate or Hamming loss."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def compare_baselines(
     return {
         name: Baseline(
             float(outcome[scores.loss].mean()),
-            task_metrics(outcome, scores.labels, positive),
+            scores.task.metrics(outcome, scores.labels, positive),
             paired(ensemble[scores.loss], outcome[scores.loss]),
             None if baselines.origins is None else baselines.origins[alone[name][0]],
         )
@@ -89,7 +89,7 @@ def compare_runs(
 ) -> dict[str, ComparedRun]:
     """`runs` gives the positions of each run's members among the union's."""
     outcomes = _outcomes(runs, predictions, scores)
-    keys = {"loss": scores.loss} | ({} if scores.is_regression else {"error": "zero_one"})
+    keys = scores.task.compared_losses
 
     def minus(first: Outcome, second: Outcome) -> Comparison:
         return {name: paired(first[key], second[key]) for name, key in keys.items()}
@@ -98,7 +98,7 @@ def compare_runs(
         name: ComparedRun(
             runs[name],
             float(outcome[scores.loss].mean()),
-            task_metrics(outcome, scores.labels, positive),
+            scores.task.metrics(outcome, scores.labels, positive),
             {other: minus(outcome, outcomes[other]) for other in runs if other != name},
             minus(union, outcome),
         )

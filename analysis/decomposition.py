@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from analysis.predictor import Predictor
+from analysis.combining import vote_winners
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,8 +121,7 @@ def zero_one(
 ) -> Decomposition:
     """Error rate of the hard vote of [M, N] class indices; f_i is 1 where member i errs."""
     errors = (votes != labels).astype(np.float64)
-    voter = Predictor("classification", tuple(rho), rule="vote")
-    ensemble = _mean(vote_winners(voter, votes) != labels, weights)
+    ensemble = _mean(vote_winners(rho, votes) != labels, weights)
     return _decompose(ensemble, np.average(errors, 1, weights), errors, rho, weights, alpha=4)
 
 
@@ -148,14 +147,6 @@ def joined(parts: Sequence[Decomposition], examples: Sequence[float]) -> Decompo
         feature_mean=float(shares @ means),
         diversity_tight=float(mean("diversity_tight")) if has_tight else None,
     )
-
-
-def vote_winners(voter: Predictor, votes: np.ndarray) -> np.ndarray:
-    """[N] classes that `voter` picks, counted a slice at a time because C may be large."""
-    classes = int(votes.max()) + 1
-    step = max(1, (1 << 20) // classes)
-    slices = (votes[:, start : start + step] for start in range(0, votes.shape[1], step))
-    return np.concatenate([voter.count_votes(part, classes).prediction for part in slices])
 
 
 def cross_entropy_features(true_logs: np.ndarray) -> np.ndarray:

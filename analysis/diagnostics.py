@@ -9,7 +9,7 @@ Codes:
     zero_probability: A true class got probability 0, which counts as 1e-12 in the cross-entropy.
         Error rates and certificates do not depend on that.
     rescaled: Rows summed to 1 only within 0.03.
-    missing_class, few_examples: A class has no example; there are under 30 examples.
+    missing_class, few_examples: A class or label has no example; there are under 30 examples.
     training_data: What training found in the data, such as test rows that repeat training rows.
     input: Something about the files had to be guessed or left out, or limits what the figures mean.
     not_logged: The results could not be logged back to MLflow.
@@ -24,7 +24,8 @@ from analysis.decomposition import pairwise_diversity
 from analysis.io.text import counted, listed, printable
 from analysis.report import units
 from analysis.schema import Results
-from analysis.scores import ZERO_PROBABILITY, Scan, Scores
+from analysis.scores import Scan, Scores
+from analysis.tasks.distributions import ZERO_PROBABILITY
 
 # With fewer examples, noise would set off the warnings about members.
 FEW_EXAMPLES = 30
@@ -54,9 +55,8 @@ def find_warnings(
 def _at_chance(results: Results, scores: Scores) -> Found:
     constant = scores.constant_loss(scores.loss)
     useless = results.losses[scores.loss].members >= 0.98 * constant
-    guess = "the mean"
-    if scores.loss != "squared":
-        guess = "the commonest class"
+    guess = scores.task.constant_guess
+    if scores.task.has_classes:
         commonest = np.bincount(scores.labels).max() / scores.examples
         noise = 2 * np.sqrt(commonest * (1 - commonest) / scores.examples)
         inaccurate = 1 - results.losses["zero_one"].members <= commonest + noise
@@ -98,7 +98,7 @@ def _tells_classes_apart(scores: Scores, hits: Callable[[Scores], np.ndarray]) -
 
 def _identical(results: Results, scores: Scores) -> Found:
     def outputs(block: Scores) -> np.ndarray:
-        return block.true_logs if scores.loss == "cross_entropy" else block.features()
+        return block.flat_logs if scores.loss == "cross_entropy" else block.features()
 
     scale = scores.average(lambda block: (outputs(block) ** 2).mean(axis=1))
     apart = scores.average(lambda block: pairwise_diversity(outputs(block)))
@@ -126,8 +126,9 @@ def _cancelling(results: Results, scores: Scores) -> Found:
         cancels = cancels or whole * scores.size < 0.7 * parts.member_mean
     else:
         # Overconfidence alone also raises the members' cross-entropy, so ask for mistakes too.
-        error = 1 - results.metrics.ensemble["accuracy"]
-        cancels = cancels and np.median(results.losses["zero_one"].members) > 1.5 * error + 0.05
+        metrics, errors = results.metrics.ensemble, results.losses[scores.task.error_loss]
+        error = 1 - metrics["accuracy"] if "accuracy" in metrics else metrics["hamming_loss"]
+        cancels = cancels and np.median(errors.members) > 1.5 * error + 0.05
     if cancels:
         message = (
             f"The members mostly cancel each other's errors: {units.name(scores.loss)} is "
@@ -167,17 +168,16 @@ def _about_the_data(results: Results, scan: Scan) -> Found:
             "but not exactly, 1."
         )
         yield "rescaled", message
-    if not scores.is_regression:
-        absent = np.flatnonzero(np.bincount(scores.labels, minlength=len(results.names)) == 0)
-        if len(absent):
-            message = (
-                f"No {results.split} example is of class "
-                f"{listed([results.names[index] for index in absent])}, so these figures say "
-                "nothing about how such examples fare."
-            )
-            if scores.loss == "zero_one":
-                message += " Check that votes and labels are spelled alike."
-            yield "missing_class", message
+    absent = scores.task.unseen_names(scores.labels, results.names)
+    if absent:
+        has = "is of class" if scores.task.has_classes else "has the label"
+        message = (
+            f"No {results.split} example {has} {listed(absent)}, so these figures say nothing "
+            "about how such examples fare."
+        )
+        if scores.loss == "zero_one":
+            message += " Check that votes and labels are spelled alike."
+        yield "missing_class", message
     if scores.examples < FEW_EXAMPLES:
         count = counted(scores.examples, f"{results.split} example")
         yield "few_examples", f"With only {count}, every figure is rough."

@@ -11,7 +11,7 @@ from analysis.io.progress import progress
 from analysis.outcomes import default_outcome
 from analysis.predictions import Predictions
 from analysis.provenance import SEEN
-from analysis.scores import pick, scan
+from analysis.scores import scan
 from analysis.uncertainty.calibration import Calibration
 from analysis.uncertainty.ranks import examples_needed
 
@@ -58,7 +58,12 @@ def measure_drift(
     if "error" in now:
         now["error"] = np.append(now["error"], np.ones(unknown_labels, bool))
     counts = len(now["loss"]), len(then["loss"])
-    changes = {name: unpaired(now[name], then[name]) for name in now if all(counts)}
+    changes = {}
+    for name in now:
+        # An example without labels has no coverage.
+        samples = [each[name][~np.isnan(each[name])] for each in (now, then)]
+        if all(map(len, samples)):
+            changes[name] = unpaired(*samples)
     return Drift(*counts, unseen_only, unknown_labels, level, changes), covered
 
 
@@ -70,11 +75,10 @@ def _by_example(
 ) -> dict[str, np.ndarray]:
     scores = scan(predictions).scores
     outcome = default_outcome(predictions, scores)
-    values = {"loss": outcome[scores.loss]}
-    if not scores.is_regression:
-        values["error"] = outcome["zero_one"]
-    elif scores.loss == "nll":
-        values["squared"] = outcome["squared"]
+    task = scores.task
+    values = {name: outcome[loss] for name, loss in task.compared_losses.items()}
+    if task.point_loss != task.loss:
+        values[task.point_loss] = outcome[task.point_loss]
     if calibration is not None:
         values |= _assessed(predictions, calibration, level, advance)
     return values
@@ -94,14 +98,11 @@ def _assessed(
         own = None if distances is None else distances[part]
         found, labels = calibration.assess(chunk, own, level, True, None), predictions.labels[part]
         novel.append(found["novelty_p"] <= NOVEL)
-        if "set" in found:
-            covered.append(pick(found["set"], labels))
-        else:
-            covered.append(((found["lower"] <= labels) & (labels <= found["upper"])).mean(axis=1))
+        covered.append(predictions.task_class.covered(found, labels))
         advance(len(labels))
-    needs = {"coverage": (covered, level), "novel": (novel, 1 - NOVEL)}
-    return {
-        name: np.concatenate(parts)
-        for name, (parts, quantile) in needs.items()
-        if calibration.examples >= examples_needed(quantile)
-    }
+    found = {}
+    if calibration.covering_examples >= examples_needed(level):
+        found["coverage"] = np.concatenate(covered)
+    if calibration.examples >= examples_needed(1 - NOVEL):
+        found["novel"] = np.concatenate(novel)
+    return found

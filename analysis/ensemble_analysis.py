@@ -5,11 +5,9 @@ from pathlib import Path
 from warnings import warn
 
 import numpy as np
-from scipy.special import logsumexp
 
 from analysis.io.atomic import write_text
 from analysis.io.errors import InputError
-from analysis.predictions import output_width
 from analysis.report import task_tables
 from analysis.report.summary import headline, subject
 from analysis.report.tables import Table
@@ -39,30 +37,15 @@ class EnsembleAnalysis(Analysis):
     ) -> dict[str, np.ndarray]:
         """The columns that `predict` adds for these options, from new outputs of the members.
 
-        `outputs` are [M, N, C] log-probabilities, or votes, values or Gaussians as analysed.
+        `outputs` are [M, N, C] log-probabilities, or else of the kind that was analysed.
         `set` comes as [N, C] booleans, and what is given for each target as [N, D].
         With `per="class"`, the coverage holds in each class.
         """
         if (calibration := self.results.calibration) is None:
             raise InputError(NOT_CALIBRATED)
         calibration.check(coverage, abstain)
-        outputs, width = np.asarray(outputs), output_width(self.kind, self.names)
-        if self.kind == "votes":
-            positions = {name: index for index, name in enumerate(self.names)}
-            outputs = np.vectorize(lambda vote: positions.get(vote, np.nan), [float])(outputs)
-        outputs = outputs[:, :, None] if outputs.ndim == 2 else outputs
-        expected = len(self.predictor().weights), width
-        if outputs.ndim != 3 or outputs.shape[::2] != expected or np.isnan(outputs).any():
-            raise InputError(
-                f"Expected outputs of shape [{expected[0]} members, examples, {width}], with no "
-                f"NaN or unknown class, but got {list(outputs.shape)}."
-            )
-        if self.kind == "votes":
-            outputs = outputs[:, :, 0].astype(int)
-        elif self.task == "classification" and np.abs(logsumexp(outputs, axis=2)).max() > 0.03:
-            raise InputError(
-                "Expected log-probabilities. Take the log, or a log-softmax of logits."
-            )
+        size = len(self.predictor().weights)
+        outputs = self.results.task.read_new(np.asarray(outputs), self.names, size)
         quantiles = None
         if per is not None:
             groups = calibration.per(per, coverage)

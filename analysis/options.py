@@ -49,9 +49,9 @@ class Options:
             raise InputError(f"--tolerance is {self.tolerance}, but must be 0 or more.")
         check_fractions(self.coverage, self.abstain)
         self._check_threshold(predictions)
-        classes = len(predictions.names)
+        classes = predictions.task_class.classes(predictions.names)
         if self.floor is not None:
-            if predictions.kind not in ("probs", "log_probs"):
+            if not predictions.task_class.has_probabilities:
                 raise InputError(f"--floor needs probabilities, not {predictions.kind}.")
             if not 0 < self.floor < 1 / classes:
                 raise InputError(f"--floor is {self.floor}, not between 0 and 1/{classes}.")
@@ -69,7 +69,10 @@ class Options:
     def _check_threshold(self, predictions: Predictions) -> None:
         if (self.metric, self.costs, self.positive) == (None, None, None):
             return
-        if not predictions.is_binary:
+        if predictions.task_class.has_label_thresholds:
+            if self.positive is not None:
+                raise InputError("--positive picks one of two classes, and this is multilabel.")
+        elif not predictions.is_binary:
             raise InputError("--metric, --costs and --positive need probabilities of two classes.")
         if self.metric not in (None, *THRESHOLD_METRICS):
             raise InputError(
@@ -103,8 +106,8 @@ class Options:
 
 
 def _check_range(target_range: tuple[float, float], predictions: Predictions) -> None:
-    if predictions.task != "regression":
-        raise InputError("--range bounds regression targets, and this is classification.")
+    if not predictions.task_class.has_intervals:
+        raise InputError(f"--range bounds regression targets, and this is {predictions.task}.")
     if len(target_range) != 2 or not 1e-60 < target_range[1] - target_range[0] < 1e60:
         raise InputError(f"--range is {target_range}, but needs finite LOW < HIGH.")
     low, high = target_range

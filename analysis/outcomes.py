@@ -3,18 +3,11 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-import numpy as np
-from scipy.special import logsumexp
-
-from analysis.decomposition import vote_winners
 from analysis.predictions import Predictions
-from analysis.predictor import Combined, Predictor, floored
-from analysis.scores import Scores, describe, finite_logs, pick, probabilities
+from analysis.predictor import Predictor
+from analysis.scores import Scores, checked_chunks
 from analysis.scratch import ExampleArrays
-
-# Arrays over the examples: each loss that applies by its name, and what the metrics need.
-Outcome = dict[str, np.ndarray]
-_RANKED_CLASSES = 30
+from analysis.tasks.base import Outcome
 
 
 def evaluate(
@@ -25,19 +18,18 @@ def evaluate(
 ) -> dict[str, Outcome]:
     """Each predictor's outcome on every example, in one pass over the outputs.
 
-    For the `ranked` predictors it includes the [N, C] `log_probabilities`, unless C is large.
+    For the `ranked` predictors it includes what `Task.metrics` needs to rank the examples.
     """
+    task = scores.task
     found = {each: ExampleArrays(scores.examples) for each in predictors.values()}
-    # These need only the scores. The others average whole rows of probabilities.
-    of_scores = [each for each in found if scores.is_regression or each.rule == "vote"]
+    averages = {each: outcome for each, outcome in found.items() if task.needs_outputs(each)}
+    of_scores = [each for each in found if each not in averages]
     for part, block in scores.blocks():
         for each in of_scores:
-            outcome = _of_values(each, block) if scores.is_regression else _of_votes(each, block)
+            outcome = task.outcome_of_scores(each, block.predictions, block.true_logs, block.labels)
             found[each].fill(part, outcome)
-    averages = {each: outcome for each, outcome in found.items() if each not in of_scores}
     if averages:
-        whole = [predictors[name] for name in ranked if len(predictions.names) <= _RANKED_CLASSES]
-        _fill_averages(averages, predictions, whole)
+        _fill_averages(averages, predictions, [predictors[name] for name in ranked])
     return {name: dict(found[each]) for name, each in predictors.items()}
 
 
@@ -45,48 +37,18 @@ def default_outcome(predictions: Predictions, scores: Scores) -> Outcome:
     return evaluate({"default": predictions.default}, predictions, scores)["default"]
 
 
-def _of_values(predictor: Predictor, scores: Scores) -> Outcome:
-    residuals = predictor.combine(scores.predictions).prediction - scores.labels
-    outcome = {"squared": (residuals**2).mean(axis=1), "residuals": residuals}
-    if scores.loss == "nll":
-        weights = np.array(predictor.weights)[:, None]
-        outcome["nll"] = -logsumexp(scores.true_logs, axis=0, b=weights)
-    return outcome
-
-
-def _of_votes(voter: Predictor, scores: Scores) -> Outcome:
-    winners = vote_winners(voter, scores.predictions).astype(np.int32)
-    return {"prediction": winners, "zero_one": winners != scores.labels}
-
-
 def _fill_averages(
-    outcomes: dict[Predictor, ExampleArrays], predictions: Predictions, whole: list[Predictor]
+    outcomes: dict[Predictor, ExampleArrays], predictions: Predictions, ranked: list[Predictor]
 ) -> None:
     # A floor changes only the last step, so it shares the work of its unfloored predictor.
     sharing: dict[Predictor, list[Predictor]] = {}
     for each in outcomes:
         sharing.setdefault(replace(each, floor=0.0), []).append(each)
-    for part, chunk in predictions.chunks():
-        logs, _, _ = probabilities(chunk, predictions, part.start)
+    task = predictions.task_class
+    for part, outputs in checked_chunks(predictions):
         labels = predictions.labels[part]
         for unfloored, alike in sharing.items():
-            combined = unfloored.combine(logs)
-            for each in alike:
-                outcomes[each].fill(part, _of_average(combined, labels, each.floor, each in whole))
-
-
-def _of_average(combined: Combined, labels: np.ndarray, floor: float, is_whole: bool) -> Outcome:
-    pooled = combined.log_probabilities
-    assert pooled is not None
-    true_logs, wrong = pick(pooled, labels), combined.prediction != labels
-    if floor:
-        return {"zero_one": wrong, "cross_entropy": -floored(true_logs, floor, pooled.shape[1])}
-    outcome = {
-        "prediction": combined.prediction.astype(np.int32),
-        "zero_one": wrong,
-        "cross_entropy": -finite_logs(true_logs),
-        **describe(pooled, np.exp(pooled), combined.prediction, labels),
-    }
-    if is_whole:
-        outcome["log_probabilities"] = pooled
-    return outcome
+            variants = [(each.floor, each in ranked) for each in alike]
+            found = task.outcomes_of_outputs(unfloored, outputs, labels, variants)
+            for each, outcome in zip(alike, found, strict=True):
+                outcomes[each].fill(part, outcome)

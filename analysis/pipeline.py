@@ -18,7 +18,7 @@ from analysis.options import Options
 from analysis.outcomes import evaluate
 from analysis.posthoc import fitting
 from analysis.posthoc.subsets import leave_one_out, size_curve, subset_losses
-from analysis.posthoc.threshold import certify_threshold, fit_threshold
+from analysis.posthoc.threshold import fit_thresholds, judge_thresholds
 from analysis.saved_options import options_to_save, with_saved_options
 from analysis.schema import Pairwise, Results, TrainingExpression, TrainResults
 from analysis.scores import Scores, scan
@@ -54,29 +54,26 @@ def _analyze(
     options, unkept = with_saved_options(options, source.run.get("options"), predictions)
     asked = asked_columns(options.by, predictions, source.columns, source.other_columns)
     seen, fit = fitting.scan_and_set_aside(predictions, source.validation)
-    scores, loss = seen.scores, seen.scores.loss
+    scores, task, loss = seen.scores, seen.scores.task, seen.scores.loss
     advance(1)
 
     default = predictions.default_name
     predictors = {"uniform": predictions.uniform, default: predictions.default}
-    if loss == "cross_entropy":
+    if "vote" in task.rules[1:]:
         predictors["vote"] = replace(predictions.uniform, rule="vote")
     decided = None
     if fit is not None:
         learned, decided = fitting.fit(fit, predictions, options.subset_tolerance, options.delta)
         predictors |= learned
     positive = options.positive_class(predictions.names)
-    cut = None
-    if fit is not None and predictions.is_binary:
-        cut = fit_threshold(fit.scores, predictors[default].weights, positive, options)
-    if cut is not None:
-        predictors["threshold"] = replace(predictors[default], threshold=cut)
+    if fit is not None:
+        predictors |= fit_thresholds(fit.scores, predictions, options)
     withheld = certificates.reason_to_withhold(predictions, options)
     claims = []
     if withheld is None:
         held_out = None if fit is None else fit.held_out
         claims = certificates.plan(
-            scores.of_means, len(predictions.names), predictors, held_out, options, default
+            scores.of_means, task.classes(predictions.names), predictors, held_out, options, default
         )
         claims = certificates.allowed(claims, predictions.provenance)
         predictors |= {claim.predictor_name: claim.predictor for claim in claims}
@@ -86,10 +83,12 @@ def _analyze(
     issued = certificates.issue(claims, outcomes, scores, options.delta)
 
     rows = np.arange(scores.examples) if fit is None else fit.held_out
-    sample, threshold = HeldOut.of(predictions, rows), None
-    if cut is not None:
-        predicted = outcomes["threshold"]["prediction"]
-        threshold = certify_threshold(cut, predicted, predictions, sample, options)
+    sample = HeldOut.of(predictions, rows)
+    threshold = label_thresholds = None
+    if "threshold" in predictors:
+        threshold, label_thresholds = judge_thresholds(
+            predictors["threshold"], outcomes["threshold"], predictions, sample, options
+        )
     calibration = uncertainty = None
     if predictions.split != "train":
         outcome = outcomes.get(f"{default}_clipped", outcomes[default])
@@ -103,22 +102,23 @@ def _analyze(
 
     losses_at = {}
     if fit is not None and decided is not None:
-        decided = replace(decided, judged=fitting.evaluate(outcomes, fit.held_out, loss))
+        decided = replace(decided, judged=fitting.evaluate(outcomes, fit.held_out, task))
         losses_at["weighted"] = scores.take(fit.held_out).decompose(np.array(decided.weights))
     if (given := options.given_weights()) is not None:
         losses_at["given"] = scores.decompose(given)
 
-    losses = scores.decompose(np.array(predictors[default].weights))
+    rho = np.array(predictors[default].weights)
+    losses = scores.decompose(rho)
     diversity, disagreement = scores.pairwise_diversity(), member_differences(scores)
     advance(1)
     of_subsets = subset_losses(scores)
     best = scores.example_losses(np.array([losses[loss].best]))
     trained = scores.size * (source.folds if predictions.split == "validation" else 1)
-    metrics = measure(seen, outcomes[default], disagreement, len(predictions.names), positive)
+    metrics = measure(seen, outcomes[default], rho, disagreement, predictions.names, positive)
     advance(1)
     results = Results(
         name=source.name,
-        task=predictions.task,
+        task=task,
         kind=predictions.kind,
         split=predictions.split,
         size=scores.size,
@@ -137,7 +137,7 @@ def _analyze(
         delta=options.delta,
         certificates=certificates.summarise(issued, withheld, predictions),
         predictors={
-            name: replace(each.repeated(trained), gaussian=loss == "nll")
+            name: replace(each.repeated(trained), gaussian=task.of_means != task)
             for name, each in predictors.items()
         },
         default_predictor=default,
@@ -151,6 +151,7 @@ def _analyze(
         train=_on_train(source, scores),
         zero_probabilities=seen.zeros,
         threshold=threshold,
+        label_thresholds=label_thresholds,
         uncertainty=uncertainty,
         calibration=calibration,
         drift=drift,
@@ -177,7 +178,7 @@ def _on_train(source: Source, analysed: Scores) -> TrainResults | None:
     losses = scores.decompose(np.array(train.default.weights))
     expression = None
     # With folds, a member trained on only some of these examples; a density has no least loss.
-    applies = source.folds == 1 and scores.loss != "nll"
+    applies = source.folds == 1 and scores.task.least_loss == 0
     if applies and train.weight_norms is not None and train.l2 is not None:
         # A Gaussian prior of variance 2 / (n * l2) makes 2 KL / n equal the L2 penalty.
         complexity = train.l2 / 2 * float(np.mean(train.weight_norms))

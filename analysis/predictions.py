@@ -9,22 +9,16 @@ import numpy as np
 from analysis.origins import Origin, default_weights
 from analysis.predictor import Predictor
 from analysis.provenance import Provenance
+from analysis.scratch import CHUNK_VALUES
+from analysis.tasks import task_of
+from analysis.tasks.base import Task
 
-Kind = Literal["probs", "log_probs", "votes", "values", "gaussian"]
+Kind = Literal["probs", "log_probs", "votes", "values", "gaussian", "multilabel"]
 Split = Literal["train", "validation", "test"]
-KINDS = ("probs", "log_probs", "votes", "values", "gaussian")
-REGRESSION_KINDS = ("values", "gaussian")
 SPLITS = ("train", "validation", "test")
 
 # The fewest examples that weights, a temperature or a subset are fitted on.
 MIN_FIT_EXAMPLES = 8
-# Numbers per chunk: small enough that its float64 temporaries stay near the CPU's cache.
-CHUNK_VALUES = 1 << 20
-
-
-def output_width(kind: str, names: list[Any]) -> int:
-    """The numbers that one member gives for one example."""
-    return {"votes": 1, "gaussian": 2 * len(names)}.get(kind, len(names))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -33,10 +27,11 @@ class Predictions:
 
     Attributes:
         kind: What the outputs are: [M, N, C] "probs" or "log_probs", [M, N] "votes",
-            [M, N, D] "values", or [M, N, 2D] "gaussian": means, then standard deviations.
+            [M, N, D] "values", [M, N, 2D] "gaussian": means, then standard deviations, or
+            [M, N, L] "multilabel": logits.
         members: The M members' names.
-        names: The C class labels, or the D targets' names.
-        labels: [N] class indices, or [N, D] targets.
+        names: The C class labels, or the names of the D targets or L labels.
+        labels: [N] class indices, [N, D] targets, or [N, L] labels of 0 or 1.
         rows: [N] positions of the examples in the user's data.
         blocks: Yields the outputs as consecutive blocks of examples.
         split: The part of the data these examples are.
@@ -77,14 +72,17 @@ class Predictions:
         return len(self.labels)
 
     @property
-    def task(self) -> Literal["classification", "regression"]:
-        return "regression" if self.kind in REGRESSION_KINDS else "classification"
+    def task_class(self) -> Task:
+        return task_of(self.kind)
+
+    @property
+    def task(self) -> str:
+        return self.task_class.name
 
     @property
     def uniform(self) -> Predictor:
         """The equally weighted average or, where only votes are known, their vote."""
-        average = Predictor.uniform(self.task, self.size)
-        return replace(average, rule="vote") if self.kind == "votes" else average
+        return replace(Predictor.uniform(self.task, self.size), rule=self.task_class.rules[0])
 
     def origin(self, member: int) -> Origin:
         return Origin() if self.origins is None else self.origins[member]
@@ -106,11 +104,12 @@ class Predictions:
     @property
     def is_binary(self) -> bool:
         """Whether these are probabilities of two classes."""
-        return self.kind in ("probs", "log_probs") and len(self.names) == 2
+        task = self.task_class
+        return task.has_classes and task.has_probabilities and len(self.names) == 2
 
     @property
     def width(self) -> int:
-        return output_width(self.kind, self.names)
+        return self.task_class.width(self.names)
 
     @property
     def no_guarantee(self) -> str | None:

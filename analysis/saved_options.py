@@ -57,9 +57,8 @@ def with_saved_options(
 def _from_figures(analysis: dict[str, Any]) -> dict[str, Any]:
     """Of an analysis that was written before its options were."""
     saved = {}
-    if analysis["task"] == "regression":
-        if clipped := analysis["predictors"].get("uniform_clipped"):
-            saved["target_range"] = clipped["clip"]
+    if clipped := analysis["predictors"].get("uniform_clipped"):
+        saved["target_range"] = clipped["clip"]
     elif threshold := analysis.get("threshold"):
         goal = "costs" if threshold["costs"] else "metric"
         saved = {goal: threshold[goal], "positive": threshold["positive"]}

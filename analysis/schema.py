@@ -12,11 +12,12 @@ from analysis.metrics import Metrics
 from analysis.origins import Origin
 from analysis.posthoc.fitting import Decisions
 from analysis.posthoc.subsets import SizeCurve
-from analysis.posthoc.threshold import Threshold
+from analysis.posthoc.threshold import LabelThresholds, Threshold
 from analysis.predictor import ANALYSIS_FORMAT, Predictor
 from analysis.segments.api import ClassCoverage
 from analysis.segments.figures import Segment
 from analysis.segments.search import Search
+from analysis.tasks.base import Task
 from analysis.uncertainty.calibrating import Uncertainty
 from analysis.uncertainty.calibration import Calibration
 from analysis.weighted import WeightedFigures
@@ -69,7 +70,8 @@ class Results:
         origins: Each member's kind and weight.
         loss: The main loss: `cross_entropy`, `zero_one`, `squared` or, for Gaussian members, `nll`.
             Squared loss is averaged over the targets; tables and charts show its root.
-        losses: By loss, at the default predictor's weights. `zero_one` is the hard vote.
+        losses: By loss, at the default predictor's weights. `zero_one` is the hard vote, and
+            `hamming` that on each of several labels, whose losses are means over the labels.
         losses_at: The same at the `weighted` and the `given` weights.
         example_weighted: The figures under the sample and class weights.
         own_loss: The ensemble's loss by your own `objective.loss`.
@@ -92,6 +94,7 @@ class Results:
             Choosing members by it voids the certificates: use `decisions.leave_one_out`.
         size_curve: Loss against size.
         threshold, uncertainty: For two classes; how intervals, sets and abstention do.
+        label_thresholds: Only for several labels: the threshold of each.
         calibration: What `predict` needs for uncertainty. Null on train.
         segments, worse_segments, class_coverage: Those of `--by`; those found unasked; by class.
         drift: From `evaluate`.
@@ -104,7 +107,7 @@ class Results:
     """
 
     name: str
-    task: str
+    task: Task
     kind: str
     split: str
     size: int
@@ -144,6 +147,7 @@ class Results:
     worse_segments: Search | None
     class_coverage: list[ClassCoverage]
     periods: dict[str, list[str]]
+    label_thresholds: LabelThresholds | None = None
 
     @property
     def main(self) -> Decomposition:
@@ -153,7 +157,7 @@ class Results:
     @property
     def point_loss(self) -> str:
         """The loss on which the ensemble is compared with the baselines."""
-        return "squared" if self.task == "regression" else self.loss
+        return self.task.point_loss
 
     @property
     def fitted_on(self) -> str:
@@ -164,7 +168,7 @@ class Results:
 
 
 def to_json(results: Results) -> dict[str, Any]:
-    values = _plain(results)
+    values = _plain(results) | {"task": results.task.name}
     del values["positive"]  # A position among the names; the JSON has the name, under `threshold`.
     return {"format": ANALYSIS_FORMAT} | values | values["certificates"]
 

@@ -5,23 +5,18 @@ Those lie on disk when they are many, so whatever is computed from them goes blo
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Self
 
 import numpy as np
-from scipy.special import entr, logsumexp
+from scipy.special import logsumexp
 
 from analysis import decomposition
 from analysis.io.errors import InputError
-from analysis.predictions import CHUNK_VALUES, Predictions
+from analysis.predictions import Predictions
 from analysis.predictor import Predictor
-from analysis.scratch import ExampleArrays, require_room_to_analyse, slices, take
-
-# What a true-class probability of exactly 0 counts as, so that cross-entropy stays finite.
-ZERO_PROBABILITY = 1e-12
-# Rows further than this from summing to 1 are refused; nearer ones were rounded on saving.
-SUM_TOLERANCE = 0.03
-LARGEST_VALUE = 1e60
-_LOSSES = {"votes": "zero_one", "values": "squared", "gaussian": "nll"}
+from analysis.scratch import CHUNK_VALUES, ExampleArrays, require_room_to_analyse, slices, take
+from analysis.tasks.base import LARGEST_VALUE, Task
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,15 +24,14 @@ class Scores:
     """What the losses depend on.
 
     Attributes:
-        loss: The main loss: "cross_entropy", "zero_one" (only votes are known), "squared", or
-            "nll" for Gaussian members.
-        labels: [N] class indices or [N, D] targets.
-        predictions: [M, N] each member's top class, or [M, N, D] its values or means.
+        labels: [N] class indices, [N, D] targets or [N, L] labels.
+        predictions: [M, N] each member's top class, [M, N, D] its values or means, or [M, N, L]
+            whether it predicts each label.
         true_logs: [M, N] log-probabilities of the true class, or log densities of the targets;
-            [M, 0] without either.
+            [M, N, L] those of each label's true value; [M, 0] without any.
     """
 
-    loss: str
+    task: Task
     labels: np.ndarray
     predictions: np.ndarray
     true_logs: np.ndarray
@@ -55,38 +49,35 @@ class Scores:
         return np.full(self.size, 1 / self.size)
 
     @property
-    def is_regression(self) -> bool:
-        return self.loss in ("squared", "nll")
-
-    @property
-    def has_likelihood(self) -> bool:
-        return self.loss in ("cross_entropy", "nll")
+    def loss(self) -> str:
+        return self.task.loss
 
     @property
     def of_means(self) -> Self:
         """Gaussian members as if they gave only their means. Others stay as they are."""
-        return replace(self, loss="squared") if self.loss == "nll" else self
+        return replace(self, task=self.task.of_means)
 
     @property
     def errors(self) -> np.ndarray:
-        """[M, N] whether each member is wrong, or [M, N, D] by how much."""
-        return (
-            self.predictions - self.labels
-            if self.is_regression
-            else self.predictions != self.labels
-        )
+        """Whether each member is wrong, or by how much, in the shape of `predictions`."""
+        return self.task.errors(self.predictions, self.labels)
+
+    @property
+    def flat_logs(self) -> np.ndarray:
+        """[M, N * L] `true_logs`, whose mean is the same as that of the examples' means."""
+        return self.true_logs.reshape(self.size, -1)
 
     def take(self, examples: np.ndarray) -> Self:
         true_logs = take(self.true_logs, examples, 1) if self.true_logs.size else self.true_logs
         predictions = take(self.predictions, examples, 1)
-        return type(self)(self.loss, take(self.labels, examples), predictions, true_logs)
+        return type(self)(self.task, take(self.labels, examples), predictions, true_logs)
 
     def blocks(self) -> Iterator[tuple[slice, Self]]:
         """Yields (which examples, their scores), few enough for [M, n] temporaries."""
         step = max(1, CHUNK_VALUES // self.predictions[:, :1].size)
         for part in slices(self.examples, step):
             parts = self.labels[part], self.predictions[:, part], self.true_logs[:, part]
-            yield part, type(self)(self.loss, *parts)
+            yield part, type(self)(self.task, *parts)
 
     def average(self, mean_of: Callable[[Self], np.ndarray]) -> np.ndarray:
         """A mean over all examples, from a function that gives that of a block."""
@@ -102,26 +93,35 @@ class Scores:
 
     def features(self) -> np.ndarray:
         """The f whose variance over members is the main loss's diversity, one row per member."""
-        if self.has_likelihood:
-            return decomposition.cross_entropy_features(self.true_logs)
+        if self.task.has_likelihood:
+            return decomposition.cross_entropy_features(self.flat_logs)
         return self.errors.reshape(self.size, -1).astype(np.float64)
+
+    def diversities(self, rho: np.ndarray) -> np.ndarray:
+        """The members' weighted variance in each column of `features`."""
+        features = self.features()
+        return rho @ (features - rho @ features) ** 2
 
     def example_losses(self, members: np.ndarray) -> np.ndarray:
         """[N] main losses of the equally weighted ensemble of the members at these positions."""
         return self.collect(lambda block: block._example_losses(members))
 
     def _example_losses(self, members: np.ndarray) -> np.ndarray:
-        if self.has_likelihood:
-            return np.log(len(members)) - logsumexp(self.true_logs[members], axis=0)
-        if self.loss == "squared":
-            return ((self.predictions[members].mean(axis=0) - self.labels) ** 2).mean(axis=1)
-        rho = np.full(len(members), 1 / len(members))
-        voter = Predictor("classification", tuple(rho), rule="vote")
-        winners = decomposition.vote_winners(voter, self.predictions[members])
-        return (winners != self.labels).astype(np.float64)
+        if self.task.has_likelihood:
+            losses = np.log(len(members)) - logsumexp(self.true_logs[members], axis=0)
+            return self.by_example(losses)
+        predictor = Predictor.uniform(self.task.name, len(members))
+        outcome = self.task.outcome_of_scores(
+            predictor, self.predictions[members], self.true_logs, self.labels
+        )
+        return outcome[self.loss].astype(np.float64)
+
+    def by_example(self, values: np.ndarray) -> np.ndarray:
+        """[N] means of values that each example has equally many of, in the examples' order."""
+        return values.reshape(self.examples, -1).mean(axis=1)
 
     def constant_loss(self, loss: str) -> float:
-        return constant_loss(self.labels, loss)
+        return self.task.constant_loss(self.labels, loss)
 
     def pairwise_diversity(self) -> np.ndarray:
         """[M, M] that of the main loss's features."""
@@ -145,34 +145,13 @@ class Scores:
             own = None if weights is None else weights[part]
             count = block.examples if own is None else float(own.sum())
             if count:
-                parts.append(block._decompose(rho, own))
+                arrays = block.predictions, block.true_logs, block.labels
+                parts.append(self.task.decompose(*arrays, rho, own))
                 examples.append(count)
         return {
             loss: decomposition.joined([part[loss] for part in parts], examples)
             for loss in parts[0]
         }
-
-    def _decompose(
-        self, rho: np.ndarray, weights: np.ndarray | None
-    ) -> dict[str, decomposition.Decomposition]:
-        losses = {}
-        if self.has_likelihood:
-            losses[self.loss] = decomposition.cross_entropy(
-                self.true_logs, rho, self.is_regression, weights
-            )
-        if self.is_regression:
-            losses["squared"] = decomposition.squared(self.errors, rho, weights)
-        else:
-            losses["zero_one"] = decomposition.zero_one(self.predictions, self.labels, rho, weights)
-        return losses
-
-
-def constant_loss(labels: np.ndarray, loss: str) -> float:
-    """The loss of the best prediction that ignores the input."""
-    if loss == "squared":
-        return float(labels.var(axis=0).mean())
-    fractions = np.bincount(labels) / len(labels)
-    return float(entr(fractions).sum() if loss == "cross_entropy" else 1 - fractions.max())
 
 
 @dataclass(eq=False)
@@ -182,7 +161,7 @@ class Scan:
     Attributes:
         statistics: "confidence", "brier" and "entropy", or Gaussian members' "variance", each
             [M, N].
-        kept: [M, n, C] log-probabilities of the examples that were asked for.
+        kept: [M, n, C] log-probabilities or [M, n, L] logits of the examples that were asked for.
         zeros: How many true-class probabilities were exactly 0.
         rescaled: How many rows had to be rescaled to sum to 1.
     """
@@ -196,103 +175,36 @@ class Scan:
 
 def scan(predictions: Predictions, keep: np.ndarray | None = None) -> Scan:
     """Checks and summarises the predictions; `keep` is a sorted array of example positions."""
-    require_room_to_analyse(predictions.examples)
+    task, size, names = predictions.task_class, predictions.size, predictions.names
+    require_room_to_analyse(predictions.examples, task.label_width(names))
     _check_labels(predictions)
-    size, labels = predictions.size, predictions.labels
     found, kept = ExampleArrays(predictions.examples, axis=1), None
     zeros = rescaled = 0
-    has_probabilities = predictions.kind in ("probs", "log_probs")
-    if keep is not None and has_probabilities:
-        kept = np.empty((size, len(keep), len(predictions.names)))
+    if keep is not None and task.has_probabilities:
+        kept = np.empty((size, len(keep), len(names)))
     for part, chunk in predictions.chunks():
-        if not has_probabilities:
-            found.fill(part, _of_outputs(chunk, predictions, part))
-            continue
-        logs, probs, count = probabilities(chunk, predictions, part.start)
-        votes, true_logs = logs.argmax(axis=2), pick(logs, labels[part])
-        rescaled += count
-        zeros += int(np.isneginf(true_logs).sum())
-        described = describe(logs, probs, votes, labels[part])
-        found.fill(part, {name: each.astype(np.float32) for name, each in described.items()})
-        found.fill(
-            part, {"predictions": votes.astype(np.int32), "true_logs": finite_logs(true_logs)}
-        )
+        refuse = partial(_refuse, predictions, part.start)
+        scanned = task.scan(chunk, predictions.labels[part], names, refuse)
+        found.fill(part, scanned.arrays)
+        rescaled += scanned.rescaled
+        zeros += scanned.zeros
         if keep is not None and kept is not None:
             first, last = np.searchsorted(keep, [part.start, part.stop])
-            kept[:, first:last] = logs[:, keep[first:last] - part.start]
-    loss = _LOSSES.get(predictions.kind, "cross_entropy")
+            kept[:, first:last] = scanned.outputs[:, keep[first:last] - part.start]
     true_logs = found.pop("true_logs", np.empty((size, 0)))
-    scores = Scores(loss, labels, found.pop("predictions"), true_logs)
+    scores = Scores(task, predictions.labels, found.pop("predictions"), true_logs)
     return Scan(scores, dict(found), kept, zeros, rescaled)
 
 
-def _of_outputs(chunk: np.ndarray, predictions: Predictions, part: slice) -> dict[str, np.ndarray]:
-    """What the scan keeps of votes, values or Gaussians."""
-    _refuse(~(np.abs(chunk) < LARGEST_VALUE), "is NaN, infinite or huge", predictions, part.start)
-    if predictions.kind == "values":
-        return {"predictions": chunk.astype(np.float64)}
-    if predictions.kind == "votes":
-        classes = len(predictions.names)
-        outside = (chunk < 0) | (chunk >= classes) | (chunk % 1 != 0)
-        _refuse(outside, f"is not a class index from 0 to {classes - 1}", predictions, part.start)
-        return {"predictions": chunk.astype(np.int32)}
-    means, stds = np.split(chunk.astype(np.float64), 2, axis=2)
-    too_narrow = stds < 1 / LARGEST_VALUE
-    _refuse(too_narrow, "has a standard deviation of 0 or less", predictions, part.start)
-    squares = np.minimum(((predictions.labels[part] - means) / stds) ** 2, LARGEST_VALUE)
-    true_logs = -(squares / 2 + np.log(stds) + np.log(2 * np.pi) / 2).sum(axis=2)
-    return {"predictions": means, "true_logs": true_logs, "variance": (stds**2).mean(axis=2)}
+def checked_chunks(
+    predictions: Predictions, most: int = CHUNK_VALUES
+) -> Iterator[tuple[slice, np.ndarray]]:
+    """`Predictions.chunks`, with the outputs as predictors take them."""
+    for part, chunk in predictions.chunks(most):
+        yield part, predictions.task_class.read(chunk, partial(_refuse, predictions, part.start))
 
 
-def probabilities(
-    chunk: np.ndarray, predictions: Predictions, start: int
-) -> tuple[np.ndarray, np.ndarray, int]:
-    """Checked float64 log-probabilities and probabilities, and how many rows were rescaled."""
-    chunk = chunk.astype(np.float64)
-    with np.errstate(all="ignore"):
-        logs, probs = (
-            (np.log(chunk), chunk) if predictions.kind == "probs" else (chunk, np.exp(chunk))
-        )
-        totals = np.einsum("mnc->mn", probs)
-    drift = np.abs(totals - 1)
-    if not (drift.max() <= SUM_TOLERANCE and probs.min() >= 0):
-        _refuse(np.isnan(chunk), "is NaN", predictions, start)
-        _refuse(np.isposinf(chunk), "is infinite", predictions, start)
-        hint = "Are these logits? Name the array `logits`, or pass --kind logits"
-        _refuse(probs < 0, f"has a negative probability. {hint}", predictions, start)
-        off = drift > SUM_TOLERANCE
-        _refuse(off, f"sums to {totals[off][0]:.4g}, not 1. {hint}", predictions, start)
-    rounded = drift > 1e-5
-    if rounded.any():
-        probs[rounded] /= totals[rounded][:, None]
-        logs[rounded] -= np.log(totals[rounded])[:, None]
-    return logs, probs, int(rounded.sum())
-
-
-def pick(values: np.ndarray, classes: np.ndarray) -> np.ndarray:
-    """values[..., n, classes[..., n]]."""
-    index = np.broadcast_to(classes, values.shape[:-1])[..., None]
-    return np.take_along_axis(values, index, axis=-1)[..., 0]
-
-
-def finite_logs(true_logs: np.ndarray) -> np.ndarray:
-    return np.where(
-        np.isneginf(true_logs), np.log(ZERO_PROBABILITY), np.clip(true_logs, -LARGEST_VALUE, 0)
-    )
-
-
-def describe(
-    logs: np.ndarray, probs: np.ndarray, top: np.ndarray, labels: np.ndarray
-) -> dict[str, np.ndarray]:
-    """Confidence, Brier score and entropy of each distribution along the last axis."""
-    return {
-        "confidence": pick(probs, top),
-        "brier": np.einsum("...c,...c->...", probs, probs) - 2 * pick(probs, labels) + 1,
-        "entropy": -np.einsum("...c,...c->...", probs, np.maximum(logs, -1e3)),
-    }
-
-
-def _refuse(wrong: np.ndarray, problem: str, predictions: Predictions, start: int = 0) -> None:
+def _refuse(predictions: Predictions, start: int, wrong: np.ndarray, problem: str) -> None:
     if wrong.any():
         member, example = np.unravel_index(wrong.argmax(), wrong.shape)[:2]
         raise InputError(
@@ -302,7 +214,7 @@ def _refuse(wrong: np.ndarray, problem: str, predictions: Predictions, start: in
 
 
 def _check_labels(predictions: Predictions) -> None:
-    labels, classes = predictions.labels, len(predictions.names)
+    labels = predictions.labels
     if not len(labels):
         raise InputError("The predictions hold no examples.")
     unusable = ~(np.abs(labels) < LARGEST_VALUE)
@@ -311,18 +223,4 @@ def _check_labels(predictions: Predictions) -> None:
             f"The label of example {np.argwhere(unusable)[0, 0]} (counting from 0) is NaN, "
             "infinite or huge."
         )
-    if predictions.task == "regression":
-        return
-    if labels.dtype.kind not in "iu":
-        raise InputError(f"Labels must be class indices, but they are {labels.dtype}.")
-    low, high = labels.min(), labels.max()
-    if low >= 1 and high == classes:
-        raise InputError(
-            f"Labels run from {low} to {high} for {classes} classes, so they seem to start at 1. "
-            "Subtract 1: classes are counted from 0."
-        )
-    if low < 0 or high >= classes:
-        raise InputError(
-            f"Label {low if low < 0 else high} is out of range: the predictions have {classes} "
-            f"classes, 0 to {classes - 1}."
-        )
+    predictions.task_class.check_labels(labels, predictions.names)

@@ -12,14 +12,18 @@ from analysis.io.errors import InputError
 from analysis.io.memory import require_memory
 
 LARGEST_IN_MEMORY = 8 << 20
+# Numbers per chunk: small enough that its float64 temporaries stay near the CPU's cache.
+CHUNK_VALUES = 1 << 20
 _BYTES_PER_COPY = 1 << 22
 # What sorting and the other steps over all examples hold at their peak.
-_BYTES_PER_EXAMPLE = 80
+_BYTES_PER_EXAMPLE, _BYTES_PER_FURTHER_LABEL = 80, 24
 
 
-def require_room_to_analyse(examples: int) -> None:
+def require_room_to_analyse(examples: int, labels: int = 1) -> None:
+    """`labels` is the number of labels or targets that each example has."""
     what = f"Analysing {examples:,} examples"
-    require_memory(examples * _BYTES_PER_EXAMPLE, what, "Use a sample of them")
+    needed = examples * (_BYTES_PER_EXAMPLE + (labels - 1) * _BYTES_PER_FURTHER_LABEL)
+    require_memory(needed, what, "Use a sample of them")
 
 
 def scratch_array(shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> np.ndarray:

@@ -7,10 +7,11 @@ those of the members that held it out. Readers ignore columns that they do not k
 
 Columns:
     row: The example's position in your data.
-    label: The class index, from 0; or the target, as a list if there are several.
+    label: The class index, from 0; or the target, as a list if there are several; for
+        `multilabel`, a list of 0 or 1 for each label.
     member_0, member_1, ...: A list of one number per class; for `votes`, one class index; for
         `values`, the prediction, as a list if there are several targets; for `gaussian`, a list of
-        the means and then the standard deviations.
+        the means and then the standard deviations; for `multilabel`, one logit per label.
     input_id: Optional. -1 if a training or validation example has the same inputs; else a number
         shared by equal inputs. Repeats in predictions from elsewhere are found only by this.
     input_distance: Optional. 0, or how far the input lies outside the training range.
@@ -20,10 +21,11 @@ The schema's metadata key `ensemblage` holds one JSON object.
 
 Metadata:
     format: 1.
-    kind: `probs`, `log_probs`, `votes`, `values` or `gaussian`. Training writes float32
-        `log_probs`, or float64 `values` or `gaussian` in the target's own units.
+    kind: `probs`, `log_probs`, `votes`, `values`, `gaussian` or `multilabel`. Training writes
+        float32 `log_probs` or `multilabel`, or float64 `values` or `gaussian` in the target's own
+        units.
     members: The members' names, in column order.
-    names: The class labels in index order, or the targets' names.
+    names: The class labels in index order, or the names of the targets or labels.
     target: The name of the predicted column, or null.
     split: `train`, `validation` or `test`; only `test` is certified.
     origins: Null, or for each member its `kind`, its relative `weight` in the default predictor,
@@ -55,16 +57,14 @@ from analysis.io.atomic import partial_path
 from analysis.io.errors import InputError
 from analysis.origins import Origin
 from analysis.predictions import (
-    KINDS,
-    REGRESSION_KINDS,
     SPLITS,
     Kind,
     Predictions,
     Split,
-    output_width,
 )
 from analysis.provenance import Provenance
 from analysis.scratch import ExampleArrays
+from analysis.tasks import KINDS, task_of
 
 FORMAT = 1
 METADATA_KEY = b"ensemblage"
@@ -76,9 +76,9 @@ class PredictionWriter:
     """Streams predictions to `path`, which appears only when the `with` block succeeds.
 
     Args:
-        kind: "probs", "log_probs", "votes", "values" or "gaussian".
+        kind: "probs", "log_probs", "votes", "values", "gaussian" or "multilabel".
         members: One name per member.
-        names: The class labels in index order, or the regression targets' names.
+        names: The class labels in index order, or the names of the targets or labels.
         split: "train", "validation" or "test". Only "test" is ever certified.
         weight_norms: Squared L2 norm of each member's weights.
         l2: The L2 coefficient of training.
@@ -159,14 +159,14 @@ class PredictionWriter:
 
         Args:
             rows: [n] positions in the user's data.
-            labels: [n] class indices, or [n, D] targets.
+            labels: [n] class indices, [n, D] targets, or [n, L] labels of 0 or 1.
             outputs: [M, n, C] or [M, n, D]; [M, n] for votes or a single target; [M, n, 2D] means
-                and then standard deviations for Gaussian members.
+                and then standard deviations for Gaussian members; [M, n, L] logits for labels.
         """
         rows, labels, outputs = np.asarray(rows), np.asarray(labels), np.asarray(outputs)
-        kind, size = self._header["kind"], len(self._header["members"])
-        width = output_width(kind, self._header["names"])
-        label_width = len(self._header["names"]) if kind in REGRESSION_KINDS else 1
+        task, names = task_of(self._header["kind"]), self._header["names"]
+        size = len(self._header["members"])
+        width, label_width = task.width(names), task.label_width(names)
         count = len(rows)
         if outputs.ndim == 2:
             outputs = outputs[:, :, None]
@@ -179,8 +179,8 @@ class PredictionWriter:
             )
         if self._dtype is None:
             floats = np.float32 if outputs.dtype in (np.float16, np.float32) else np.float64
-            self._dtype = np.int64 if kind == "votes" else floats
-        labels = labels.astype(np.float64 if kind in REGRESSION_KINDS else np.int64)
+            self._dtype = task.output_dtype or floats
+        labels = task.stored_labels(labels, names)
         step = max(1, ROW_GROUP_BYTES // (size * width * np.dtype(self._dtype).itemsize))
         for start in range(0, count, step):
             part = slice(start, start + step)
@@ -255,11 +255,12 @@ def read_predictions(path: str | os.PathLike[str]) -> Predictions:
     with _opened(path) as file:
         header = _read_header(file, path)
         kind, names = header["kind"], header["names"]
+        task = task_of(kind)
         columns = _member_columns(len(header["members"]))
         for column in ("row", "label", *columns):
             if column not in file.schema_arrow.names:
                 raise InputError(f"{path} has no column {column!r}.")
-        widths = {"row": 1, "label": len(names) if kind in REGRESSION_KINDS else 1}
+        widths = {"row": 1, "label": task.label_width(names)}
         for name in ("input_id", "input_distance", "weight", "own_loss"):
             if name in file.schema_arrow.names:
                 widths[name] = 1
@@ -271,7 +272,7 @@ def read_predictions(path: str | os.PathLike[str]) -> Predictions:
             raise InputError(f"{path}: an input_distance is NaN, infinite or huge.")
         class_weights = header.get("class_weights") and np.array(header["class_weights"], float)
         _check_weights(optional.get("weight"), class_weights, len(names), path)
-    width = output_width(kind, names)
+    width = task.width(names)
 
     def blocks() -> Iterator[np.ndarray]:
         step = max(1, ROW_GROUP_BYTES // (4 * len(columns) * width))
@@ -285,7 +286,7 @@ def read_predictions(path: str | os.PathLike[str]) -> Predictions:
         kind=kind,
         members=header["members"],
         names=names,
-        labels=labels if kind in REGRESSION_KINDS else labels[:, 0],
+        labels=labels[:, 0] if task.has_classes else labels,
         rows=rows,
         blocks=blocks,
         split=header["split"],
@@ -395,6 +396,8 @@ def _check_header(header: dict[str, Any], path: Path) -> None:
     for key in ("members", "names"):
         if not isinstance(header.get(key), list) or not header[key]:
             raise InputError(f"{path}: {key} must be a list with at least one entry.")
+    if header.get("class_weights") and not task_of(header["kind"]).has_classes:
+        raise InputError(f"{path}: class_weights need classes, which {header['kind']} has not.")
     for key, entries in (("assumes", str), ("new_classes", int)):
         listed = header.get(key) or []
         if not isinstance(listed, list) or any(type(each) is not entries for each in listed):

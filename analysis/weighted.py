@@ -6,10 +6,11 @@ import numpy as np
 
 from analysis.decomposition import Decomposition
 from analysis.intervals import Difference, paired
-from analysis.outcomes import Outcome, evaluate
+from analysis.outcomes import evaluate
 from analysis.predictions import Predictions
 from analysis.predictor import Predictor
 from analysis.scores import Scores, scan
+from analysis.tasks.base import Outcome, Task
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def weighted_figures(
         by=[key for key, given in sources.items() if given is not None],
         effective_examples=float(len(weights) ** 2 / (weights @ weights)),
         losses=scores.decompose(np.array(predictions.default.weights), weights),
-        metrics=_metrics(outcome, weights),
+        metrics=_metrics(scores.task, outcome, weights),
         baselines={} if baselines is None else _against(baselines, outcome, weights),
     )
 
@@ -58,17 +59,11 @@ def mean_own_loss(predictions: Predictions) -> float | None:
     return mean if np.isfinite(mean) else None
 
 
-def _metrics(outcome: Outcome, weights: np.ndarray) -> dict[str, float]:
+def _metrics(task: Task, outcome: Outcome, weights: np.ndarray) -> dict[str, float]:
     def mean(values: np.ndarray) -> float:
         return float(np.mean(weights @ values)) / len(weights)
 
-    if "residuals" in outcome:
-        metrics = {
-            "rmse": mean(outcome["squared"]) ** 0.5,
-            "mae": mean(np.abs(outcome["residuals"])),
-        }
-    else:
-        metrics = {"accuracy": 1 - mean(outcome["zero_one"])}
+    metrics = task.weighted_metrics(outcome, mean)
     for name, key in (("nll", "nll"), ("nll", "cross_entropy"), ("brier", "brier")):
         if key in outcome:
             metrics[name] = mean(outcome[key])

@@ -4,9 +4,15 @@ LOSS_NAMES = {
     "own": "loss by objective.loss",
     "cross_entropy": "cross-entropy",
     "zero_one": "error rate",
+    "hamming": "Hamming loss",
     "squared": "squared loss",
     "nll": "NLL",
 }
+
+
+def is_rate(loss: str) -> bool:
+    """Whether the loss is a fraction of decisions, which is written in percent."""
+    return loss in ("zero_one", "hamming")
 
 
 def number(value: float | None, signed: bool = False) -> str:
@@ -25,12 +31,12 @@ def percent(value: float | None, signed: bool = False) -> str:
 
 
 def loss_value(loss: str, value: float | None, signed: bool = False) -> str:
-    return percent(value, signed) if loss == "zero_one" else number(value, signed)
+    return percent(value, signed) if is_rate(loss) else number(value, signed)
 
 
 def loss_change(loss: str, value: float, of: float) -> str:
     """A signed change in a loss of size `of`, to as many decimals, so that a column lines up."""
-    if loss != "zero_one" and 1e-2 <= of < 10 and abs(value) < 1e-4:
+    if not is_rate(loss) and 1e-2 <= of < 10 and abs(value) < 1e-4:
         return f"{value:+z.4f}"
     return loss_value(loss, value, signed=True)
 

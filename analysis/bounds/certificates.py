@@ -13,12 +13,15 @@ from analysis.bounds.direct import betting_bound, clopper_pearson
 from analysis.bounds.kl import MIN_EXAMPLES
 from analysis.bounds.majority_vote import VOTE_BOUNDS, JointErrors, optimal_weights, vote_bound
 from analysis.bounds.paper import PairLosses
+from analysis.combining import floored
 from analysis.options import Options
-from analysis.outcomes import Outcome
 from analysis.predictions import Predictions
-from analysis.predictor import Predictor, floored
+from analysis.predictor import Predictor
 from analysis.provenance import Provenance, Repeats, unseen_rows
-from analysis.scores import ZERO_PROBABILITY, Scores, constant_loss
+from analysis.scores import Scores
+from analysis.tasks.base import Outcome
+from analysis.tasks.distributions import ZERO_PROBABILITY
+from analysis.wording import is_rate
 
 UNSEEN = "test_set_unseen"
 _WEIGHTS_IN_WORDS = {
@@ -28,6 +31,7 @@ _WEIGHTS_IN_WORDS = {
     "subset": "chosen subset",
     "optimized": "weights that minimise the bound",
     "given": "your weights",
+    "threshold": "fitted thresholds",
 }
 
 
@@ -56,7 +60,8 @@ class Certificate:
     Attributes:
         name: `test_set_average` and `test_set_vote` bound the error of the mean probability's top
             class and of the vote, by Clopper-Pearson. `test_set_cross_entropy` and
-            `test_set_squared` bound the floored or clipped average, by betting. `test_set_unseen`
+            `test_set_squared` bound the floored or clipped average, by betting, and so does
+            `test_set_hamming` for an example's share of wrong labels. `test_set_unseen`
             is a direct bound on unseen inputs. `first_order`, `tandem`, `c_bound`, `cctnd`,
             `split_kl` and `ccpbb` are PAC-Bayes bounds on the vote. `pac_bayes_cross_entropy` and
             `pac_bayes_squared` are the paper's theorem, with the plain diversity.
@@ -125,7 +130,7 @@ class Certificates:
 def reason_to_withhold(predictions: Predictions, options: Options) -> str | None:
     if predictions.no_guarantee:
         return predictions.no_guarantee
-    if predictions.task == "regression" and options.target_range is None:
+    if predictions.task_class.error_loss == "squared" and options.target_range is None:
         return (
             "the RMSE has no upper limit until the target's range is known. Run ensemblage analyze "
             "with --range LOW HIGH, from what you know of the target and not from this sample."
@@ -148,7 +153,13 @@ def plan(
     for name in ("weighted", "subset"):
         if name in predictors:
             direct.setdefault(name, held_out)
-    if scores.loss != "squared":
+    if scores.task.error_loss == "hamming":
+        fitted = {"threshold": held_out} if "threshold" in predictors else {}
+        claims += [
+            Claim("test_set_hamming", name, "hamming", name, predictors[name], _share, examples)
+            for name, examples in (direct | fitted).items()
+        ]
+    if scores.task.error_loss == "zero_one":
         for name, examples in direct.items():
             predictor = predictors[name]
             title = f"test_set_{predictor.rule}"
@@ -199,13 +210,14 @@ def _clipped_pairs(low: float, high: float, scores: Scores) -> PairLosses:
 
 def _floored_pairs(floor: float, classes: int, scores: Scores) -> PairLosses:
     # Zeros were raised to a tiny probability, which must not flatter an even tinier floor.
-    logs = np.where(scores.true_logs <= math.log(ZERO_PROBABILITY), -np.inf, scores.true_logs)
+    logs = np.where(scores.flat_logs <= math.log(ZERO_PROBABILITY), -np.inf, scores.flat_logs)
     return PairLosses.cross_entropy(floored(logs, floor, classes), floor)
 
 
 def _over_blocks(scores: Scores, pairs_of: Callable[[Scores], PairLosses]) -> PairLosses:
     of_one = pairs_of(scores.take(np.arange(1)))  # For the limits, which no example changes.
     means = scores.average(lambda block: pairs_of(block).means)
+    # An example's pair loss is the mean over its labels, which has the same limits.
     return replace(of_one, means=means, examples=scores.examples)
 
 
@@ -232,7 +244,7 @@ def issue(
                 examples=len(losses),
                 confidence=1 - delta,
                 observed=float(losses.mean()),
-                constant_loss=constant_loss(labels, claim.loss),
+                constant_loss=scores.task.constant_loss(labels, claim.loss),
                 bound=claim.bound(losses, delta),
                 # The union bound: these hold together, so one may pick among them.
                 simultaneous_bound=claim.bound(losses, delta / per_loss[claim.loss]),
@@ -244,7 +256,7 @@ def issue(
 def allowed(claims: list[Claim], provenance: Provenance) -> list[Claim]:
     """The claims that hold for rows of this provenance, led by one on unseen inputs if need be."""
     if provenance.new_classes:  # A class without an output has an infinite cross-entropy.
-        claims = [claim for claim in claims if claim.loss == "zero_one"]
+        claims = [claim for claim in claims if is_rate(claim.loss)]
     if provenance.repeats is None or not provenance.repeats.are_many:
         return claims
     unseen = _for_unseen_inputs(claims[0], provenance.input_ids)
@@ -294,6 +306,11 @@ def summarise(
 
 def _binomial(wrong: np.ndarray, delta: float) -> float:
     return clopper_pearson(int(wrong.sum()), len(wrong), delta)
+
+
+def _share(shares: np.ndarray, delta: float) -> float:
+    """An example's labels depend on each other, so it counts once, with its share of errors."""
+    return betting_bound(shares, 1.0, delta)
 
 
 def _for_any_weights(bound: Callable[[float], float]) -> Callable[[np.ndarray, float], float]:

@@ -87,7 +87,7 @@ class HeldOut:
     ) -> float | None:
         """Bounds the expected loss on new examples like the `chosen`, by a rule fixed beforehand.
 
-        [N] `losses` are booleans, or squared losses within the `target_range`.
+        [N] `losses` are booleans, or squared or Hamming losses within the `target_range`.
         """
         own = (losses[rows[chosen[rows]]] for rows in self.samples)
         tallies = [Tally(float(each.sum()), len(each)) for each in own]

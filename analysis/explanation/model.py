@@ -7,8 +7,6 @@ import numpy as np
 
 from analysis.predictor import Predictor
 
-_LEAST_PROBABILITY = 1e-15
-
 
 @dataclass(frozen=True)
 class OutputReader:
@@ -18,27 +16,20 @@ class OutputReader:
 
     @property
     def loss(self) -> str:
-        return "squared" if self.predictor.task == "regression" else "cross_entropy"
+        return self.predictor.task_class.point_loss
 
     def values(self, outputs: np.ndarray) -> np.ndarray:
-        """[n, K] the ensemble's probability of each class, or value of each target."""
+        """[n, K] the ensemble's probability of each class or label, or value of each target."""
         combined = self.predictor.combine(outputs)
         return combined.prediction if combined.probabilities is None else combined.probabilities
 
     def member_values(self, outputs: np.ndarray) -> np.ndarray:
         """[M, n, K] the same for each member."""
-        if self.predictor.task == "classification":
-            return np.exp(outputs, dtype=np.float64)
-        means = np.split(outputs, 2, axis=2)[0] if self.predictor.gaussian else outputs
-        return means.astype(np.float64)
+        return self.predictor.task_class.member_values(outputs)
 
     def losses(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
         """[n] the ensemble's log loss or squared error."""
-        values = self.values(outputs)
-        if self.predictor.task == "regression":
-            return np.square(values - targets).mean(axis=1)
-        true = values[np.arange(len(targets)), targets]
-        return -np.log(np.maximum(true, _LEAST_PROBABILITY))
+        return self.predictor.task_class.point_losses(self.values(outputs), targets)
 
     def deviations(self, outputs: np.ndarray) -> np.ndarray:
         """[M, n, K] each member's values minus their weighted mean."""

@@ -83,7 +83,7 @@ class DataSummary:
 def output_columns(reader: OutputReader, names: list[Any], outputs: np.ndarray) -> Columns:
     """The prediction and the members' standard deviation, from their [M, n, width] outputs."""
     values = reader.values(outputs)
-    if reader.predictor.task == "regression":
+    if not reader.predictor.task_class.has_classes:
         shown = [PREDICTION] if len(names) == 1 else [f"(prediction of {name})" for name in names]
         columns, values = list(map(Column, shown[:_MOST_TARGETS])), values[:, :_MOST_TARGETS]
     elif len(names) == 2:

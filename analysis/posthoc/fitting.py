@@ -9,15 +9,15 @@ from scipy.special import logsumexp
 
 from analysis.bounds.majority_vote import JointErrors, minimise_moment_bound, second_order
 from analysis.intervals import Difference, paired
-from analysis.metrics import summarise
-from analysis.outcomes import Outcome
 from analysis.posthoc.subsets import leave_one_out, smallest_subset, subset_losses
 from analysis.predictions import MIN_FIT_EXAMPLES, Predictions
 from analysis.predictor import Predictor
 from analysis.provenance import FEW_REPEATS, SEEN
-from analysis.scores import Scan, Scores, pick, scan
+from analysis.scores import Scan, Scores, scan
 from analysis.scratch import take
 from analysis.simplex import minimise_over_weights
+from analysis.tasks.base import Outcome, Task
+from analysis.tasks.distributions import pick
 
 # The temperature needs whole probability rows, so it sees at most this many numbers.
 TEMPERATURE_VALUES = 1 << 24
@@ -29,7 +29,7 @@ class FitSet:
 
     Attributes:
         examples: The validation predictions, or the positions of a random fifth of the analysed.
-        sample: [M, n, C] log-probabilities of some of the examples, with `sample_labels`.
+        sample: [M, n, C] log-probabilities or logits of some examples, with `sample_labels`.
         held_out: Positions among the analysed examples.
     """
 
@@ -140,9 +140,8 @@ def fit(
     }
     if rows.sample is not None:
         for name, predictor in tempered.items():
-            pooled = predictor.combine(rows.sample).log_probabilities
-            assert pooled is not None
-            temperature = fit_temperature(pooled, rows.sample_labels)
+            pooled, labels = scores.task.distributions(predictor, rows.sample, rows.sample_labels)
+            temperature = fit_temperature(pooled, labels)
             predictors[name] = replace(predictor, temperature=temperature)
     size = len(uniform.weights)
     predictors = {name: each.repeated(size) for name, each in predictors.items()}
@@ -158,15 +157,18 @@ def fit(
     )
 
 
-def evaluate(outcomes: dict[str, Outcome], held_out: np.ndarray, loss: str) -> dict[str, Evaluated]:
+def evaluate(
+    outcomes: dict[str, Outcome], held_out: np.ndarray, task: Task
+) -> dict[str, Evaluated]:
     """Compares each fitted predictor with the uniform one, on examples that it has not seen."""
+    loss = task.loss
     reference = take(outcomes["uniform"][loss], held_out)
     found: dict[str, Evaluated] = {}
     for name in ("uniform", "calibrated", "weighted", "subset"):
         if name in outcomes:
             outcome = {key: take(values, held_out) for key, values in outcomes[name].items()}
             change = paired(outcome[loss], reference)
-            found[name] = Evaluated(float(outcome[loss].mean()), summarise(outcome), change)
+            found[name] = Evaluated(float(outcome[loss].mean()), task.summarise(outcome), change)
     return found
 
 
@@ -183,11 +185,15 @@ def fit_weights(scores: Scores, delta: float, counts: np.ndarray | None = None) 
     gram = scores.gram()
     if not gram.any():
         return scores.uniform
-    if scores.has_likelihood or counts is not None:
-        features = scores.collect(Scores.features, axis=1)
+    # An example has one feature, or one for each of its targets or labels.
+    width = scores.take(np.arange(1)).features().shape[1]
+    shares = (1 if counts is None else np.repeat(counts, width)) / (scores.examples * width)
+    if scores.task.has_likelihood or counts is not None:
+        shape = (scores.size, -1, width)
+        features = scores.collect(lambda block: block.features().reshape(shape), axis=1)
+        features = features.reshape(scores.size, -1)
     if counts is not None and scores.loss == "squared":
-        gram = (features * np.repeat(counts, scores.labels.shape[1])) @ features.T
-    shares = (1 if counts is None else counts) / scores.examples
+        gram = (features * np.repeat(counts, width)) @ features.T
 
     def objective(rho: np.ndarray, log_ratio: np.ndarray) -> tuple[float, np.ndarray]:
         if scores.loss == "squared":
@@ -227,5 +233,7 @@ def _shuffled(predictions: Predictions) -> np.ndarray:
 
 
 def _sample(predictions: Predictions, shuffled: np.ndarray) -> np.ndarray:
-    room = TEMPERATURE_VALUES // (predictions.size * len(predictions.names))
+    width = predictions.task_class.label_width(predictions.names)
+    classes = predictions.task_class.classes(predictions.names)
+    room = TEMPERATURE_VALUES // (predictions.size * width * classes)
     return np.sort(shuffled[: max(MIN_FIT_EXAMPLES, room)])

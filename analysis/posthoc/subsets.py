@@ -42,9 +42,9 @@ class SizeCurve:
 
 
 def subset_losses(scores: Scores) -> SubsetLosses:
-    if scores.has_likelihood:
+    if scores.task.has_likelihood:
         return _cross_entropy(scores)
-    return _squared(scores) if scores.is_regression else _zero_one(scores)
+    return _squared(scores) if scores.loss == "squared" else _zero_one(scores)
 
 
 def leave_one_out(losses: SubsetLosses, size: int) -> list[float] | None:
@@ -142,14 +142,15 @@ def _squared(scores: Scores) -> SubsetLosses:
 
 
 def _cross_entropy(scores: Scores) -> SubsetLosses:
-    logs = scores.true_logs
-    peak = scores.collect(lambda block: block.true_logs.max(axis=0))
+    logs, count = scores.flat_logs, scores.flat_logs.shape[1]
+    peak = scores.collect(lambda block: block.true_logs.max(axis=0)).reshape(count)
     scaled = scores.collect(lambda block: np.exp(block.true_logs - block.true_logs.max(0)), axis=1)
+    scaled = scaled.reshape(logs.shape)
 
     def losses(masks: np.ndarray) -> np.ndarray:
         totals = np.zeros(len(masks))
         step = max(1, _BLOCK_VALUES // len(masks))
-        for start in range(0, scores.examples, step):
+        for start in range(0, count, step):
             sums = masks.astype(np.float64) @ scaled[:, start : start + step]
             pooled = np.log(np.maximum(sums, 1e-300))
             if sums.min() < 1e-300:  # A whole subset far below the best member: redo it in logs.
@@ -158,8 +159,8 @@ def _cross_entropy(scores: Scores) -> SubsetLosses:
                 chosen = np.where(masks[subset], relative, -np.inf)
                 pooled[subset, example] = np.logaddexp.reduce(chosen, axis=1)
             totals += pooled.sum(axis=1)
-        means = np.log(masks.sum(axis=1)) - peak.mean() - totals / scores.examples
-        return means if scores.is_regression else np.maximum(means, 0)
+        means = np.log(masks.sum(axis=1)) - peak.mean() - totals / count
+        return np.maximum(means, scores.task.least_loss)
 
     return losses
 

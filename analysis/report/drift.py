@@ -75,11 +75,11 @@ def _against_test(results: Results, found: Drift) -> str:
 
 def _figure(results: Results, found: Drift, key: str) -> tuple[str, str]:
     """The loss that it is written like, and its name."""
-    what = "intervals" if results.task == "regression" else "sets"
+    what = results.task.regions
     return {
         "loss": (results.loss, units.name(results.loss)),
         "squared": ("squared", "RMSE"),
-        "error": ("zero_one", "error rate"),
+        "error": (results.task.error_loss, units.name(results.task.error_loss)),
         "coverage": ("zero_one", f"coverage of the run's {100 * found.level:g}% {what}"),
         "novel": ("zero_one", f"inputs with novelty_p up to {NOVEL}"),
     }[key]

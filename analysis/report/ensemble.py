@@ -83,7 +83,17 @@ def _sections(
 
     return [
         Section(
-            QUALITY, tables=tables("runs", "quality", "periods", "drift", "targets", "threshold")
+            QUALITY,
+            tables=tables(
+                "runs",
+                "quality",
+                "periods",
+                "drift",
+                "targets",
+                "labels",
+                "threshold",
+                "label_thresholds",
+            ),
         ),
         Section(DRIVERS) if explanation is None else explanation_section(DRIVERS, explanation),
         Section(
@@ -134,7 +144,7 @@ def _sections(
 
 
 def _key_figures(results: Results) -> list[tuple[str, str]]:
-    keys = ("rmse", "r2") if results.task == "regression" else ("accuracy", "roc_auc")
+    keys = results.task.key_metrics
     own, lead = results.metrics.ensemble, results.certificates.lead
     figures = [(metric_text(k, own), f"{results.split} {METRICS[k]}") for k in keys if k in own]
     if results.baselines:
@@ -149,7 +159,7 @@ def _key_figures(results: Results) -> list[tuple[str, str]]:
         unseen = "on unseen inputs, " if results.certificates.many_repeats else ""
         label = f"{units.name(lead.loss)}, {unseen}at {confidence(results.delta)} confidence"
         figures.append((f"≤ {units.text(lead.loss, lead.bound)}", label))
-    what = "intervals" if results.task == "regression" else "sets"
+    what = results.task.regions
     if results.drift:
         if change := results.drift.changes.get("coverage"):
             label = f"covered by the run's {100 * results.drift.level:g}% {what}"

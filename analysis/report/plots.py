@@ -24,7 +24,7 @@ from analysis.report.charts import (
 from analysis.report.page import Chart
 from analysis.report.tables import BOUND_NAMES, capped
 from analysis.schema import Results
-from analysis.wording import confidence, loss_value
+from analysis.wording import confidence, is_rate, loss_value
 
 
 def decomposition(results: Results) -> Chart:
@@ -47,7 +47,7 @@ def decomposition(results: Results) -> Chart:
         )
         axes.bar_label(drawn, [units.text(loss, length) for length in lengths], padding=4)
         axes.set_xlim(0, 1.2 * units.value(loss, max(lengths)) or 1)
-        bar_axes(axes, names, units.name(loss), loss == "zero_one")
+        bar_axes(axes, names, units.name(loss), is_rate(loss))
 
     caption = {
         "squared": "In squares, the ensemble's RMSE is exactly the mean member's minus the "
@@ -62,8 +62,8 @@ def decomposition(results: Results) -> Chart:
 def pairwise(results: Results) -> Chart | None:
     if results.size == 1:
         return None
-    pairs = results.pairwise
-    values = np.array(pairs.disagreement if results.task == "regression" else pairs.diversity)
+    pairs, are_roots = results.pairwise, results.point_loss == "squared"
+    values = np.array(pairs.disagreement if are_roots else pairs.diversity)
     np.fill_diagonal(values, np.nan)
     names = [printable(name, 26) for name in results.members]
     columns = names
@@ -78,7 +78,7 @@ def pairwise(results: Results) -> Chart | None:
         heat_map(axes, values, names, columns, lambda value: f"{value / unit:.3g}")
 
     caption = f"Darker pairs differ more{'' if unit == 1 else f', in units of {unit:g}'}. "
-    if results.task == "regression":
+    if are_roots:
         caption += "Each cell is the root mean square difference between two members."
     else:
         caption += "The mean over all cells, the zero diagonal included, is the plain diversity, "
@@ -113,7 +113,7 @@ def certificates(results: Results, loss: str) -> Chart | None:
         observed = [units.value(loss, each.observed) for each in shown]
         axes.plot(observed, rows, "D", color=ORANGE, mec="white", mew=0.8, label="observed")
         axes.set_xlim(0, 1.2 * bounds.max())
-        bar_axes(axes, names, units.name(loss), loss == "zero_one")
+        bar_axes(axes, names, units.name(loss), is_rate(loss))
 
     caption = f"Each bar bounds its own predictor at {confidence(results.delta)} confidence."
     image = draw(paint, left=label_room(names))
@@ -140,7 +140,7 @@ def size_curve(results: Results) -> Chart | None:
         ticks = [2**power for power in range(last.bit_length())] if last > 7 else range(1, last + 1)
         axes.set_xticks(ticks, [str(tick) for tick in ticks])
         axes.xaxis.set_minor_locator(NullLocator())
-        axes.yaxis.set_major_formatter(tick_format(loss == "zero_one"))
+        axes.yaxis.set_major_formatter(tick_format(is_rate(loss)))
         axes.set(xlabel="members", ylabel=units.name(loss))
         axes.grid(axis="y")
 
@@ -173,7 +173,7 @@ def contributions(results: Results) -> Chart | None:
             fitted = units.change(loss, np.array(decided.leave_one_out), whole)[order]
             where = "validation" if decided.fitted_on == "validation" else "the fitted fifth"
             axes.plot(fitted, range(len(order)), "D", color=INK, mec="white", label=f"on {where}")
-        bar_axes(axes, names, f"rise in {units.name(loss)} without the member", loss == "zero_one")
+        bar_axes(axes, names, f"rise in {units.name(loss)} without the member", is_rate(loss))
 
     return Chart("What each member adds", draw(paint, left=label_room(names)), caption)
 

@@ -13,13 +13,17 @@ def runs(results: Results) -> Table | None:
     if not results.runs:
         return None
     first, loss, own = next(iter(results.runs)), results.loss, results.metrics.ensemble
-    keys = [key for key in ("accuracy", "roc_auc", "rmse", "mae", "nll") if key in own]
+    keys = [
+        key for key in ("accuracy", "hamming_loss", "roc_auc", "rmse", "mae", "nll") if key in own
+    ]
     entries = [
         (printable(name, 40), len(run.members), run.metrics, run.against.get(first))
         for name, run in results.runs.items()
     ]
     entries.append(("their union", results.size, own, results.runs[first].union))
-    losses = {"loss": loss} | ({"error": "zero_one"} if loss == "cross_entropy" else {})
+    losses = {"loss": loss} | (
+        {"error": results.task.error_loss} if loss == "cross_entropy" else {}
+    )
     rows = [
         [name, str(size), *(metric_text(key, metrics) for key in keys)]
         + [units.difference_text(v, changes[k]) if changes else "" for k, v in losses.items()]

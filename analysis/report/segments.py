@@ -110,9 +110,9 @@ def _sentence(results: Results, found: Finding) -> str:
         f"({counted(segment.examples, 'example')})"
     )
     if found.worse_in == "bias" and segment.prediction and segment.truth:
-        shown = _value(results)
+        shown, name = _value(results), results.task.compared_name(results.names, results.positive)
         return (
-            f"{where}, the predicted {_compared(results)} is {shown(segment.prediction.mean)} "
+            f"{where}, the predicted {name} is {shown(segment.prediction.mean)} "
             f"against a true {shown(segment.truth.mean)}."
         )
     return (
@@ -121,23 +121,15 @@ def _sentence(results: Results, found: Finding) -> str:
     )
 
 
-def _compared(results: Results) -> str:
-    """What a segment's `prediction` and `truth` are."""
-    if results.task == "regression":
-        return f"mean of {quoted(results.names[0])}"
-    if len(results.names) == 2:
-        return f"share of {quoted(results.names[results.positive])}"
-    return "accuracy"
-
-
 def _headings(results: Results) -> list[str]:
-    compared = [] if results.kind == "votes" else [f"predicted {_compared(results)}", "true"]
+    name = results.task.compared_name(results.names, results.positive)
+    compared = [] if name is None else [f"predicted {name}", "true"]
     return ["examples", units.name(results.loss), *compared, "diversity", "coverage"]
 
 
 def _cells(results: Results, segment: Segment) -> list[str]:
     loss, compared = partial(units.text, results.loss), []
-    if results.kind != "votes":
+    if segment.prediction is not None:
         compared = [_text(each, _value(results)) for each in (segment.prediction, segment.truth)]
     return [
         f"{segment.examples:,}",
@@ -149,7 +141,7 @@ def _cells(results: Results, segment: Segment) -> list[str]:
 
 
 def _value(results: Results) -> Callable[[float], str]:
-    return number if results.task == "regression" else _share
+    return _share if results.task.has_probabilities else number
 
 
 def _share(value: float) -> str:

@@ -1,22 +1,17 @@
 """What the terminal, the notebook and the report all open with, and their tables in order."""
 
-from analysis.io.text import counted, listed, quoted
+from analysis.io.text import counted
 from analysis.report import segments, tables, task_tables
 from analysis.report.drift import column_drift, drift, periods
 from analysis.report.runs import runs
-from analysis.report.tables import Table
+from analysis.report.tables import METRICS, Table, metric_text
 from analysis.report.trees import trees
 from analysis.schema import Results
-from analysis.wording import number, percent
 
 
 def subject(results: Results) -> str:
     """What is predicted, and by how many members."""
-    if results.task == "regression":
-        what = listed(results.names, 4) + " with its spread" * (results.kind == "gaussian")
-    else:
-        what = f"one of {len(results.names):,} classes: {listed(results.names, 4)}"
-        what = f"{quoted(results.target)}, {what}" if results.target else what
+    what = results.task.subject(results.names, results.target)
     folds = f" in {results.folds} folds" * (results.folds > 1 and results.split != "validation")
     verb = "predicts" if results.size == 1 else "predict"
     of_runs = f" of {len(results.runs)} runs" * bool(results.runs)
@@ -24,11 +19,10 @@ def subject(results: Results) -> str:
 
 
 def headline(results: Results) -> str:
-    """The accuracy or RMSE of the default predictor."""
-    metrics = results.metrics.ensemble
-    if "rmse" in metrics:
-        return f"{results.split.capitalize()} RMSE {number(metrics['rmse'])}"
-    return f"{results.split.capitalize()} accuracy {percent(metrics['accuracy'])}"
+    """The first of the task's key metrics, for the default predictor."""
+    key = results.task.key_metrics[0]
+    value = metric_text(key, results.metrics.ensemble)
+    return f"{results.split.capitalize()} {METRICS[key]} {value}"
 
 
 def every_table(results: Results) -> dict[str, Table]:
@@ -41,7 +35,9 @@ def every_table(results: Results) -> dict[str, Table]:
         column_drift,
         task_tables.targets,
         task_tables.classes,
+        task_tables.labels,
         task_tables.threshold,
+        task_tables.label_thresholds,
         segments.worse_segments,
         tables.direct_certificates,
         task_tables.coverage,

@@ -6,12 +6,13 @@ from typing import Any
 from analysis.io.text import counted, printable
 from analysis.report import units
 from analysis.schema import Results
-from analysis.wording import confidence, number, percent
+from analysis.wording import confidence, is_rate, number, percent
 
 BOUND_NAMES = {
     "test_set_average": "Clopper-Pearson",
     "test_set_vote": "Clopper-Pearson",
     "test_set_cross_entropy": "betting",
+    "test_set_hamming": "betting",
     "test_set_squared": "betting",
     "pac_bayes_cross_entropy": "PAC-Bayes",
     "pac_bayes_squared": "PAC-Bayes",
@@ -25,6 +26,10 @@ BOUND_NAMES = {
 METRICS = {
     "accuracy": "accuracy",
     "balanced_accuracy": "balanced",
+    "hamming_loss": "Hamming loss",
+    "exact_match": "exact match",
+    "f1": "F1",
+    "micro_f1": "micro F1",
     "roc_auc": "ROC AUC",
     "average_precision": "AP",
     "r2": "R2",
@@ -34,6 +39,7 @@ METRICS = {
     "rmse": "RMSE",
     "mae": "MAE",
 }
+_IN_PERCENT = ("accuracy", "balanced_accuracy", "hamming_loss", "exact_match", "f1", "micro_f1")
 
 
 @dataclass(frozen=True)
@@ -60,7 +66,8 @@ def decomposition(results: Results) -> Table:
                 tight = [number(parts.diversity_tight), number(parts.bound_tight)]
                 rows.append(["  with the tight term", "", "", *tight])
     examples = counted(results.examples, f"{results.split} example")
-    times = ", times 4 and at most 100% for the error rate" if "zero_one" in results.losses else ""
+    error = results.task.error_loss
+    times = f", times 4 and at most 100% for the {units.name(error)}" if is_rate(error) else ""
     return Table(
         f"Decomposition: {counted(results.size, 'member')} on {examples}",
         ["loss", "ensemble", "mean member", "diversity", "upper limit"],
@@ -99,7 +106,7 @@ def training_expression(results: Results) -> Table | None:
         rows,
         "The L2 penalty stands in for a KL term that is infinite for trained networks, so the "
         "loss on new data can be higher than this."
-        + (" Each figure is a square root." if results.task == "regression" else ""),
+        + (" Each figure is a square root." if results.point_loss == "squared" else ""),
     )
 
 
@@ -169,7 +176,8 @@ def decisions(results: Results) -> Table | None:
     decided, loss = results.decisions, results.loss
     if decided is None:
         return None
-    keys = [key for key in ("accuracy", "rmse", "nll") if key in decided.judged["uniform"].metrics]
+    shown = results.task.key_metrics[0], "nll"
+    keys = [key for key in shown if key in decided.judged["uniform"].metrics]
     rows = []
     for name, evaluated in decided.judged.items():
         predictor, change = results.predictors[name], evaluated.change
@@ -210,14 +218,9 @@ def members(results: Results) -> Table:
             for index, row in enumerate(rows):
                 kept = index in decided.subset.members
                 row += [f"{decided.weights[index]:.3f}", "yes" if kept else ""]
-        apart = metrics.ensemble["disagreement"]
-        notes.append(
-            f"Two members typically differ by {number(apart)}."
-            if results.task == "regression"
-            else f"Two members disagree on {percent(apart)} of the examples."
-        )
+        notes.append(results.task.disagreement_text(metrics.ensemble["disagreement"]))
     if split := metrics.uncertainty:
-        unit = "standard deviation" if results.task == "regression" else "nats"
+        unit = results.task.spread_unit
         parts = (
             f"{units.text(results.point_loss, split[k])} {k}" for k in ("aleatoric", "epistemic")
         )
@@ -229,20 +232,20 @@ def members(results: Results) -> Table:
 
 def capped(loss: str, limit: float) -> float:
     """No error rate exceeds 100%, whatever a formula gives."""
-    return min(limit, 1.0) if loss == "zero_one" else limit
+    return min(limit, 1.0) if is_rate(loss) else limit
 
 
 def metric_text(key: str, metrics: dict[str, Any]) -> str:
     if key == "r2" and abs(metrics.get(key, 10)) < 10:
         return f"{metrics[key]:z.4f}"
-    return (percent if key.endswith("accuracy") else number)(metrics.get(key))
+    return (percent if key in _IN_PERCENT else number)(metrics.get(key))
 
 
 def _loss_name(loss: str) -> str:
-    return "error rate of the vote" if loss == "zero_one" else units.name(loss)
+    return f"{units.name(loss)} of the vote" if is_rate(loss) else units.name(loss)
 
 
 def _roots(results: Results) -> str:
-    if results.task != "regression":
+    if results.point_loss != "squared":
         return ""
     return " For RMSE, that holds for the squares of these figures."

@@ -14,9 +14,18 @@ _BASELINES = {
     "linear": "a linear model",
     "boosting": "gradient boosting",
 }
-_COMPARED = ("accuracy", "balanced_accuracy", "roc_auc", "average_precision", "rmse", "mae", "r2")
+_COMPARED = (
+    *("accuracy", "balanced_accuracy", "hamming_loss", "f1", "micro_f1"),
+    *("roc_auc", "average_precision", "rmse", "mae", "r2"),
+)
 _SHOWN_FRACTIONS = (0.01, 0.05, 0.1, 0.2, 0.5)
 _MOST_CLASSES = 30
+_LABEL_FIGURES = {
+    "nll": "NLL",
+    "diversity": "diversity",
+    "roc_auc": "ROC AUC",
+    "average_precision": "AP",
+}
 
 
 def baseline_name(name: str) -> str:
@@ -33,6 +42,8 @@ def quality(results: Results) -> Table:
     title = f"Results on {counted(results.examples, f'{results.split} example')}"
     columns = ["model", *(METRICS[key] for key in keys)]
     note = "AP is average precision. " * ("average_precision" in keys)
+    if results.metrics.labels is not None:
+        note += "All but micro F1 are means over the labels, each predicted from over 0.5. "
     if not results.baselines:
         return Table(title, columns, [["ensemble", *cells(own)]], note.strip())
     loss, rows = results.point_loss, [["ensemble", *cells(own), ""]]
@@ -70,6 +81,52 @@ def classes(results: Results) -> Table | None:
         for index in shown
     ]
     return Table("Classes", ["class", "examples", "precision", "recall", "F1"], rows, note)
+
+
+def labels(results: Results) -> Table | None:
+    found = results.metrics.labels
+    if found is None:
+        return None
+    shown, note = _shown_labels(results)
+    rows = [
+        [printable(results.names[index], 40), f"{found['examples'][index]:,}"]
+        + [number(found[key][index]) for key in _LABEL_FIGURES]
+        + [percent(found["f1"][index])]
+        for index in shown
+    ]
+    return Table("Labels", ["label", "examples", *_LABEL_FIGURES.values(), "F1"], rows, note)
+
+
+def label_thresholds(results: Results) -> Table | None:
+    found = results.label_thresholds
+    if found is None:
+        return None
+    shown, note = _shown_labels(results)
+    notes = [note, "Use them with predict --predictor threshold."]
+    columns = ["label", "threshold", "precision", "recall"]
+    is_certified = found.labels[0].recall.at_least is not None
+    if is_certified:
+        columns += ["precision at least", "recall at least"]
+        notes.append(
+            f"Each certificate holds on its own, at {confidence(results.delta)} confidence."
+        )
+    rows = []
+    for each in (found.labels[index] for index in shown):
+        rates = [each.precision.observed, each.recall.observed]
+        if is_certified:
+            rates += [each.precision.at_least, each.recall.at_least]
+        rows.append([printable(each.positive, 40), f"{each.value:.3g}", *map(percent, rates)])
+    return Table("A threshold for each label", columns, rows, " ".join(notes).strip())
+
+
+def _shown_labels(results: Results) -> tuple[list[int], str]:
+    """The positions of those that a table has room for, and a note if others are left out."""
+    assert results.metrics.labels is not None
+    shown, losses = list(range(len(results.names))), results.metrics.labels["nll"]
+    if len(shown) <= _MOST_CLASSES:
+        return shown, ""
+    worst = sorted(shown, key=lambda index: -losses[index])[:10]
+    return worst, f"The 10 of {len(shown):,} labels with the highest NLL; --json has all."
 
 
 def threshold(results: Results) -> Table | None:
@@ -119,11 +176,7 @@ def mean_cost_text(found: Threshold) -> str:
 def coverage(results: Results) -> Table | None:
     if results.uncertainty is None or not results.uncertainty.coverage:
         return None
-    what, sizes = "Prediction sets", ["mean classes"]
-    if results.task == "regression":
-        what, sizes = "Prediction intervals", ["mean width"]
-        if len(results.names) > 1:
-            sizes = [f"width, {printable(name, 20)}" for name in results.names[:4]]
+    what, sizes = f"Prediction {results.task.regions}", results.task.size_headings(results.names)
     rows = [
         [f"{100 * each.level:g}%", percent(each.observed), *map(number, each.size[:4])]
         for each in results.uncertainty.coverage
@@ -137,7 +190,7 @@ def abstention(results: Results) -> Table | None:
     calibration, uncertainty = results.calibration, results.uncertainty
     if calibration is None or uncertainty is None or uncertainty.abstention is None:
         return None
-    loss = "squared" if results.task == "regression" else "zero_one"
+    loss = results.task.error_loss
     rows = [
         [f"{100 * each.fraction:g}%", percent(1 - each.accepted / calibration.examples)]
         + ["-" if x is None else units.text(loss, x) for x in (each.observed, each.bound)]

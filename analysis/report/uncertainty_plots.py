@@ -17,7 +17,7 @@ from analysis.report.charts import (
 )
 from analysis.report.page import Chart
 from analysis.schema import Results
-from analysis.wording import confidence, number, percent
+from analysis.wording import confidence, is_rate, number, percent
 
 
 def abstention(results: Results) -> Chart | None:
@@ -26,11 +26,11 @@ def abstention(results: Results) -> Chart | None:
     rows = [each for each in calibration.abstention if each.accepted and each.fraction <= 0.7]
     if not rows:
         return None
-    loss = "squared" if results.task == "regression" else "zero_one"
+    loss = results.task.error_loss
     abstained = [1 - each.accepted / calibration.examples for each in rows]
     observed = units.value(loss, [each.observed for each in rows])
     # A bound from the range of the target would flatten the curve.
-    certified = loss == "zero_one" and rows[0].bound is not None
+    certified = is_rate(loss) and rows[0].bound is not None
 
     def paint(axes: Axes) -> None:
         axes.plot(abstained, observed, color=BLUE, label="observed")
@@ -42,7 +42,7 @@ def abstention(results: Results) -> Chart | None:
         axes.set(xlim=(0, None), ylim=(0, 1.1 * axes.get_ylim()[1]))
         axes.set(xlabel="abstained", ylabel=f"{units.name(loss)} on the rest")
         axes.xaxis.set_major_formatter(tick_format(True))
-        axes.yaxis.set_major_formatter(tick_format(loss == "zero_one"))
+        axes.yaxis.set_major_formatter(tick_format(is_rate(loss)))
         axes.grid()
 
     caption = "If the line falls, the ensemble knows which of its predictions to distrust."
@@ -107,14 +107,17 @@ def split(results: Results) -> Chart | None:
             "the error that the members share, noise and bias alike",
         )
 
+    are_roots = results.point_loss == "squared"
+
     def paint(axes: Axes) -> None:
         lengths = [units.value(results.point_loss, parts[name]) for name in names]
-        starts = [0, 0 if results.task == "regression" else parts["aleatoric"], 0]
+        starts = [0, 0 if are_roots else parts["aleatoric"], 0]
         drawn = axes.barh(range(3), lengths, 0.5, left=starts, color=[GREY, GREEN, BLUE])
         axes.bar_label(drawn, [number(length) for length in lengths], padding=4)
         axes.set_xlim(0, 1.25 * lengths[-1] or 1)
         bar_axes(axes, names, unit)
 
     caption = f"Aleatoric is {aleatoric}; epistemic is what their disagreement adds."
-    caption += " Their squares add up." * (results.task == "regression")
+    if are_roots:
+        caption += " Their squares add up."
     return Chart("Aleatoric and epistemic", draw(paint, left=label_room(names)), caption)

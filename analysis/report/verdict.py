@@ -4,6 +4,7 @@ import math
 
 from analysis.intervals import Difference
 from analysis.io.text import counted, listed, printable, quoted
+from analysis.posthoc.threshold import Threshold
 from analysis.predictions import MIN_FIT_EXAMPLES
 from analysis.report import units
 from analysis.report.drift import drift_verdict
@@ -27,7 +28,7 @@ def verdict(results: Results) -> dict[str, str]:
         "segments": segments_verdict(results),
         "weights": weighted_verdict(results),
         "risk": _risk(results),
-        "threshold": _threshold(results),
+        "threshold": _threshold(results) or _label_thresholds(results),
         "coverage": _coverage(results),
         "abstention": _abstention(results),
         "trees": trees_verdict(results),
@@ -90,17 +91,18 @@ def _risk(results: Results) -> str:
     else:
         rule = "majority vote" if results.kind == "votes" else average
         subject = "the model" if results.size == 1 else f"the members' {rule}"
+        of = "of the labels of" if lead.loss == "hamming" else "of"
         sentence = (
-            f"{sure}, {subject} errs on at most {percent(lead.bound)} of {new}. It erred on "
-            f"{percent(lead.observed)} of {examples}."
+            f"{sure}, {subject} errs on at most {percent(lead.bound)} {of} {new}. It erred on "
+            f"{percent(lead.observed)} {of} {examples}."
         )
     if repeats:
         sentence += f" Only unseen inputs are certified, as {repeats.in_words()}."
-    elif results.loss == "cross_entropy" and results.size > 1:
+    elif "vote" in results.task.rules[1:] and results.size > 1:
         vote = results.certificates.bounds["test_set_vote"]["uniform"]
         sentence += f" For their majority vote the bound is {percent(vote)}."
     if lead.constant_loss <= lead.bound:
-        guess = "the mean" if lead.loss == "squared" else "the commonest class"
+        guess = results.task.constant_guess
         sentence += (
             f" A constant prediction beats this certificate: always predicting {guess} has "
             f"{units.name(lead.loss)} {units.text(lead.loss, lead.constant_loss)} on "
@@ -116,11 +118,10 @@ def _threshold(results: Results) -> str | None:
     found = results.threshold
     if found is None:
         return None
-    goal = "F1" if found.metric == "f1" else found.metric.replace("_", " ")
     precision, recall = found.precision, found.recall
     sentence = (
         f"Predicting {quoted(found.positive)} from probability {found.value:.3g} up was best for "
-        f"{costs_text(found) if found.costs else goal} on {results.fitted_on}. On other examples "
+        f"{_goal(found)} on {results.fitted_on}. On other examples "
         f"its precision is {percent(precision.observed)} and its recall {percent(recall.observed)}"
     )
     if recall.at_least is not None:
@@ -130,25 +131,38 @@ def _threshold(results: Results) -> str | None:
     return f"{sentence}."
 
 
+def _label_thresholds(results: Results) -> str | None:
+    found = results.label_thresholds
+    if found is None:
+        return None
+    return (
+        f"Each label has the threshold that was best for {_goal(found.labels[0])} on "
+        f"{results.fitted_on}. On other examples they give a mean F1 of "
+        f"{percent(found.metrics.get('f1'))} and a Hamming loss of "
+        f"{percent(found.metrics['hamming_loss'])}."
+    )
+
+
+def _goal(found: Threshold) -> str:
+    if found.costs:
+        return costs_text(found)
+    return "F1" if found.metric == "f1" else found.metric.replace("_", " ")
+
+
 def _coverage(results: Results) -> str | None:
     calibration, uncertainty = results.calibration, results.uncertainty
     if calibration is None or uncertainty is None or results.split != "test":
         return None
-    level, regression = uncertainty.level, results.task == "regression"
-    what = f"{100 * level:g}% {'intervals' if regression else 'sets'}"
-    if calibration.examples < (needed := examples_needed(level)):
-        return f"No {what}: they need {needed:,} examples, and there are {calibration.basis}."
-    sentence = f"{what} are calibrated on {calibration.basis}, too few to measure them as well."
+    level, task, basis = uncertainty.level, results.task, calibration.coverage_basis
+    what = f"{100 * level:g}% {task.regions}"
+    if calibration.covering_examples < (needed := examples_needed(level)):
+        return f"No {what}: they need {needed:,} examples, and there are {basis}."
+    sentence = f"{what} are calibrated on {basis}, too few to measure them as well."
     for each in uncertainty.coverage:
         if each.level == level:
-            size = f"held {each.size[0]:.2f} classes on average"
-            if regression:
-                size = f"were {' and '.join(map(number, each.size[:4]))} wide on average"
-                size += f" for the first 4 of {len(each.size)} targets" * (len(each.size) > 4)
-            sentence = (
-                f"{'Calibrated again on these examples, ' * bool(results.drift)}{what} covered "
-                f"{percent(each.observed)} of {calibration.basis}, and {size}."
-            )
+            again = "Calibrated again on these examples, " if results.drift else ""
+            covered = task.coverage_text(percent(each.observed), basis)
+            sentence = f"{again}{what} covered {covered}, and {task.size_text(each.size)}."
     if reason := calibration.why_out_of_reach(level):
         sentence += f" That level is out of reach: {reason}"
     if calibration.no_guarantee:
@@ -168,7 +182,7 @@ def _abstention(results: Results) -> str | None:
 
 
 def on_accepted_inputs(abstention: Abstention, calibration: Calibration) -> str:
-    loss = "squared" if calibration.scorer.is_regression else "zero_one"
+    loss = calibration.scorer.task.error_loss
     if abstention.observed is None:
         return f"No {calibration.split} example was accepted."
     sentence = (

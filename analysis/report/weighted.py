@@ -1,6 +1,7 @@
 """What a report says where the examples have weights, or the loss is the user's own."""
 
 from analysis.report import units
+from analysis.report.tables import METRICS
 from analysis.report.task_tables import baseline_name
 from analysis.schema import Results
 from analysis.wording import number, percent
@@ -9,7 +10,7 @@ from analysis.wording import number, percent
 def weighted_verdict(results: Results) -> str | None:
     sentences = []
     if results.own_loss is not None:
-        units_note = ", on standardised targets" if results.task == "regression" else ""
+        units_note = ", on standardised targets" if results.point_loss == "squared" else ""
         sentences.append(
             f"By your own loss the ensemble has {number(results.own_loss)}{units_note}."
         )
@@ -19,7 +20,8 @@ def weighted_verdict(results: Results) -> str | None:
     if "rmse" in metrics:
         figures = f"the RMSE is {number(metrics['rmse'])} and the MAE {number(metrics['mae'])}"
     else:
-        figures = f"the accuracy is {percent(metrics['accuracy'])}"
+        key = results.task.key_metrics[0]
+        figures = f"the {METRICS[key]} is {percent(metrics[key])}"
         if "nll" in metrics:
             figures += f" and the cross-entropy {number(metrics['nll'])}"
     sentences.append(

@@ -42,11 +42,12 @@ def asked_columns(
         if holder is not None:
             position = holder.names.index(name)
             found.append((holder.columns[position], holder.values_of(position)))
-        elif predictions.task == "classification" and name in ("class", predictions.target):
+        elif predictions.task_class.has_classes and name in ("class", predictions.target):
             labels: list[str | None] = [str(each) for each in predictions.names]
             found.append((Column(name, "category", labels), predictions.labels.astype(float)))
-        elif predictions.task == "regression" and name in predictions.names:
-            found.append((Column(name), predictions.labels[:, predictions.names.index(name)]))
+        elif not predictions.task_class.has_classes and name in predictions.names:
+            values = predictions.labels[:, predictions.names.index(name)]
+            found.append((Column(name), values.astype(float)))
         else:
             raise _unknown_column(name, stored, predictions.split)
     return found
@@ -69,7 +70,7 @@ def worse_segments(
 
 
 def class_coverage(predictions: Predictions, examples: ByExample) -> list[ClassCoverage]:
-    if predictions.task != "classification" or examples.covered is None:
+    if not predictions.task_class.has_classes or examples.covered is None:
         return []
     measured = np.flatnonzero(~np.isnan(examples.covered))
     members = members_of(predictions.labels[measured], len(predictions.names))

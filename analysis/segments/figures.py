@@ -8,9 +8,10 @@ from scipy.special import stdtrit
 
 from analysis.grouping import Grouping, members_of
 from analysis.io.columns import Column
-from analysis.outcomes import Outcome
 from analysis.predictions import Predictions
 from analysis.scores import Scores
+from analysis.tasks.base import Outcome
+from analysis.wording import is_rate
 
 _Z = 1.959964
 
@@ -73,26 +74,14 @@ class ByExample:
 
     @property
     def least_loss(self) -> float:
-        return -np.inf if self.scores.loss == "nll" else 0.0
+        return self.scores.task.least_loss
 
     def losses(self, rows: np.ndarray) -> np.ndarray:
         return self.outcome[self.scores.loss][rows]
 
     def compared(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-        """Predictions and truths, which votes lack.
-
-        They are of the first target, or of the positive one of two classes, or else the top
-        class's probability and whether it is right.
-        """
-        labels, outcome = self.predictions.labels[rows], self.outcome
-        if self.scores.is_regression:
-            return labels[:, 0] + outcome["residuals"][rows, 0], labels[:, 0]
-        if self.predictions.is_binary:
-            logs = outcome["log_probabilities"][rows, self.positive]
-            return np.exp(logs), labels == self.positive
-        if self.predictions.kind == "votes":
-            return None
-        return outcome["confidence"][rows], ~outcome["zero_one"][rows]
+        """Predictions and truths, which votes lack."""
+        return self.scores.task.compared(self.outcome, self.scores.labels, rows, self.positive)
 
     def segment(self, column: str, label: str, rows: np.ndarray) -> Segment:
         prediction = truth = bias = None
@@ -100,14 +89,17 @@ class ByExample:
         if compared is not None:
             prediction, truth = map(Estimate.of, compared)
             bias = Estimate.of(compared[0] - compared[1])
-        wrong, rho = self.outcome.get("zero_one"), np.array(self.predictions.default.weights)
-        diversity = self.scores.take(rows).collect(lambda block: _diversity(block, rho))
+        error_loss, rho = self.scores.task.error_loss, np.array(self.predictions.default.weights)
+        wrong = self.outcome[error_loss] if is_rate(error_loss) else None
+        diversity = self.scores.take(rows).collect(
+            lambda block: block.by_example(block.diversities(rho))
+        )
         return Segment(
             column=column,
             segment=label,
             examples=len(rows),
             loss=Estimate.of(self.losses(rows), self.least_loss),
-            error=None if wrong is None else Estimate.of(wrong[rows]),
+            error=None if wrong is None else Estimate.of(wrong[rows], 0.0),
             prediction=prediction,
             truth=truth,
             bias=bias,
@@ -133,9 +125,3 @@ class ByExample:
             for label, rows in zip(grouping.labels, members, strict=True)
             if len(rows)
         ]
-
-
-def _diversity(block: Scores, rho: np.ndarray) -> np.ndarray:
-    """[n] the members' weighted variance in the features of the main loss."""
-    features = block.features()
-    return (rho @ (features - rho @ features) ** 2).reshape(block.examples, -1).mean(axis=1)

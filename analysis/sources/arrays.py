@@ -4,21 +4,33 @@ import os
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from tokenize import TokenError
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import log_expit, log_softmax
+from scipy.special import log_expit, log_softmax, logit
 
 from analysis.io.errors import InputError
 from analysis.io.text import listed
-from analysis.predictions import CHUNK_VALUES, REGRESSION_KINDS, Kind, Predictions
+from analysis.predictions import Kind, Predictions
+from analysis.scratch import CHUNK_VALUES
+from analysis.tasks import task_of
+from analysis.tasks.classification import SUM_TOLERANCE
 
-INPUT_KINDS = ("probs", "logits", "log_probs", "votes", "values", "gaussian")
+INPUT_KINDS = ("probs", "logits", "log_probs", "votes", "values", "gaussian", "multilabel")
 _KEYS = (*INPUT_KINDS, "labels", "names", "classes")
+
+
+class _Read(NamedTuple):
+    kind: Kind
+    outputs: np.ndarray
+    labels: np.ndarray
+    names: list[Any]
+    convert: Callable[[np.ndarray], np.ndarray] = np.asarray
+    """Makes a block of the outputs one of this kind."""
 
 
 def from_mapping(arrays: Mapping[str, Any], kind: str | None = None) -> Predictions:
@@ -52,48 +64,137 @@ def from_arrays(
         raise InputError(f"`names` has {len(members)} entries for {size} members.")
     names = None if classes is None else _names(classes)
 
-    stored: Kind
-    if kind in REGRESSION_KINDS:
-        stored = "values" if kind == "values" else "gaussian"
-        outputs = _numbers(outputs, "predictions").reshape(size, examples, -1)
-        labels = _numbers(labels, "labels").reshape(examples, -1).astype(np.float64)
-        if kind == "gaussian" and 2 * labels.shape[1] != outputs.shape[2]:
-            raise InputError(
-                f"Gaussian members give {2 * labels.shape[1]} numbers for an example, the means "
-                f"and then the standard deviations, but these give {outputs.shape[2]}."
-            )
-        if kind == "values" and labels.shape[1] != outputs.shape[2]:
-            raise InputError(
-                f"The labels have {labels.shape[1]} targets and the values {outputs.shape[2]}."
-            )
-        names = [f"target {index}" for index in range(labels.shape[1])]
-    elif labels.ndim != 1:
-        raise InputError(
-            f"Labels have shape {list(labels.shape)}, but should be one class per example. "
-            "If they are one-hot, take their argmax."
-        )
-    elif kind == "votes":
-        stored = "votes"
-        outputs, labels, names = _index_votes(outputs, labels)
-    else:
-        stored = "probs" if kind == "probs" else "log_probs"
-        outputs = _numbers(outputs, "predictions")
-        if outputs.ndim == 2:
-            outputs = _two_columns(outputs.astype(np.float64), kind)
-        labels = _index_labels(labels, names)
-        names = names or list(range(outputs.shape[2]))
-        if len(names) != outputs.shape[2]:
-            raise InputError(f"`classes` has {len(names)} names for {outputs.shape[2]} columns.")
+    read = _READERS[kind](outputs, labels, kind, names)
 
     def blocks() -> Iterator[np.ndarray]:
-        step = max(1, CHUNK_VALUES // outputs[:, 0].size)
+        step = max(1, CHUNK_VALUES // read.outputs[:, 0].size)
         for start in range(0, examples, step):
-            block = outputs[:, start : start + step]
             with np.errstate(invalid="ignore"):
-                block = log_softmax(block.astype(np.float64), axis=2) if kind == "logits" else block
+                block = read.convert(read.outputs[:, start : start + step])
             yield block
 
-    return Predictions(stored, list(map(str, members)), names, labels, np.arange(examples), blocks)
+    members, rows = list(map(str, members)), np.arange(examples)
+    return Predictions(read.kind, members, read.names, read.labels, rows, blocks)
+
+
+def _columns(outputs: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """[M, N, width] outputs and [N, D] labels, as numbers."""
+    outputs = _numbers(outputs, "predictions").reshape(*outputs.shape[:2], -1)
+    return outputs, _numbers(labels, "labels").reshape(len(labels), -1).astype(np.float64)
+
+
+def _values(outputs: np.ndarray, labels: np.ndarray, kind: str, names: list | None) -> _Read:
+    outputs, labels = _columns(outputs, labels)
+    targets = labels.shape[1]
+    if targets != outputs.shape[2]:
+        raise InputError(f"The labels have {targets} targets and the values {outputs.shape[2]}.")
+    return _Read("values", outputs, labels, [f"target {index}" for index in range(targets)])
+
+
+def _gaussians(outputs: np.ndarray, labels: np.ndarray, kind: str, names: list | None) -> _Read:
+    outputs, labels = _columns(outputs, labels)
+    targets = labels.shape[1]
+    if 2 * targets != outputs.shape[2]:
+        raise InputError(
+            f"Gaussian members give {2 * targets} numbers for an example, the means "
+            f"and then the standard deviations, but these give {outputs.shape[2]}."
+        )
+    return _Read("gaussian", outputs, labels, [f"target {index}" for index in range(targets)])
+
+
+def _votes(outputs: np.ndarray, labels: np.ndarray, kind: str, names: list | None) -> _Read:
+    _require_one_class(labels)
+    return _Read("votes", *_index_votes(outputs, labels))
+
+
+def _distributions(outputs: np.ndarray, labels: np.ndarray, kind: str, names: list | None) -> _Read:
+    outputs = _numbers(outputs, "predictions")
+    if labels.ndim == 2 and _are_several_labels(outputs, labels, kind):
+        return _several_labels(outputs, labels, kind, names)
+    _require_one_class(labels)
+    if outputs.ndim == 2:
+        outputs = _two_columns(outputs.astype(np.float64), kind)
+    labels = _index_labels(labels, names)
+    names = _column_names(names, outputs)
+    if kind == "logits":
+        return _Read("log_probs", outputs, labels, names, _log_softmax)
+    return _Read("probs" if kind == "probs" else "log_probs", outputs, labels, names)
+
+
+def _label_logits(outputs: np.ndarray, labels: np.ndarray, kind: str, names: list | None) -> _Read:
+    outputs = _numbers(outputs, "predictions")
+    if outputs.min() >= 0 and outputs.max() <= 1:
+        raise InputError(
+            "multilabel outputs are logits, but all of these lie between 0 and 1. If they are "
+            "probabilities, name the array `probs`, or pass --kind probs."
+        )
+    return _several_labels(outputs, labels, "logits", names)
+
+
+def _are_several_labels(outputs: np.ndarray, labels: np.ndarray, kind: str) -> bool:
+    """Whether [N, L] labels are 0 or 1, and are not one class for each example written so."""
+    if labels.dtype.kind == "U" or not np.isin(labels, (0, 1)).all():
+        return False
+    if (labels.sum(axis=1) != 1).any():
+        return True
+    return kind == "probs" and bool(np.abs(outputs.sum(axis=-1) - 1).max() > SUM_TOLERANCE)
+
+
+def _several_labels(
+    outputs: np.ndarray, labels: np.ndarray, kind: str, names: list | None
+) -> _Read:
+    outputs, labels = _columns(outputs, labels)
+    if labels.shape[1] != outputs.shape[2]:
+        raise InputError(
+            f"Several labels need a column of 0 or 1 for each, but the labels have "
+            f"{labels.shape[1]} and the predictions {outputs.shape[2]}."
+        )
+    low, high, to_logits = _TO_LOGITS[kind]
+    if np.fmin.reduce(outputs, axis=None) < low or np.fmax.reduce(outputs, axis=None) > high:
+        raise InputError(
+            f"These {kind} of several labels do not all lie between {low:g} and {high:g}. Are "
+            "they logits? Name the array `logits`, or pass --kind logits."
+        )
+    names = _column_names(names, outputs)
+    labels = task_of("multilabel").stored_labels(labels, names)
+    return _Read("multilabel", outputs, labels, names, lambda b: to_logits(b.astype(np.float64)))
+
+
+def _require_one_class(labels: np.ndarray) -> None:
+    if labels.ndim != 1:
+        raise InputError(
+            f"Labels have shape {list(labels.shape)}, but should be one class per example. "
+            "If they are one-hot, take their argmax. Several labels at once are 0 or 1, with "
+            "probabilities or with --kind multilabel for logits."
+        )
+
+
+def _column_names(names: list[Any] | None, outputs: np.ndarray) -> list[Any]:
+    names = names or list(range(outputs.shape[2]))
+    if len(names) != outputs.shape[2]:
+        raise InputError(f"`classes` has {len(names)} names for {outputs.shape[2]} columns.")
+    return names
+
+
+def _log_softmax(logits: np.ndarray) -> np.ndarray:
+    return log_softmax(logits.astype(np.float64), axis=2)
+
+
+_READERS = {
+    "probs": _distributions,
+    "logits": _distributions,
+    "log_probs": _distributions,
+    "votes": _votes,
+    "values": _values,
+    "gaussian": _gaussians,
+    "multilabel": _label_logits,
+}
+# The lowest and highest output of each kind, and how it becomes a label's logit.
+_TO_LOGITS: dict[str, tuple[float, float, Callable[[np.ndarray], np.ndarray]]] = {
+    "probs": (0, 1, logit),
+    "log_probs": (-np.inf, 0, lambda logs: logit(np.exp(logs))),
+    "logits": (-np.inf, np.inf, np.asarray),
+}
 
 
 def read_npz(path: Path) -> dict[str, Any]:

@@ -69,8 +69,7 @@ def _among(test: Predictions, others: list[Predictions]) -> tuple[np.ndarray, fl
         return None
     seen = _all_points(others)
     spread = float(seen.std(axis=0).max())
-    # Members compute standardised targets, or logits of size 1 and up.
-    unit = float(others[0].labels.std(axis=0).max()) if test.task == "regression" else 1.0
+    unit = test.task_class.output_unit(others[0].labels)
     radius = _TOLERANCE * max(unit, spread)
     if not spread > 100 * radius:
         return None

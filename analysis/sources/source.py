@@ -203,7 +203,7 @@ def _kept_rare_classes(splits: Mapping[str, Predictions]) -> str | None:
     """
     test, train = splits["test"], splits.get("train")
     provenance = test.provenance
-    if train is None or test.task != "classification":
+    if train is None or not test.task_class.has_classes:
         return None
     if provenance.why_not_a_sample("test"):
         return None
@@ -258,14 +258,14 @@ def _open_baselines(folder: Path, test: Predictions, notes: list[str]) -> Predic
 
 def _check_companion(other: Predictions, main: Predictions, split: str) -> None:
     def outline(each: Predictions) -> str:
-        if each.kind == "votes":
-            return f"{each.size} members' votes"
-        what = {"values": "targets", "gaussian": "Gaussian targets"}.get(each.kind, "classes")
-        return f"{each.size} members and {len(each.names)} {what}"
+        return each.task_class.outline(each.size, each.names)
 
     if outline(other) != outline(main):
         raise InputError(
             f"The {split} predictions have {outline(other)}, but the others {outline(main)}."
         )
+    if other.names != main.names and set(other.names) == set(main.names):
+        noun = main.task_class.noun
+        raise InputError(f"The {split} predictions list the {noun} in another order.")
     if other.members != main.members and sorted(other.members) == sorted(main.members):
         raise InputError(f"The {split} predictions list the members in another order.")

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import combinations
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from analysis.io.errors import InputError
 from analysis.io.text import counted, listed, quoted
-from analysis.predictions import Predictions
+from analysis.predictions import Kind, Predictions
 from analysis.provenance import join_provenance
 from analysis.sources.source import Source
 
@@ -28,7 +28,8 @@ def member_order(sizes: Sequence[int], folds: int) -> list[tuple[int, int]]:
 def join_members(runs: Mapping[str, Predictions], folds: int = 1) -> Predictions:
     """Refuses predictions on different examples. Gaussians beside plain values give their means."""
     parts, names = list(runs.values()), list(runs)
-    if {each.kind for each in parts} == {"values", "gaussian"}:
+    tasks = {each.task_class for each in parts}
+    if len(tasks) > len({task.of_means for task in tasks}):
         parts = list(map(_means, parts))
     first = parts[0]
     for name, other in zip(names, parts, strict=True):
@@ -103,10 +104,9 @@ def _if_shared(weights: list[Any]) -> np.ndarray | None:
 
 
 def _means(predictions: Predictions) -> Predictions:
-    targets = len(predictions.names)
-    return replace(
-        predictions, kind="values", blocks=lambda: (b[:, :, :targets] for b in predictions.blocks())
-    )
+    task = predictions.task_class
+    kind = cast(Kind, task.of_means.kind)
+    return replace(predictions, kind=kind, blocks=lambda: map(task.means, predictions.blocks()))
 
 
 def _mismatch(first: Predictions, other: Predictions) -> str | None:

@@ -78,5 +78,6 @@ def _loss(parts: list[SplitMetrics]) -> float:
     if parts[0].loss == "squared":
         losses = np.mean(np.tensordot(shares, pooled, 1) ** 2, axis=1)
     else:
-        losses = -logsumexp(pooled, axis=0, b=shares[:, None])
+        by_label = -logsumexp(np.atleast_3d(pooled), axis=0, b=shares[:, None, None])
+        losses = by_label.mean(axis=1)
     return float(np.average(losses, weights=parts[0].weights))

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy.special import logsumexp
 
 from analysis.io.run_folder import predictions_file
 from analysis.outcomes import default_outcome
@@ -20,12 +21,13 @@ class SplitMetrics:
 
     Attributes:
         figures: `loss`, `member_loss` and `diversity`; for classification also `diversity_tight`,
-            `accuracy`, `member_accuracy`, and the hard vote's `vote_error` and `vote_diversity`.
-        losses: [N] per example, times its weight: `loss`, and for classification `error`.
+            `accuracy`, `member_accuracy`, and the hard vote's `vote_error` and `vote_diversity`;
+            for several labels `diversity_tight` and `hamming_loss`.
+        losses: [N] per example, times its weight: `loss`, and for classes or labels `error`.
         loss: The name of the loss, which is "own" for the user's function.
         weights: [N] with a mean of 1, if the examples have any.
         pooled: What a union's loss follows from: [N, D] residuals for squared loss, or else [N]
-            log-likelihoods.
+            or [N, L] log-likelihoods.
     """
 
     figures: dict[str, float]
@@ -53,7 +55,8 @@ def weighted(losses: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
 def split_metrics(predictions: Predictions) -> SplitMetrics:
     scores, weights = scan(predictions).scores, predictions.example_weights()
     outcome = default_outcome(predictions, scores)
-    parts = scores.decompose(np.array(predictions.default.weights), weights)
+    task, rho = scores.task, np.array(predictions.default.weights)
+    parts = scores.decompose(rho, weights)
     name, main = scores.loss, parts[scores.loss]
     losses = {"loss": weighted(outcome[name], weights)}
     figures = {
@@ -61,20 +64,16 @@ def split_metrics(predictions: Predictions) -> SplitMetrics:
         "member_loss": main.member_mean,
         "diversity": main.diversity,
     }
-    pooled: np.ndarray | None = outcome["residuals"] if name == "squared" else -outcome[name]
+    pooled = outcome.get("residuals")
+    if task.has_likelihood:
+        pooled = scores.collect(lambda block: logsumexp(block.true_logs.T, axis=-1, b=rho).T)
     if predictions.own_losses is not None:
         name, pooled = "own", None
         losses["loss"] = weighted(predictions.own_losses, weights)
         figures["loss"] = float(losses["loss"].mean())
-    if predictions.task == "classification":
-        losses["error"] = weighted(outcome["zero_one"], weights)
-        figures |= {
-            "diversity_tight": main.diversity_tight or 0.0,
-            "accuracy": 1 - float(losses["error"].mean()),
-            "member_accuracy": 1 - parts["zero_one"].member_mean,
-            "vote_error": parts["zero_one"].ensemble,
-            "vote_diversity": parts["zero_one"].diversity,
-        }
+    if "error" in task.compared_losses:
+        losses["error"] = weighted(outcome[task.error_loss], weights)
+        figures |= task.sweep_figures(parts, float(losses["error"].mean()))
     return SplitMetrics(
         figures, losses, predictions.provenance.grouped, name, scores.size, weights, pooled
     )

@@ -110,7 +110,7 @@ def diversity_against_gap(results: SweepResults) -> list[Chart | None]:
     gap = column(f"{split}_member_loss") - column(f"{split}_loss")
     if loss == "squared":
         return [chart(loss, diversity, gap, "The two are equal, so every trial is on the line.")]
-    if loss == "nll":
+    if f"{split}_vote_error" not in trials[0]:
         return [chart(loss, diversity, gap, "The gap is at least the diversity.")]
     votes = 1 - column(f"{split}_member_accuracy") - column(f"{split}_vote_error")
     return [

@@ -54,8 +54,8 @@ def report_page(
 def _key_figures(results: SweepResults) -> list[tuple[str, str]]:
     split, own = results.split, results.point(results.winner).figures
     figures = [(number(own[f"{split}_loss"].mean), f"winner's {split} {LOSS_NAMES[results.loss]}")]
-    if accuracy := own.get(f"{split}_accuracy"):
-        figures.append((percent(accuracy.mean), f"winner's {split} accuracy"))
+    for name, key in results.rates.items():
+        figures.append((percent(own[key].mean), f"winner's {split} {name}"))
     joint = results.best_joint
     comparisons = {
         "joint against independent": None

@@ -99,6 +99,20 @@ class SweepResults:
     points: list[PointResults]
     trials: list[Row]
 
+    @property
+    def error_loss(self) -> str:
+        """The loss that comparisons have as their `error`."""
+        figures = self.point(self.winner).figures
+        return "hamming" if "validation_hamming_loss" in figures else "zero_one"
+
+    @property
+    def rates(self) -> dict[str, str]:
+        """By their names in words, the figures in percent that stand beside the loss."""
+        known = {"accuracy": "accuracy", "Hamming loss": "hamming_loss"}
+        figures = self.point(self.winner).figures
+        keys = {name: f"{self.split}_{key}" for name, key in known.items()}
+        return {name: key for name, key in keys.items() if key in figures}
+
     def point(self, number: int) -> PointResults:
         return next(point for point in self.points if point.point == number)
 
@@ -243,8 +257,10 @@ def _best_members(
         predictions = read_split(trial.path, split, loss_keys)
         scores, weights = scan(predictions).scores, predictions.example_weights()
         baseline.append({"loss": weighted(scores.example_losses(np.array([index])), weights)})
-        if not scores.is_regression:
-            baseline[-1]["error"] = weighted(scores.errors[index], weights)
+        task = scores.task
+        if "error" in task.compared_losses:
+            errors = task.member_outcome(scores.predictions[index], scores.labels)[task.error_loss]
+            baseline[-1]["error"] = weighted(errors, weights)
         members.append({"trial": trial.name, "member": index})
     return members, baseline
 

@@ -42,8 +42,8 @@ def ranking(results: SweepResults, most: int, brief: bool = False) -> Table:
         "validation loss": ("validation_loss", loss),
         f"{split} loss": (f"{split}_loss", loss),
     }
-    if results.member_loss == "cross_entropy":
-        columns[f"{split} accuracy"] = (f"{split}_accuracy", "zero_one")
+    for name, key in results.rates.items():
+        columns[f"{split} {name}"] = (key, results.error_loss)
     means = {"member loss": f"{split}_member_loss", "diversity D": diversity_figure(results)}
     if brief or loss != results.member_loss:
         means = {}
@@ -92,7 +92,11 @@ def comparisons(results: SweepResults) -> Table:
         ("ensemble of trials", results.best_trial, results.ensemble.against_winner, results.loss)
     )
     rows = [
-        [name, baseline, *_change_cells(loss if key == "loss" else "zero_one", changes[key])]
+        [
+            name,
+            baseline,
+            *_change_cells(loss if key == "loss" else results.error_loss, changes[key]),
+        ]
         for key in ("loss", "error")
         for name, baseline, changes, loss in pairs
         if key in changes

@@ -76,13 +76,12 @@ def _winner(results: SweepResults) -> str:
         f"{counted(finished, 'finished point')}: {number(figures['validation_loss'].mean)}"
         f"{f', as the mean of {seeds} seeds' if seeds > 1 else ''}."
     )
-    if "test_accuracy" in figures:
-        text += (
-            f" On test it has {number(figures['test_loss'].mean)}, and an accuracy of "
-            f"{percent(figures['test_accuracy'].mean)}."
-        )
-    elif "test_loss" in figures:
-        text += f" On test it has {number(figures['test_loss'].mean)}."
+    if "test_loss" in figures:
+        text += f" On test it has {number(figures['test_loss'].mean)}"
+        for rate, key in results.rates.items():
+            article = "an" if rate == "accuracy" else "a"
+            text += f", and {article} {rate} of {percent(figures[key].mean)}"
+        text += "."
     return text
 
 
@@ -156,5 +155,6 @@ def _comparison(
         f"{baseline}: a difference of {detail(loss, change)}."
     )
     if "error" in changes:
-        text += f" The error rate differs by {detail('zero_one', changes['error'])}."
+        error = results.error_loss
+        text += f" The {LOSS_NAMES[error]} differs by {detail(error, changes['error'])}."
     return text

@@ -9,22 +9,21 @@ from typing import Self
 import numpy as np
 
 from analysis.bounds.held_out import HeldOut, Tally
+from analysis.curves import roc_auc
 from analysis.io.columns import Columns
 from analysis.options import Options
-from analysis.outcomes import Outcome
-from analysis.predictions import CHUNK_VALUES, Predictions
-from analysis.scores import pick, probabilities
-from analysis.scratch import ExampleArrays, slices, take
+from analysis.predictions import Predictions
+from analysis.scores import checked_chunks
+from analysis.scratch import CHUNK_VALUES, ExampleArrays, slices, take
+from analysis.tasks.base import Outcome, Pooled, Task
+from analysis.tasks.distributions import class_scores
 from analysis.uncertainty.calibration import (
     NEW_CLASS,
     Abstention,
     Calibration,
     Scorer,
-    class_scores,
 )
-from analysis.uncertainty.curves import roc_auc
 from analysis.uncertainty.groups import calibrate_groups
-from analysis.uncertainty.pooling import Pooled
 from analysis.uncertainty.ranks import RankedScores, examples_needed
 from analysis.uncertainty.scale import ErrorScale, fit_scale
 
@@ -41,7 +40,7 @@ class Coverage:
     """How intervals or sets at `level` did, each half of the examples calibrating the other.
 
     Attributes:
-        size: The mean number of classes in a set, or the mean width for each target.
+        size: The mean number of classes or labels in a set, or the mean width for each target.
     """
 
     level: float
@@ -67,7 +66,7 @@ class Uncertainty:
 
 @dataclass(frozen=True, eq=False)
 class _Rows:
-    """`errors` is [N, D] absolute errors, or [N, 1] scores of the true class."""
+    """`errors` are those of `Task.conformal_scores`."""
 
     pooled: Pooled
     errors: np.ndarray
@@ -88,7 +87,7 @@ class _Rows:
                 "novelty": scorer.novelty(own.pooled, own.distances),
                 "scores": own.errors,
             }
-            if scorer.is_regression:
+            if scorer.task.has_intervals:
                 scales = scorer.scale(own.pooled)
                 pieces |= {"scales": scales, "scores": own.errors / scales}
             found.fill(part, pieces)
@@ -114,8 +113,9 @@ def calibrate(
 
     Returns:
         Also [N] the share of each example's targets that is covered at the level asked about,
-        with NaN for those not held out; or None if there are too few examples.
+        with NaN for those not held out or without labels; or None if there are too few examples.
     """
+    task = predictions.task_class
     fold_size = fit_on.size if isinstance(fit_on, Predictions) else predictions.size
     scorer = Scorer(predictions.kind, len(predictions.names), fold_size, [], None)
     if predictions.fitted_weights is not None:
@@ -134,14 +134,14 @@ def calibrate(
 
     rows, scored = held_out.rows, whole.scored(scorer)
     scores, risk = scored["scores"], scored["risk"]
-    if not scorer.is_regression:
-        scores[np.isin(predictions.labels, predictions.provenance.new_classes)] = NEW_CLASS
-    losses = outcome["squared" if scorer.is_regression else "zero_one"]
+    new_classes = predictions.provenance.new_classes
+    if new_classes and not task.has_intervals:
+        scores[task.scores_of_names(predictions.labels, new_classes)] = NEW_CLASS
+    losses = outcome[task.error_loss]
     abstention = []
     if fit is not None:
         cuts = RankedScores.of(fit.scored(scorer)["risk"])
-        abstention = _abstention(cuts, risk, losses, held_out, options)
-    classes = None if scorer.is_regression else (predictions.names, predictions.labels)
+        abstention = _abstention(cuts, risk, losses, held_out, options, task)
     calibration = Calibration(
         split=predictions.split,
         examples=len(held_out.counted),
@@ -150,38 +150,59 @@ def calibrate(
         unseen_only=held_out.unseen_only,
         uses_inputs=whole.distances is not None,
         scorer=scorer,
-        errors=[ranked(each, held_out, max(20, 400 // scores.shape[1])) for each in scores.T],
-        novelty=ranked(scored["novelty"], held_out),
+        errors=_ranked_errors(task, scores, held_out, 400),
+        novelty=_ranked(scored["novelty"], held_out),
         abstention=abstention,
-        groups=calibrate_groups(scores, held_out, classes, columns, options.coverage, options.by),
+        groups=calibrate_groups(
+            scores, held_out, predictions, columns, options.coverage, options.by
+        ),
     )
     coverage, covered = [], None
-    quantiles_at = _from_the_other_half(scores, held_out)
+    quantiles_at, fewest = _from_the_other_half(task, scores, held_out)
     for level in sorted({*LEVELS, options.coverage}):
-        if len(held_out.counted) // 2 >= examples_needed(level):
+        if fewest >= examples_needed(level):
             quantiles = quantiles_at(level)
-            if scorer.is_regression:
+            if scorer.task.has_intervals:
                 size = (2 * take(quantiles * scored["scales"], rows).mean(axis=0)).tolist()
             else:
                 size = [float((sample <= quantiles[sampled]).sum(axis=1).mean())]
-            hits = covers(quantiles, scores)[rows]
-            coverage.append(Coverage(level, float(hits.mean()), size))
+            shares = _covered_shares(quantiles, scores)[rows]
+            coverage.append(Coverage(level, float(np.nanmean(shares)), size))
             if level == options.coverage:
                 covered = np.full(len(scores), np.nan, np.float32)
-                covered[rows] = hits.mean(axis=1)
-    auroc = None if scorer.is_regression else roc_auc(take(risk, rows), losses[rows])
+                covered[rows] = shares
+    auroc = roc_auc(take(risk, rows), losses[rows]) if losses.dtype == bool else None
     asked = calibration.abstaining(options.abstain) if abstention else None
     return calibration, Uncertainty(options.coverage, coverage, asked, auroc), covered
 
 
-def ranked(scores: np.ndarray, held_out: HeldOut, exact: int = 400) -> RankedScores:
+def _ranked(scores: np.ndarray, held_out: HeldOut) -> RankedScores:
     """Those of [N] scores that are held out."""
     distinct = None if held_out.distinct is None else scores[held_out.distinct]
-    return RankedScores.of(take(scores, held_out.rows), exact, distinct)
+    return RankedScores.of(take(scores, held_out.rows), distinct=distinct)
 
 
 def covers(quantiles: np.ndarray, scores: np.ndarray) -> np.ndarray:
     return (scores <= quantiles) & (scores != NEW_CLASS)
+
+
+def _covered_shares(quantiles: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """[N] the share of each example's scores that is covered. NaN if it has none."""
+    with np.errstate(invalid="ignore"):
+        return covers(quantiles, scores).sum(axis=1) / (~np.isnan(scores)).sum(axis=1)
+
+
+def _ranked_errors(
+    task: Task, scores: np.ndarray, held_out: HeldOut, shared: int | None = None
+) -> list[RankedScores]:
+    """Those of [N, D] scores that are held out. The targets may share so many exact ranks."""
+    every, *distinct = (task.calibration_scores(take(scores, rows)) for rows in held_out.samples)
+    width = every.shape[1]
+    exact = 400 if shared is None else max(20, shared // width)
+    return [
+        RankedScores.of(every[:, target], exact, distinct[0][:, target] if distinct else None)
+        for target in range(width)
+    ]
 
 
 def _read(predictions: Predictions, scorer: Scorer) -> tuple[_Rows, np.ndarray, np.ndarray]:
@@ -190,15 +211,10 @@ def _read(predictions: Predictions, scorer: Scorer) -> tuple[_Rows, np.ndarray, 
     # Other votes may name other classes.
     scorer = replace(scorer, classes=len(predictions.names))
     stride = 1 + predictions.examples * scorer.classes // _SET_VALUES
-    for part, chunk in predictions.chunks(max(1, CHUNK_VALUES // scorer.classes)):
-        if predictions.kind in ("probs", "log_probs"):
-            chunk = probabilities(chunk, predictions, part.start)[0]
-        pooled, log_probs = scorer.pool(chunk.astype(int) if predictions.kind == "votes" else chunk)
-        labels = predictions.labels[part]
-        if log_probs is None:
-            errors = np.abs(pooled.prediction - labels)
-        else:
-            errors = class_scores(pick(log_probs, labels))[:, None]
+    for part, outputs in checked_chunks(predictions, max(1, CHUNK_VALUES // scorer.classes)):
+        pooled, log_probs = scorer.pool(outputs)
+        errors = scorer.task.conformal_scores(pooled, log_probs, predictions.labels[part])
+        if log_probs is not None:
             samples.append(class_scores(log_probs[-part.start % stride :: stride]))
         found.fill(part, vars(pooled) | {"errors": errors})
     errors, sample = found.pop("errors"), np.concatenate(samples) if samples else np.empty(0)
@@ -207,10 +223,10 @@ def _read(predictions: Predictions, scorer: Scorer) -> tuple[_Rows, np.ndarray, 
 
 
 def _fit_scorer(scorer: Scorer, fit: _Rows | None, whole: _Rows) -> Scorer:
-    if not scorer.is_regression:
+    if not scorer.task.has_intervals:
         limit = _EXTREME * max(float(fit.pooled.extremity.max()), 1.0) if fit else np.inf
         return replace(scorer, extremity_limit=limit if np.isfinite(limit) else None)
-    relative = scorer.kind == "gaussian"
+    relative = scorer.task.has_likelihood  # The members give their own spread.
     if fit is None:  # A constant factor cancels in the intervals, so it may come from anywhere.
         levels = np.maximum(np.sqrt((whole.errors**2).mean(axis=0)), 1e-60).tolist()
         scales = [ErrorScale(1.0 if relative else each, relative, None, [], []) for each in levels]
@@ -221,7 +237,12 @@ def _fit_scorer(scorer: Scorer, fit: _Rows | None, whole: _Rows) -> Scorer:
 
 
 def _abstention(
-    cuts: RankedScores, risk: np.ndarray, losses: np.ndarray, held_out: HeldOut, options: Options
+    cuts: RankedScores,
+    risk: np.ndarray,
+    losses: np.ndarray,
+    held_out: HeldOut,
+    options: Options,
+    task: Task,
 ) -> list[Abstention]:
     fractions = sorted({options.abstain, *(each / 1000 for each in _PER_THOUSAND)})
     limits = np.array([min(cuts.quantile(1 - each), cuts.values[0]) for each in fractions])
@@ -232,19 +253,24 @@ def _abstention(
         np.stack([np.bincount(lowest[rows], each, size) for each in (losses[rows], None)], axis=1)
         for rows in held_out.samples
     ]
-    found = []
+    found, target_range = [], task.target_range or options.target_range
     for fraction, cut, place in zip(fractions, limits.tolist(), places, strict=True):
         accepted = [Tally(*each[: place + 1].sum(axis=0).tolist()) for each in tallies]
         observed = accepted[0].total / accepted[0].examples if accepted[0].examples else None
-        bound = held_out.bound_from(accepted, losses.dtype, options.delta, options.target_range)
+        bound = held_out.bound_from(accepted, losses.dtype, options.delta, target_range)
         found.append(Abstention(fraction, cut, int(accepted[-1].examples), observed, bound))
     return found
 
 
-def _from_the_other_half(scores: np.ndarray, held_out: HeldOut) -> Callable[[float], np.ndarray]:
-    """For a level, [N, D] each example's quantile in the held-out half that it is not in."""
+def _from_the_other_half(
+    task: Task, scores: np.ndarray, held_out: HeldOut
+) -> tuple[Callable[[float], np.ndarray], int]:
+    """For a level, [N, D] each example's quantile in the held-out half that it is not in.
+
+    Also returns how many examples calibrate in the smaller half.
+    """
     halves = held_out.halves()
-    ranks = [[ranked(each, half) for each in scores.T] for half in halves]
+    ranks = [_ranked_errors(task, scores, half) for half in halves]
     in_first = np.zeros((len(scores), 1), bool)
     in_first[halves[0].rows] = True
 
@@ -252,4 +278,4 @@ def _from_the_other_half(scores: np.ndarray, held_out: HeldOut) -> Callable[[flo
         of_first, of_second = ([each.quantile(level) for each in half] for half in ranks)
         return np.where(in_first, of_second, of_first)
 
-    return quantiles
+    return quantiles, min(half[0].examples for half in ranks)

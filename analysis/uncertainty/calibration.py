@@ -14,16 +14,16 @@ import numpy as np
 from analysis.io.errors import InputError
 from analysis.io.text import counted
 from analysis.options import check_fractions
-from analysis.predictions import REGRESSION_KINDS
+from analysis.tasks import task_of
+from analysis.tasks.base import Pooled, Task
+from analysis.tasks.distributions import LARGEST_LOSS, class_scores
 from analysis.uncertainty.groups import GroupCalibration, PerGroup
-from analysis.uncertainty.pooling import Pooled, pool_probabilities, pool_values, pool_votes
 from analysis.uncertainty.ranks import RankedScores, examples_needed
 from analysis.uncertainty.scale import ErrorScale
 
 NOT_CALIBRATED = "Intervals, sets, novelty and abstention need a test split to calibrate on."
 # Inputs unlike any in training get scores from here up, which puts them above all others.
 _FAR = 1e100
-_LARGEST_LOSS = 1e30
 # The score of a class that training did not have, which no set for a new input can hold.
 NEW_CLASS = 1e60
 
@@ -49,18 +49,14 @@ class Scorer:
     weights: list[float] | None = None
 
     @property
-    def is_regression(self) -> bool:
-        return self.kind in REGRESSION_KINDS
+    def task(self) -> Task:
+        return task_of(self.kind)
 
     def pool(self, outputs: np.ndarray) -> tuple[Pooled, np.ndarray | None]:
-        """Also returns the [N, C] pooled log-probabilities, where there are classes."""
+        """Also returns the [N, C] pooled log-probabilities, where there are sets."""
         weights = np.resize(self.weights or 1.0, len(outputs))  # Every fold has the same.
         weights /= weights.sum()
-        if self.is_regression:
-            return pool_values(outputs, weights, self.kind == "gaussian", self.fold_size), None
-        if self.kind == "votes":
-            return pool_votes(outputs, self.classes)
-        return pool_probabilities(outputs, weights)
+        return self.task.pool(outputs, weights, self.classes, self.fold_size)
 
     def scale(self, pooled: Pooled) -> np.ndarray:
         """[N, D] root mean square errors to expect."""
@@ -70,14 +66,14 @@ class Scorer:
     def novelty(self, pooled: Pooled, distances: np.ndarray | None) -> np.ndarray:
         """[N] the mutual information, or the geometric mean of the targets' spreads."""
         scores = pooled.epistemic
-        if self.is_regression:
+        if self.task.has_intervals:
             scores = np.exp(np.log(np.maximum(scores, 1e-300)).mean(axis=1))
         return self._far_inputs_first(scores, pooled, distances)
 
     def risk(self, pooled: Pooled, distances: np.ndarray | None) -> np.ndarray:
         """[N] what abstention goes by: the entropy, or the error to expect."""
         scores = pooled.epistemic if self.across_folds else pooled.total
-        if self.is_regression:  # The spread orders inputs whose scale is the same.
+        if self.task.has_intervals:  # The spread orders inputs whose scale is the same.
             scores = np.sqrt((self.scale(pooled) ** 2 + 0.1 * scores**2).mean(axis=1))
         return self._far_inputs_first(scores, pooled, distances)
 
@@ -86,7 +82,7 @@ class Scorer:
     ) -> np.ndarray:
         far = np.zeros(len(scores)) if distances is None else distances
         if self.extremity_limit:
-            far = far + np.clip(pooled.extremity / self.extremity_limit - 1, 0, _LARGEST_LOSS)
+            far = far + np.clip(pooled.extremity / self.extremity_limit - 1, 0, LARGEST_LOSS)
         return np.where(far > 0, _FAR * (1 + far), scores)
 
 
@@ -115,7 +111,7 @@ class Calibration:
         no_guarantee: Why the stated rates are not guaranteed, if they are not.
         unseen_only: It rests on, and covers, the inputs that training did not have.
         uses_inputs: The scores count each input's distance from the training range.
-        errors: The conformal scores, for each target or once for the classes.
+        errors: The conformal scores, for each target or once for the classes or labels.
         groups: Their quantiles within each class and segment. Released versions stored none.
     """
 
@@ -149,12 +145,13 @@ class Calibration:
         check_fractions(coverage, abstain)
         if coverage is not None and self.split != "test":
             raise InputError(f"--coverage needs a test split to calibrate on: {self.no_guarantee}")
-        if coverage is not None and self.examples < examples_needed(coverage):
-            most = math.floor(1000 * self.examples / (self.examples + 1)) / 1000
+        examples = self.covering_examples
+        if coverage is not None and examples < examples_needed(coverage):
+            most = math.floor(1000 * examples / (examples + 1)) / 1000
             raise InputError(
                 f"--coverage {coverage:g} needs at least {examples_needed(coverage):,} test "
-                f"examples to calibrate on, and there are {self.examples:,}. Ask for at most "
-                f"{most:g}, or train with a larger test split."
+                f"examples{self._with_a_label} to calibrate on, and there are {examples:,}. Ask "
+                f"for at most {most:g}, or train with a larger test split."
             )
         if abstain is not None and not self.abstention:
             raise InputError("--abstain needs a validation split to choose its cut on.")
@@ -178,7 +175,7 @@ class Calibration:
     def why_out_of_reach(self, coverage: float) -> str | None:
         """Why even sets of every class fall short of this level, if they do."""
         scores = self.errors[0]
-        if self.scorer.is_regression or not NEW_CLASS <= scores.quantile(coverage) < math.inf:
+        if self.scorer.task.has_intervals or not NEW_CLASS <= scores.quantile(coverage) < math.inf:
             return None
         share = float(scores.p_values(np.array([NEW_CLASS]))[0])
         return (
@@ -213,8 +210,8 @@ class Calibration:
     ) -> dict[str, np.ndarray]:
         """What was asked for, by column, from all members' outputs and the inputs' distances.
 
-        `set` is [N, C] booleans. For regression, all but `novelty_p` and `abstained` are [N, D].
-        `quantiles`, from `PerGroup.for_rows`, replace those of all examples together.
+        `set` is [N, C or L] booleans. For regression, all but `novelty_p` and `abstained` are
+        [N, D]. `quantiles`, from `PerGroup.for_rows`, replace those of all examples together.
         """
         scorer, found = self.scorer, {}
         pooled, log_probs = scorer.pool(outputs)
@@ -229,7 +226,7 @@ class Calibration:
                 found |= {"lower": pooled.prediction - margin, "upper": pooled.prediction + margin}
         if uncertainty:
             total = scorer.scale(pooled) if scorer.kind == "values" else pooled.total
-            found["std" if scorer.is_regression else "entropy"] = total
+            found["std" if scorer.task.has_intervals else "entropy"] = total
             found["epistemic"] = pooled.epistemic
             found["novelty_p"] = self.novelty.p_values(scorer.novelty(pooled, distances))
         if abstain is not None:
@@ -243,7 +240,17 @@ class Calibration:
             + " with unseen inputs" * self.unseen_only
         )
 
+    @property
+    def covering_examples(self) -> int:
+        """How many of the examples have something to cover. One without labels has not."""
+        return self.errors[0].examples
 
-def class_scores(log_probs: np.ndarray) -> np.ndarray:
-    """-ln p, which orders classes as 1 - p does. Within float32's rounding of p = 1, all tie."""
-    return np.clip(-log_probs, 1e-6, _LARGEST_LOSS)
+    @property
+    def coverage_basis(self) -> str:
+        examples = counted(self.covering_examples, f"{self.split} example")
+        unseen = " with unseen inputs" if self.unseen_only else ""
+        return f"{examples}{self._with_a_label}{unseen}"
+
+    @property
+    def _with_a_label(self) -> str:
+        return " that have a label" if self.covering_examples < self.examples else ""

@@ -1,8 +1,9 @@
 """Coverage within each class or segment: every group has its own quantile (Mondrian conformal)."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +13,8 @@ from analysis.grouping import Grouping, members_of
 from analysis.io.columns import Columns
 from analysis.io.errors import InputError
 from analysis.io.text import listed, quoted
+from analysis.predictions import Predictions
+from analysis.tasks.base import Task
 from analysis.uncertainty.ranks import conformal_quantiles, examples_needed
 
 CLASS = "class"
@@ -22,7 +25,7 @@ _MOST_COLUMNS = 100
 
 @dataclass(frozen=True)
 class Groups:
-    """The classes, or the segments of one column.
+    """The classes or labels, or the segments of one column.
 
     Attributes:
         quantiles: [group][target][level], ending before the first level that has too few examples.
@@ -35,19 +38,17 @@ class Groups:
     def of(
         cls,
         grouping: Grouping,
-        segments: np.ndarray,
-        scores: np.ndarray,
+        scores_of: Callable[[np.ndarray], Iterable[np.ndarray]],
         held_out: HeldOut,
         levels: list[float],
     ) -> Self:
-        """From the [N] `segments` and the [N, D] scores of all analysed examples."""
-        count = len(grouping.labels)
-        found = np.zeros((count, scores.shape[1], len(levels)))
+        """`scores_of` takes positions of examples, and gives each group's [n, D] scores."""
         # The larger quantile holds whether equal rows are copies or independent draws.
-        for rows in (held_out.rows, held_out.distinct):
-            for group, own in enumerate(() if rows is None else members_of(segments[rows], count)):
-                quantiles = conformal_quantiles(scores[np.asarray(rows)[own]], levels)
-                found[group] = np.maximum(found[group], quantiles.T)
+        by_sample = [
+            [conformal_quantiles(scores, levels).T for scores in scores_of(rows)]
+            for rows in held_out.samples
+        ]
+        found = np.max(by_sample, axis=0)
         return cls(grouping, [[q[np.isfinite(q)].tolist() for q in group] for group in found])
 
     def at(self, place: int) -> np.ndarray:
@@ -130,7 +131,7 @@ class PerGroup:
 def calibrate_groups(
     scores: np.ndarray,
     held_out: HeldOut,
-    classes: tuple[list[Any], np.ndarray] | None,
+    predictions: Predictions,
     columns: Columns | None,
     coverage: float,
     wanted: Sequence[str],
@@ -138,20 +139,31 @@ def calibrate_groups(
     """From [N, D] conformal scores.
 
     Args:
-        classes: Their names, and each example's index among those.
         coverage: A level to store beside the usual ones.
         wanted: Columns to calibrate on however many there are.
     """
     levels = sorted({*LEVELS, coverage})
     of_classes, of_columns = None, {}
-    if classes is not None:
-        grouping = Grouping([str(name) for name in classes[0]])
-        of_classes = Groups.of(grouping, classes[1], scores, held_out, levels)
+    task, labels, names = predictions.task_class, predictions.labels, predictions.names
+    if not task.has_intervals:
+        of_classes = Groups.of(
+            Grouping([str(name) for name in names]),
+            lambda rows: task.scores_by_name(scores[rows], labels[rows], len(names)),
+            held_out,
+            levels,
+        )
     for position, column in enumerate(() if columns is None else columns.columns):
         if position < _MOST_COLUMNS or column.name in wanted:
             assert columns is not None
             values = columns.values_of(position)
             grouping = Grouping.of(column, values[held_out.rows])
-            segments = grouping.assign(values)
-            of_columns[column.name] = Groups.of(grouping, segments, scores, held_out, levels)
+            segments, count = grouping.assign(values), len(grouping.labels)
+            scores_of = partial(_by_segment, task, scores, segments, count)
+            of_columns[column.name] = Groups.of(grouping, scores_of, held_out, levels)
     return GroupCalibration(levels, of_classes, of_columns)
+
+
+def _by_segment(
+    task: Task, scores: np.ndarray, segments: np.ndarray, count: int, rows: np.ndarray
+) -> Iterable[np.ndarray]:
+    return (task.calibration_scores(scores[rows[own]]) for own in members_of(segments[rows], count))

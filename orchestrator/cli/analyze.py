@@ -36,7 +36,7 @@ Weights = Annotated[
 Coverage = Annotated[float, Option(help="The level of intervals or sets to report on.")]
 Abstain = Annotated[float, Option(help="The fraction of inputs to abstain on, to report on.")]
 Metric = Annotated[
-    str | None, Option(help="Fit a binary threshold for f1, balanced_accuracy or accuracy.")
+    str | None, Option(help="Fit the thresholds for f1, balanced_accuracy or accuracy.")
 ]
 Costs = Annotated[
     tuple[float, float] | None,
@@ -78,7 +78,7 @@ def analyze(
     ] = False,
     labels: Labels = None,
     kind: Annotated[
-        str | None, Option(help="probs, logits, log_probs, votes, values or gaussian.")
+        str | None, Option(help="probs, logits, log_probs, votes, values, gaussian or multilabel.")
     ] = None,
     validation: Annotated[
         Path | None,

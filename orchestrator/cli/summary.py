@@ -21,7 +21,7 @@ def print_analysis(result: "Analysis", brief: bool = False) -> None:
     opening = f"{subject(results)}. {headline(results)}"
     console.print(Text(opening, style="bold"), end="\n\n", soft_wrap=not console.is_terminal)
     for name, table in shown.items():
-        if not brief or name in ("quality", "targets"):
+        if not brief or name in ("quality", "targets", "labels"):
             print_table(table)
     for key, sentence in result.verdict.items():
         if not brief or key not in ("gain", "members"):

@@ -3,7 +3,7 @@
 import json
 
 import numpy as np
-from scipy.special import softmax
+from scipy.special import expit, softmax
 
 from analysis.storage import PredictionWriter
 
@@ -33,6 +33,15 @@ def gaussians(size=4, examples=300, targets=1, seed=0):
     means = centres + 0.3 * noise * rng.normal(size=(size, examples, targets))
     stds = noise * rng.lognormal(0, 0.1, size=means.shape)
     return np.concatenate([means, stds], axis=2), rng.normal(centres, noise)
+
+
+def taggers(size=4, examples=300, labels=5, seed=0):
+    """[M, N, L] logits, and [N, L] labels that depend on each other, from common to rare."""
+    rng = np.random.default_rng(seed)
+    known = 1.5 * rng.normal(size=(examples, labels)) + np.linspace(0.5, -2.5, labels)
+    truth = rng.random(known.shape) < expit(known + 1.5 * rng.normal(size=(examples, 1)))
+    own = rng.normal(size=(size, examples, labels)) * np.linspace(0.5, 1.3, size)[:, None, None]
+    return known + own, truth.astype(np.int8)
 
 
 def store(path, outputs, labels, kind="probs", **header):

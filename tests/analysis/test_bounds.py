@@ -15,7 +15,7 @@ from analysis.bounds.majority_vote import (
     vote_bound,
 )
 from analysis.bounds.paper import PairLosses
-from analysis.predictor import floored
+from analysis.combining import floored
 from tests.analysis.synthetic import classifiers, regressors
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from analysis.api import analyze
 from analysis.io.errors import InputError
-from tests.analysis.synthetic import classifiers, gaussians, regressors, store
+from tests.analysis.synthetic import classifiers, gaussians, regressors, store, taggers
 
 
 def as_if_large(monkeypatch, values):
@@ -19,7 +19,7 @@ def as_if_large(monkeypatch, values):
         "predictions.CHUNK_VALUES",
         "posthoc.subsets._BLOCK_VALUES",
         "uncertainty.calibrating.CHUNK_VALUES",
-        "uncertainty.reliability.CHUNK_VALUES",
+        "reliability.CHUNK_VALUES",
         "storage.ROW_GROUP_BYTES",
     ):
         monkeypatch.setattr(f"analysis.{name}", values)
@@ -40,10 +40,10 @@ def assert_alike(found, expected, place=""):
         assert found == expected, place
 
 
-@pytest.mark.parametrize("kind", ["probs", "votes", "values", "gaussian"])
+@pytest.mark.parametrize("kind", ["probs", "votes", "values", "gaussian", "multilabel"])
 def test_blocks_give_the_figures_of_the_whole(kind, tmp_path, monkeypatch):
-    make = {"values": regressors, "gaussian": gaussians}.get(kind, classifiers)
-    outputs, labels = make(4, 500, 2)
+    makers = {"values": regressors, "gaussian": gaussians, "multilabel": taggers}
+    outputs, labels = makers.get(kind, classifiers)(4, 500, 2)
     order = np.argsort(labels.reshape(500, -1)[:, 0])  # So that the blocks differ.
     outputs = outputs.argmax(axis=2) if kind == "votes" else outputs
     file = store(tmp_path / "test.parquet", outputs[:, order], labels[order], kind, names="ab")
@@ -55,13 +55,17 @@ def test_blocks_give_the_figures_of_the_whole(kind, tmp_path, monkeypatch):
     assert_alike(analyze(file, **options).to_dict(), expected)
 
 
-def test_memory_is_a_few_numbers_for_each_example_whatever_the_members(tmp_path, monkeypatch):
-    examples = 80_000
+@pytest.mark.parametrize(("kind", "labels"), [("probs", 1), ("multilabel", 8)])
+def test_memory_is_a_few_numbers_for_each_example_whatever_the_members(
+    tmp_path, monkeypatch, kind, labels
+):
+    examples = 80_000 if kind == "probs" else 30_000
     analyze(store(tmp_path / "small.parquet", *classifiers(classes=2)))  # Imports and caches.
     as_if_large(monkeypatch, 1 << 15)
     monkeypatch.setattr("analysis.posthoc.fitting.TEMPERATURE_VALUES", 1 << 15)
     monkeypatch.setattr("analysis.uncertainty.calibrating._SET_VALUES", 1 << 15)
-    file = store(tmp_path / "test.parquet", *classifiers(12, examples, 2))
+    made = classifiers(12, examples, 2) if kind == "probs" else taggers(12, examples, labels)
+    file = store(tmp_path / "test.parquet", *made, kind)
 
     tracemalloc.start()
     try:
@@ -70,8 +74,8 @@ def test_memory_is_a_few_numbers_for_each_example_whatever_the_members(tmp_path,
     finally:
         tracemalloc.stop()
 
-    # One float for each member would be 96 bytes.
-    assert peak < 80 * examples
+    # One float for each member and label would be 96 bytes.
+    assert peak < (80 + 24 * (labels - 1)) * examples
 
 
 def test_an_analysis_that_would_not_fit_is_refused(tmp_path, monkeypatch):

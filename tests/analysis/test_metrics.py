@@ -4,7 +4,7 @@ from scipy.stats import entropy, ttest_rel
 
 from analysis import analyze, predictions
 from analysis.intervals import paired
-from analysis.uncertainty.reliability import calibration_error
+from analysis.reliability import calibration_error
 from tests.analysis.synthetic import classifiers, regressors
 
 

@@ -76,7 +76,7 @@ def test_four_networks_forecast_the_loss_of_all_eight(path, result):
     truth, misses, unforecast = result.losses["cross_entropy"]["ensemble"], [], []
     for four in map(list, combinations(range(8), 4)):
         some = type(scores)(
-            scores.loss, scores.labels, scores.predictions[four], scores.true_logs[four]
+            scores.task, scores.labels, scores.predictions[four], scores.true_logs[four]
         )
         curve = size_curve(subset_losses(some), 4)
         assert curve.forecast.sizes[0] == 8

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from analysis.predictions import CHUNK_VALUES
-from analysis.scratch import slices
+from analysis.scratch import CHUNK_VALUES, slices
 
 BINS = 15
 # Columns of equal length, by name.
