@@ -67,6 +67,8 @@ def _at_chance(results: Results, scores: Scores) -> Found:
             useless &= ~_tells_classes_apart(scores, lambda block: ~block.errors)
         if useless.any() and scores.loss == "cross_entropy":
             useless &= ~_tells_classes_apart(scores, lambda block: np.exp(block.true_logs))
+    elif scores.task.has_probabilities and useless.any():
+        useless &= ~_follows_labels(scores)
     if constant > 0 and useless.any():
         names = listed([results.members[index] for index in np.flatnonzero(useless)])
         message = (
@@ -94,6 +96,20 @@ def _tells_classes_apart(scores: Scores, hits: Callable[[Scores], np.ndarray]) -
     # The second term stands for the spread that a class of few examples cannot show.
     variance = ((variances + 0.25 / counts) / counts).sum(axis=1)
     return recalls.sum(axis=1) - 1 > np.maximum(2 * np.sqrt(variance), 0.05)
+
+
+def _follows_labels(scores: Scores) -> np.ndarray:
+    """[M] whether each member's probabilities clearly covary with several labels of 0 and 1."""
+    shares = scores.labels.mean(axis=0)
+
+    def moments(block: Scores) -> np.ndarray:
+        true = np.exp(block.true_logs)
+        probs = np.where(block.labels == 1, true, 1 - true)
+        products = ((probs - shares) * (block.labels - shares)).mean(axis=2)
+        return np.array([products.mean(axis=1), (products**2).mean(axis=1)])
+
+    mean, square = scores.average(moments)
+    return mean > 3 * np.sqrt(np.maximum(square - mean**2, 1e-24) / scores.examples)
 
 
 def _identical(results: Results, scores: Scores) -> Found:

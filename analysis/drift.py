@@ -12,6 +12,7 @@ from analysis.outcomes import default_outcome
 from analysis.predictions import Predictions
 from analysis.provenance import SEEN
 from analysis.scores import scan
+from analysis.tasks.base import covered_shares
 from analysis.uncertainty.calibration import Calibration
 from analysis.uncertainty.ranks import examples_needed
 
@@ -53,6 +54,8 @@ def measure_drift(
     with progress("Comparing with the test split", new.examples + stored.examples) as advance:
         now, then = (_by_example(each, calibration, level, advance) for each in (new, stored))
     covered = now.get("coverage")
+    if covered is not None:
+        now["coverage"], then["coverage"] = map(covered_shares, (covered, then["coverage"]))
     if unseen_only:
         now, then = _unseen(now, new), _unseen(then, stored)
     if "error" in now:
@@ -92,7 +95,7 @@ def _unseen(values: dict[str, np.ndarray], predictions: Predictions) -> dict[str
 def _assessed(
     predictions: Predictions, calibration: Calibration, level: float, advance: Callable[[int], None]
 ) -> dict[str, np.ndarray]:
-    """[N] how many of each example's targets `predict` covers, and whether it finds it novel."""
+    """[N, D] which of each example's truths `predict` covers, and [N] whether it is novel."""
     distances, covered, novel = predictions.input_distances, [], []
     for part, chunk in predictions.chunks():
         own = None if distances is None else distances[part]

@@ -35,7 +35,7 @@ _STEPS = 7
 def analyze_source(
     source: Source, options: Options, drift: Drift | None = None, covered: np.ndarray | None = None
 ) -> EnsembleAnalysis:
-    """`covered` says, for [N] new examples, how much of each the run's own calibration covers."""
+    """`covered` says which of [N, D] new truths the run's own calibration covers."""
     with progress("Analysing", _STEPS, "steps") as advance:
         return _analyze(source, options, drift, covered, advance)
 

@@ -343,7 +343,7 @@ def _in_words(claim: Claim) -> str:
     words = [predictor.rule, _WEIGHTS_IN_WORDS[claim.variant]]
     if claim.variant == "calibrated" and len(set(predictor.weights)) > 1:
         words = [predictor.rule, _WEIGHTS_IN_WORDS["weighted"]]
-    if predictor.temperature != 1 and claim.loss != "zero_one":
+    if predictor.temperature != 1 and not is_rate(claim.loss):
         words.append(f"temperature {predictor.temperature:.2f}")
     if predictor.floor:
         words.append(f"floor {predictor.floor:.2g}")

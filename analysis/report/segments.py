@@ -66,14 +66,14 @@ def worse_segments(results: Results) -> Table | None:
 def class_coverage(results: Results) -> Table | None:
     if not results.class_coverage or results.uncertainty is None:
         return None
-    found = results.class_coverage
-    note = "With 95% intervals. `predict --per class` makes the level hold in each class."
+    found, noun = results.class_coverage, results.task.noun
+    note = f"With 95% intervals. `predict --per class` makes the level hold in each {noun}."
     if len(found) > _MOST_ROWS:
         found = sorted(found, key=lambda each: (each.coverage.interval or [1])[-1])[:_MOST_ROWS]
         note += f" These are the {_MOST_ROWS} lowest of {len(results.class_coverage):,}."
     return Table(
-        f"Coverage of {100 * results.uncertainty.level:g}% sets by class",
-        ["class", "examples", "coverage"],
+        f"Coverage of {100 * results.uncertainty.level:g}% {results.task.regions} by {noun}",
+        [noun, "examples", "coverage"],
         [[printable(c.name, 40), f"{c.examples:,}", _text(c.coverage, _share)] for c in found],
         note,
     )
@@ -97,9 +97,10 @@ def _low_class(results: Results) -> list[str]:
     lowest = min(classes, key=lambda each: each.chance_at(level))
     if lowest.chance_at(level) * len(classes) > 0.05 or lowest.coverage.mean > level - 0.02:
         return []
+    sets, noun = results.task.regions, results.task.noun
     return [
-        f"The {100 * level:g}% sets cover only {_share(lowest.coverage.mean)} of class "
-        f"{quoted(lowest.name)}; `predict --per class` makes them hold in each class."
+        f"The {100 * level:g}% {sets} cover only {_share(lowest.coverage.mean)} of {noun} "
+        f"{quoted(lowest.name)}; `predict --per class` makes them hold in each {noun}."
     ]
 
 

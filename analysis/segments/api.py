@@ -7,7 +7,6 @@ import numpy as np
 from scipy.special import bdtr
 
 from analysis.bounds.held_out import HeldOut
-from analysis.grouping import members_of
 from analysis.io.columns import Column, Columns
 from analysis.io.errors import InputError
 from analysis.io.text import listed, quoted
@@ -21,7 +20,7 @@ _MOST_EXAMPLES, _MOST_VALUES = 500_000, 20_000_000
 
 @dataclass(frozen=True)
 class ClassCoverage:
-    """How often sets held the true class, among the `examples` of one class."""
+    """How often sets held a class or label, among the `examples` that have it."""
 
     name: str
     examples: int
@@ -70,13 +69,15 @@ def worse_segments(
 
 
 def class_coverage(predictions: Predictions, examples: ByExample) -> list[ClassCoverage]:
-    if not predictions.task_class.has_classes or examples.covered is None:
+    task, covered = predictions.task_class, examples.covered
+    if task.has_intervals or covered is None:
         return []
-    measured = np.flatnonzero(~np.isnan(examples.covered))
-    members = members_of(predictions.labels[measured], len(predictions.names))
+    measured = ~np.isnan(covered).all(axis=1)
+    labels, count = predictions.labels[measured], len(predictions.names)
+    by_name = task.scores_by_name(covered[measured], labels, count)
     return [
-        ClassCoverage(str(name), len(own), Estimate.of(examples.covered[measured[own]] == 1))
-        for name, own in zip(predictions.names, members, strict=True)
+        ClassCoverage(str(name), len(own), Estimate.of(own[:, 0] == 1))
+        for name, own in zip(predictions.names, by_name, strict=True)
         if len(own)
     ]
 

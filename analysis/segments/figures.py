@@ -10,7 +10,7 @@ from analysis.grouping import Grouping, members_of
 from analysis.io.columns import Column
 from analysis.predictions import Predictions
 from analysis.scores import Scores
-from analysis.tasks.base import Outcome
+from analysis.tasks.base import Outcome, covered_shares
 from analysis.wording import is_rate
 
 _Z = 1.959964
@@ -62,7 +62,7 @@ class ByExample:
 
     Attributes:
         outcome: That of the default predictor.
-        covered: [N] the share of each example's targets that were covered; NaN if not measured.
+        covered: [N, D] which of each example's truths were covered; NaN if not measured.
         positive: The position of the class to find, among two.
     """
 
@@ -110,7 +110,7 @@ class ByExample:
     def coverage(self, rows: np.ndarray) -> Estimate | None:
         if self.covered is None:
             return None
-        shares = self.covered[rows]
+        shares = covered_shares(self.covered[rows])
         shares = shares[~np.isnan(shares)]
         if not len(shares):
             return None

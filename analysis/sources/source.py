@@ -264,8 +264,11 @@ def _check_companion(other: Predictions, main: Predictions, split: str) -> None:
         raise InputError(
             f"The {split} predictions have {outline(other)}, but the others {outline(main)}."
         )
-    if other.names != main.names and set(other.names) == set(main.names):
-        noun = main.task_class.noun
-        raise InputError(f"The {split} predictions list the {noun} in another order.")
+    # Nothing that is fitted on over two classes depends on their order.
+    needs_order = main.is_binary or not main.task_class.has_classes
+    names, wanted = list(map(str, other.names)), list(map(str, main.names))
+    if needs_order and names != wanted and sorted(names) == sorted(wanted):
+        nouns = main.task_class.nouns
+        raise InputError(f"The {split} predictions list the {nouns} in another order.")
     if other.members != main.members and sorted(other.members) == sorted(main.members):
         raise InputError(f"The {split} predictions list the members in another order.")

@@ -55,6 +55,12 @@ class Pooled:
     extremity: np.ndarray
 
 
+def covered_shares(covered: np.ndarray) -> np.ndarray:
+    """[N] the share of each example's truths, from `Task.covered`. NaN if it has none."""
+    with np.errstate(invalid="ignore"):
+        return (covered == 1).sum(axis=1) / (~np.isnan(covered)).sum(axis=1)
+
+
 @dataclass(frozen=True)
 class Task(ABC):
     """A task, for members whose outputs are of one `kind`.
@@ -91,7 +97,8 @@ class Task(ABC):
 
     key_metrics: ClassVar[tuple[str, str]]
     noun: ClassVar[str]
-    """What the names are, in the plural."""
+    nouns: ClassVar[str]
+    """What a name is, and what several are."""
     regions: ClassVar[str]
     """What `--coverage` gives, in the plural."""
     constant_guess: ClassVar[str]
@@ -286,12 +293,12 @@ class Task(ABC):
     def scores_by_name(
         self, scores: np.ndarray, labels: np.ndarray, count: int
     ) -> Iterator[np.ndarray]:
-        """For `--per class`: [n, 1] those of the examples that have each of `count` names."""
+        """For each of `count` names, the [n, 1] of such [N, D] values that are about it."""
         raise NotImplementedError(f"There are no sets of {self.kind}.")
 
     @abstractmethod
     def covered(self, assessed: dict[str, np.ndarray], labels: np.ndarray) -> np.ndarray:
-        """[N] how much of each truth the columns of `assess` cover. NaN where there is none."""
+        """[N, D] 1 where the columns of `assess` cover a truth, else 0; NaN where none is."""
 
     # Words.
 
@@ -309,10 +316,10 @@ class Task(ABC):
 
     def size_text(self, size: list[float]) -> str:
         """How large the sets or intervals were."""
-        return f"held {size[0]:.2f} {self.noun} on average"
+        return f"held {size[0]:.2f} {self.nouns} on average"
 
     def size_headings(self, names: Sequence[Any]) -> list[str]:
-        return [f"mean {self.noun}"]
+        return [f"mean {self.nouns}"]
 
     def coverage_text(self, share: str, basis: str) -> str:
         """What the sets or intervals covered."""
@@ -320,4 +327,4 @@ class Task(ABC):
 
     def outline(self, size: int, names: Sequence[Any]) -> str:
         """What two sets of predictions must share to come from one ensemble."""
-        return f"{size} members and {len(names)} {self.noun}"
+        return f"{size} members and {len(names)} {self.nouns}"

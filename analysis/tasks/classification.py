@@ -52,7 +52,7 @@ class Classification(Task):
     has_likelihood = True
     has_classes = True
     key_metrics = ("accuracy", "roc_auc")
-    noun = "classes"
+    noun, nouns = "class", "classes"
     regions = "sets"
     constant_guess = "the commonest class"
     spread_unit = "nats"
@@ -281,7 +281,7 @@ class Classification(Task):
         return (scores[own] for own in members_of(labels, count))
 
     def covered(self, assessed: dict[str, np.ndarray], labels: np.ndarray) -> np.ndarray:
-        return pick(assessed["set"], labels)
+        return pick(assessed["set"], labels)[:, None].astype(np.float32)
 
     def subject(self, names: Sequence[Any], target: str | None) -> str:
         what = f"one of {len(names):,} classes: {listed(names, 4)}"

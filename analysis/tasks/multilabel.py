@@ -43,7 +43,7 @@ class Multilabel(Task):
     has_likelihood = True
     has_label_thresholds = True
     key_metrics = ("hamming_loss", "roc_auc")
-    noun = "labels"
+    noun, nouns = "label", "labels"
     regions = "tag sets"
     constant_guess = "each label's commoner value"
     spread_unit = "nats per label"
@@ -221,8 +221,7 @@ class Multilabel(Task):
         return (column[~np.isnan(column), None] for column in scores.T)
 
     def covered(self, assessed: dict[str, np.ndarray], labels: np.ndarray) -> np.ndarray:
-        with np.errstate(invalid="ignore"):
-            return (assessed["set"] & (labels == 1)).sum(axis=1) / labels.sum(axis=1)
+        return np.where(labels == 1, assessed["set"], np.nan).astype(np.float32)
 
     def subject(self, names: Sequence[Any], target: str | None) -> str:
         what = f"any of {counted(len(names), 'label')}: {listed(names, 4)}"
@@ -275,7 +274,8 @@ def f1_scores(predicted: np.ndarray, labels: np.ndarray) -> dict[str, float]:
 def _both_classes(logits: np.ndarray) -> np.ndarray:
     """[..., 2] the log-probabilities that a label does not apply, and that it does."""
     logits = np.asarray(logits, dtype=np.float64)
-    return np.stack([log_expit(-logits), log_expit(logits)], axis=-1)
+    shared = np.log1p(np.exp(-np.abs(logits)))  # Computed once, where log_expit would twice.
+    return np.stack([np.minimum(-logits, 0) - shared, np.minimum(logits, 0) - shared], axis=-1)
 
 
 def _average(

@@ -25,7 +25,7 @@ class Regression(Task):
     error_loss = "squared"
     has_intervals = True
     key_metrics = ("rmse", "r2")
-    noun = "targets"
+    noun, nouns = "target", "targets"
     regions = "intervals"
     constant_guess = "the mean"
     spread_unit = "standard deviation"
@@ -141,7 +141,7 @@ class Regression(Task):
         return np.abs(pooled.prediction - labels)
 
     def covered(self, assessed: dict[str, np.ndarray], labels: np.ndarray) -> np.ndarray:
-        return ((assessed["lower"] <= labels) & (labels <= assessed["upper"])).mean(axis=1)
+        return ((assessed["lower"] <= labels) & (labels <= assessed["upper"])).astype(np.float32)
 
     def subject(self, names: Sequence[Any], target: str | None) -> str:
         return listed(names, _SHOWN_TARGETS)
@@ -170,7 +170,7 @@ class Gaussian(Regression):
     loss = "nll"
     least_loss = -np.inf
     has_likelihood = True
-    noun = "Gaussian targets"
+    nouns = "Gaussian targets"
 
     def width(self, names: Sequence[Any]) -> int:
         return 2 * len(names)

@@ -15,7 +15,7 @@ from analysis.options import Options
 from analysis.predictions import Predictions
 from analysis.scores import checked_chunks
 from analysis.scratch import CHUNK_VALUES, ExampleArrays, slices, take
-from analysis.tasks.base import Outcome, Pooled, Task
+from analysis.tasks.base import Outcome, Pooled, Task, covered_shares
 from analysis.tasks.distributions import class_scores
 from analysis.uncertainty.calibration import (
     NEW_CLASS,
@@ -112,8 +112,8 @@ def calibrate(
         columns: The model's input columns, for coverage within their segments.
 
     Returns:
-        Also [N] the share of each example's targets that is covered at the level asked about,
-        with NaN for those not held out or without labels; or None if there are too few examples.
+        Also [N, D] which truths are covered at the level asked about, as `Task.covered` has it
+        and with NaN for examples not held out; or None if there are too few examples.
     """
     task = predictions.task_class
     fold_size = fit_on.size if isinstance(fit_on, Predictions) else predictions.size
@@ -166,11 +166,10 @@ def calibrate(
                 size = (2 * take(quantiles * scored["scales"], rows).mean(axis=0)).tolist()
             else:
                 size = [float((sample <= quantiles[sampled]).sum(axis=1).mean())]
-            shares = _covered_shares(quantiles, scores)[rows]
-            coverage.append(Coverage(level, float(np.nanmean(shares)), size))
+            hits = _covered(quantiles, scores, rows)
+            coverage.append(Coverage(level, float(np.nanmean(covered_shares(hits))), size))
             if level == options.coverage:
-                covered = np.full(len(scores), np.nan, np.float32)
-                covered[rows] = shares
+                covered = hits
     auroc = roc_auc(take(risk, rows), losses[rows]) if losses.dtype == bool else None
     asked = calibration.abstaining(options.abstain) if abstention else None
     return calibration, Uncertainty(options.coverage, coverage, asked, auroc), covered
@@ -182,14 +181,12 @@ def _ranked(scores: np.ndarray, held_out: HeldOut) -> RankedScores:
     return RankedScores.of(take(scores, held_out.rows), distinct=distinct)
 
 
-def covers(quantiles: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    return (scores <= quantiles) & (scores != NEW_CLASS)
-
-
-def _covered_shares(quantiles: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """[N] the share of each example's scores that is covered. NaN if it has none."""
-    with np.errstate(invalid="ignore"):
-        return covers(quantiles, scores).sum(axis=1) / (~np.isnan(scores)).sum(axis=1)
+def _covered(quantiles: np.ndarray, scores: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """[N, D] whether each score is within its quantile. NaN without one, or outside the `rows`."""
+    hits = np.full(scores.shape, np.nan, np.float32)
+    hits[rows] = ((scores <= quantiles) & (scores != NEW_CLASS))[rows]
+    hits[np.isnan(scores)] = np.nan
+    return hits
 
 
 def _ranked_errors(

@@ -10,6 +10,7 @@ from sklearn import metrics
 
 from analysis import analyze
 from analysis.bounds.direct import betting_bound
+from analysis.drift import measure_drift
 from analysis.explanation.model import OutputReader
 from analysis.io.errors import InputError
 from analysis.predictor import Predictor, named_predictor, stored_analysis
@@ -155,6 +156,26 @@ def test_per_class_covers_each_label(result):
         for per in (None, "class")
     }
     assert recalls[None].min() < 0.75 < 0.85 < recalls["class"].min()
+    measured = [each["coverage"]["mean"] for each in result.class_coverage]
+    assert measured == pytest.approx(recalls[None], abs=0.1)
+    assert "of label '4'" in result.verdict["segments"]
+
+
+def test_only_a_member_that_ignores_the_input_is_at_chance():
+    logits = np.stack([LOGITS[0], 10 * LOGITS[1], LOGITS[2, ::-1]])
+    warning = analyze(logits, labels=LABELS, kind="multilabel").warnings[0]
+    assert warning["code"] == "at_chance" and ": 'member 2'. " in warning["message"]
+
+
+def test_new_examples_are_measured_with_the_stored_sets(result):
+    logits, labels = taggers(seed=5)
+    new, stored = (
+        from_arrays(*each, "multilabel") for each in ((logits, labels), (LOGITS, LABELS))
+    )
+    drift, _ = measure_drift(new, stored, result.results.calibration, 0.9)
+    change, sets = drift.changes["coverage"], result.assess(logits, coverage=0.9)["set"]
+    assert change.reference + change.mean == pytest.approx(1 - missed(sets, labels))
+    assert drift.changes["error"].reference == result.metrics["ensemble"]["hamming_loss"]
 
 
 def test_an_example_counts_once_whatever_its_labels(result):
@@ -227,6 +248,9 @@ def test_predictors_and_files_refuse_what_labels_cannot_take(tmp_path):
         Predictor("multilabel", RHO, rule="vote")
     with pytest.raises(InputError, match="1 threshold for 5 labels"):
         Predictor("multilabel", RHO, thresholds=(0.5,)).combine(LOGITS)
+    named = {"multilabel": LOGITS, "labels": LABELS, "classes": list("abcde")}
+    with pytest.raises(InputError, match="labels in another order"):
+        analyze(named, validation=VALIDATION | {"classes": list("badce")})
     with pytest.raises(InputError, match="class_weights"):
         store(tmp_path / "p.parquet", LOGITS, LABELS, "multilabel", class_weights=np.ones(5))
 

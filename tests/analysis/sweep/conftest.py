@@ -16,6 +16,10 @@ def _write_split(run, split, errors, seed, task):
         labels = shared.normal(size=(EXAMPLES, 1))
         noise = shared.normal(size=(EXAMPLES, 1)) + own.normal(size=(3, EXAMPLES, 1))
         kind, names, outputs = "values", ["y"], labels + errors * noise
+    elif task == "multilabel":
+        labels = shared.integers(2, size=(EXAMPLES, 3))
+        noise = shared.normal(size=(EXAMPLES, 3)) + own.normal(size=(3, EXAMPLES, 3))
+        kind, names, outputs = "multilabel", [0, 1, 2], 2 * labels - 1 + errors * noise
     else:
         labels = shared.integers(3, size=EXAMPLES)
         noise = shared.normal(size=(EXAMPLES, 3)) + own.normal(size=(3, EXAMPLES, 3))

@@ -170,3 +170,17 @@ def test_a_sweep_that_cannot_be_read_is_refused_with_the_cause(stored_sweep):
     (folder / "run.json").write_text(json.dumps({"sweep": {"format": 2}}))
     with pytest.raises(InputError, match="newer Ensemblage"):
         analyze(folder)
+
+
+def test_several_labels_are_compared_by_their_hamming_loss(stored_sweep, tmp_path):
+    points = [
+        {"objective.diversity": 0, "errors": (2, 2)},
+        {"objective.diversity": 1, "errors": (1, 1)},
+    ]
+    result = analyze(stored_sweep(points, task="multilabel"))
+    control, winner = (each["figures"]["test_hamming_loss"]["mean"] for each in result.points)
+    assert result.points[1]["against_control"]["error"]["mean"] == pytest.approx(winner - control)
+    assert f"a Hamming loss of {winner:.2%}" in result.verdict["winner"]
+    assert result.lead_certificate["name"] == "test_set_hamming"
+    page = result.write_report(tmp_path / "report.html").read_text()
+    assert "Hamming loss" in page and "accuracy" not in page and "error rate" not in page
