@@ -76,7 +76,7 @@ def diversity_gradient(scores: Any, term: Term, xp: Any = np) -> Any:
     """
     scores = xp.asarray(scores, dtype=xp.float64)
     if term == "squared":
-        gradient = 2 * (scores - scores.mean(0))
+        gradient = 2 * (scores - scores.sum(0) / len(scores))  # NumPy's mean costs more.
     else:
         ratios = xp.exp(scores - xp.amax(scores, 0))
         mean = ratios.mean(0)

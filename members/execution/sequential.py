@@ -8,20 +8,19 @@ copy. The first layer of either kind reads the one batch that all members share.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from members.execution.dropout import DrawMasks
+from members.execution.perceptron import Perceptron, stacked_linear
 
 Layers = list[tuple[str, nn.Module]]
 
 _ELEMENTWISE = (nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.Identity)
 _SPATIAL = (nn.Conv2d, nn.BatchNorm2d, nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d)
 _DENSE = (nn.Linear, nn.BatchNorm1d, nn.Dropout)
-_FEW_INPUTS = 16
 
 
 @dataclass(frozen=True)
@@ -63,13 +62,7 @@ class FusibleSequential:
 
         # A bias changes no maximum's place, and costs less on the smaller maps behind the pooling.
         pools = [type(layer) is nn.MaxPool2d for layer, _ in spatial] + [False]
-        kinds = [type(layer) for layer, _ in dense]
-        rectified = {
-            position
-            for position, (_, own) in enumerate(dense)
-            if kinds[position - 2 : position + 1] == [nn.Linear, nn.ReLU, nn.Linear]
-            and "bias" in own
-        }
+        perceptrons = _perceptrons(dense)
 
         def forward(x: Tensor, draw: DrawMasks) -> Tensor:
             rows = len(x)
@@ -87,13 +80,15 @@ class FusibleSequential:
                     if late_bias is not None:
                         x, late_bias = x.add_(late_bias.view(-1, 1, 1)), None
             x = x.reshape(rows, count, -1).permute(1, 2, 0) if spatial else x.reshape(rows, -1).T
+            done = 0
             for position, (layer, own) in enumerate(dense):
-                if position in rectified and x.is_cpu:
-                    x = _RectifiedLinear.apply(x, own["weight"], own["bias"])
-                elif position + 1 in rectified and x.is_cpu:
+                if position < done:
                     continue
+                if position in perceptrons and x.is_cpu:
+                    x = Perceptron.apply(x, *perceptrons[position])
+                    done = position + len(perceptrons[position]) - 1
                 elif type(layer) is nn.Linear:
-                    x = _multiply(x, own["weight"], own.get("bias"))
+                    x = stacked_linear(x, own["weight"], own.get("bias"))
                 elif type(layer) is nn.BatchNorm1d:
                     x = _batch_norm(x.reshape(1, -1, rows), layer, own).view(x.shape)
                 elif type(layer) is nn.Dropout:
@@ -148,58 +143,19 @@ def _convolve(
     return y.contiguous(memory_format=torch.channels_last)
 
 
-def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if x.ndim == 3:
-        return weight @ x if bias is None else torch.baddbmm(bias[..., None], weight, x)
-    if bias is not None and x.is_cpu and len(x) < _FEW_INPUTS:
-        outputs: Tensor = _NarrowLinear.apply(x, weight, bias)
-        return outputs
-    flat = weight.flatten(0, 1)
-    product = flat @ x if bias is None else torch.addmm(bias.reshape(-1, 1), flat, x)
-    return product.view(len(weight), -1, x.shape[1])
-
-
-class _NarrowLinear(torch.autograd.Function):
-    """The first layer on few inputs: [m, units, n] from [inputs, n] examples.
-
-    Its weights' gradient is tall and narrow, and BLAS computes the transpose four times as fast.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        ctx.save_for_backward(x)
-        product = torch.addmm(bias.reshape(-1, 1), weight.flatten(0, 1), x)
-        # Detached, or autograd would refuse an activation that works in place on this view.
-        return product.view(*bias.shape, -1).detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor, Tensor]:
-        (x,) = ctx.saved_tensors
-        transposed = x.to(gradient.dtype) @ gradient.flatten(0, 1).T
-        return None, transposed.T.contiguous().view(*gradient.shape[:2], -1), gradient.sum(2)
-
-
-class _RectifiedLinear(torch.autograd.Function):
-    """A ReLU and the layer behind it, with half the temporaries, which then stay in the cache.
-
-    It overwrites its [m, units, n] input: a linear layer's output, which nothing else keeps.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        hidden = x.data.relu_()
-        ctx.save_for_backward(hidden, weight)
-        return torch.baddbmm(bias[..., None], weight, hidden)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        hidden, weight = ctx.saved_tensors
-        weight = weight.to(gradient.dtype).mT
-        of_weight = gradient @ hidden.mT
-        # With one output, the product is an outer one, at which BLAS is slow.
-        of_x = weight * gradient if weight.shape[2] == 1 else weight @ gradient
-        torch.ops.aten.threshold_backward.grad_input(of_x, hidden, 0, grad_input=of_x)
-        return of_x, of_weight, gradient.sum(2)
+def _perceptrons(dense: list[tuple[nn.Module, dict[str, Tensor]]]) -> dict[int, list[Tensor]]:
+    """The weights and biases of each run of linear layers and ReLUs, by its first position."""
+    kinds = [type(layer) for layer, _ in dense]
+    found: dict[int, list[Tensor]] = {}
+    first = last = None
+    for position, (_, own) in enumerate(dense):
+        if kinds[position] is not nn.Linear or "bias" not in own:
+            continue
+        if first is None or last != position - 2 or kinds[position - 1] is not nn.ReLU:
+            first = position
+        found.setdefault(first, []).extend([own["weight"], own["bias"]])
+        last = position
+    return found
 
 
 def _batch_norm(
