@@ -6,6 +6,7 @@ The first block tells the layout. Every block then goes through pyarrow.csv.
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -212,11 +213,25 @@ class DelimitedSource(Source):
                 yield text, line, bool(following)
             line += text.count("\n")
 
+    def _records(self) -> Iterator[tuple[Records, str, bool]]:
+        """Parses one block in a thread while the next is decoded."""
+
+        def parse(text: str, line: int, more: bool) -> tuple[Records, str, bool]:
+            return Records(text, self._separator, self._width, line, self.name), text, more
+
+        with ThreadPoolExecutor(1) as thread:
+            parsing = None
+            for block in self._blocks():
+                earlier, parsing = parsing, thread.submit(parse, *block)
+                if earlier is not None:
+                    yield earlier.result()
+            if parsing is not None:
+                yield parsing.result()
+
     def _data(self) -> Iterator[tuple[Records, int]]:
         """Each block's rows of data, and how many empty rows it had."""
         count = 0
-        for number, (text, line, more) in enumerate(self._blocks()):
-            records = Records(text, self._separator, self._width, line, self.name)
+        for number, (records, text, more) in enumerate(self._records()):
             keep, empty = self._without_remarks(records, text)
             if not more:
                 self._drop_footer(records, keep, empty, number)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import difflib
+import itertools
 import json
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +24,7 @@ from analysis.io.text import listed, quoted
 from analysis.io.values import Numbers, numbers_among, parse_numbers, parse_plain
 
 MAX_COLUMNS = 100_000
+_MANY_ROWS = 50_000
 MISSING_LABELS = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "?", "\\N")
 MISSING = (
     *MISSING_LABELS,
@@ -210,6 +213,18 @@ class Table:
         """The mark that the columns read so far were found to use."""
         return self.decimal or (next(iter(self._marks)) if len(self._marks) == 1 else None)
 
+    def read_ahead(self, names: Sequence[str]) -> Iterator[str]:
+        """Yields the names, while a thread reads the numbers of the next one."""
+        if len(self) < _MANY_ROWS:
+            yield from names
+            return
+        with ThreadPoolExecutor(1) as thread:
+            for name, following in itertools.zip_longest(names, names[1:]):
+                if following and self.is_text(following) and following not in self._parsed:
+                    self._parsed["ahead", following] = thread.submit(self._readings, following)
+                yield name
+                self._parsed.pop(("ahead", name), None)
+
     def _parse(self, name: str) -> _Parsed:
         column = self.columns[name]
         if self.is_number(name):
@@ -226,7 +241,8 @@ class Table:
         return self._parsed[name]
 
     def _parse_text(self, name: str) -> _Parsed:
-        (by_mark, units), present = self._readings(name)
+        ahead = self._parsed.pop(("ahead", name), None)
+        (by_mark, units), present = ahead.result() if ahead else self._readings(name)
         mark = self.decimal or self._mark(name, by_mark)
         mark = mark if mark in by_mark else "."
         values = by_mark[mark]

@@ -17,7 +17,8 @@ def mixed_order(strata: np.ndarray, rng: np.random.Generator, keep_one: bool = T
     shuffled = rng.permutation(len(strata))
     # Numbered by first appearance, so the order does not depend on how classes are spelled.
     _, first, codes = np.unique(strata[shuffled], return_index=True, return_inverse=True)
-    codes = np.argsort(np.argsort(first))[codes]
+    # NumPy sorts small integers in linear time.
+    codes = np.argsort(np.argsort(first)).astype(np.min_scalar_type(len(first)))[codes]
     counts = np.bincount(codes)
     rank = np.empty(len(codes))
     rank[np.argsort(codes, kind="stable")] = np.arange(len(codes)) - np.repeat(

@@ -48,7 +48,7 @@ class TableEncoder(Schema, Encoder):
         dropped: dict[str, inference.Dropped] = {}
         time = _time_input(table, reserved, declared, settings, diagnostics, options)
         with progress("Fitting the columns", len(table.columns), "columns") as advance:
-            for name in table.columns:
+            for name in table.read_ahead(list(table.columns)):
                 advance(1)
                 found: AnyColumn | inference.Dropped
                 if time is not None and name == time.name:

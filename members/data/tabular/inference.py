@@ -248,16 +248,16 @@ def _is_label(table: Table, name: str, rows: np.ndarray, options: FitOptions) ->
 
 def _counts_rows(table: Table, name: str) -> bool:
     values, positions = table.numbers(name), table.positions()
-    in_step = np.diff(values) == np.diff(positions)
     if _INDEX_NAME.fullmatch(name) and _is_whole(values) and values.min() >= 0:
         # The index of a shuffled, filtered or joined DataFrame starts near 0. Years do not.
         distinct = len(np.unique(values)) == len(values)
+        in_step = np.diff(values) == np.diff(positions)
         spacing = np.ptp(values) / len(values)
         return (distinct or np.mean(in_step) > 0.9) and values.min() <= 1 + 10 * spacing
     # With no other input, a count from 0 or 1 is the x of a curve.
     if len(table.columns) <= 2 or len(values) < 10 or values[0] - positions[0] not in (0, 1):
         return False
-    return bool(np.all(in_step))
+    return np.array_equal(values, positions + (values[0] - positions[0]))
 
 
 def _is_whole(values: np.ndarray) -> bool:

@@ -223,4 +223,6 @@ def is_code(table: Table, name: str) -> bool:
     values = table.numbers(name)
     if not table.is_text(name) or np.any(values < 0) or np.any(values > np.floor(values)):
         return False
+    if (pc.max(pc.binary_length(table.columns[name])).as_py() or 0) < 2:  # Such as 0 and 1.
+        return False
     return parsing.fraction_matching(table.coded(name)[0], r"^0\d+$") > 0
