@@ -8,7 +8,10 @@ import numpy as np
 import pandas as pd
 
 from analysis.io.errors import InputError
+from members.data.images.cells import refuse_paths
+from members.data.multimodal import MultimodalEncoder
 from members.data.preprocessing import Prepared
+from members.data.tabular.inputs import as_table
 from orchestrator.predict.chunks import ChunkPredictor, Request
 from orchestrator.predict.ensemble import Ensemble
 from orchestrator.storage.prediction_output import to_frame
@@ -33,7 +36,10 @@ def answer(ensemble: Ensemble, inputs: Any, params: dict[str, Any]) -> pd.DataFr
     )
     with _CATCHING, warnings.catch_warnings(record=True, action="always") as caught:
         predictor = ChunkPredictor(ensemble, ensemble.run_analysis, request)
-    prepared = ensemble.trained.preprocessor.prepare(_with_number_types(inputs))
+    preprocessor = ensemble.trained.preprocessor
+    if isinstance(preprocessor.encoder, MultimodalEncoder) and preprocessor.encoder.images:
+        refuse_paths(as_table(inputs), preprocessor.encoder.contents[0])
+    prepared = preprocessor.prepare(_with_number_types(inputs))
     if prepared.doubts:
         raise InputError(" ".join(prepared.doubts))
     columns = predictor(prepared)

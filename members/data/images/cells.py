@@ -48,6 +48,19 @@ class CellImages(EncodedImages):
         return np.zeros((*shape[1:], shape[0]), np.uint8)
 
 
+def refuse_paths(table: Table, column: str) -> None:
+    """For a server, whose files are not its clients' to read."""
+    name = table.match(column)
+    if name is None or not table.is_text(name):
+        return
+    for row, text in enumerate(table.text(name).to_pylist()):
+        if _is_path(text):
+            raise InputError(
+                f"{table.cell(name, row)}, but a served model opens no files. Send the image's "
+                "bytes, in base64 for JSON."
+            )
+
+
 def _cells(table: Table, column: str) -> list[str | bytes]:
     """For each row the file's absolute path or its content, which is empty where missing."""
     values = table.columns[column]

@@ -10,6 +10,7 @@ from PIL import Image
 
 import ensemblage
 from orchestrator.config.files import load_config
+from orchestrator.predict.serving import answer
 from orchestrator.training.defaults import load_for
 
 pytestmark = [
@@ -118,6 +119,9 @@ def test_images_may_be_paths_bytes_or_missing(fit, factory, photos, stored, tmp_
     np.testing.assert_allclose(alone, ensemble.outputs(frame)[:, :1], atol=1e-5)
     with pytest.raises(ValueError, match="neither an image's path nor"):
         ensemble.predict({"img": "notes.txt", "age": 0})
+    pd.testing.assert_frame_equal(answer(ensemble, encoded, {}), ensemble.predict(encoded))
+    with pytest.raises(ValueError, match="a served model opens no files"):
+        answer(ensemble, frame, {})
 
 
 def test_the_served_model_and_evaluate_take_raw_rows(beside, tickets, tmp_path):
