@@ -28,12 +28,19 @@ def unused_key_warnings(config: Config, task: str, is_sweep: bool) -> list[str]:
 
 def secret_warnings(config: Config) -> list[str]:
     """For the passwords that a model's arguments hold, since loading it calls the factory again."""
-    return [
+    in_arguments = [
         f"The password or token in {key} is not stored, so the model must load without it. Have "
         "its code take that from the environment."
         for key, value in flatten(config.ensemble.model_dump(), "ensemble.").items()
         if ".model_args." in key and redact_values(value) != value
     ]
+    in_space = [
+        f"sweep.space.{key} holds a password or token, and a sweep stores and shows its points as "
+        "they are. Take it from the environment."
+        for key, values in config.sweep.model_dump()["space"].items()
+        if redact_values(values) != values
+    ]
+    return in_arguments + in_space
 
 
 def _without_effect(

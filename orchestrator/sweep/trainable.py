@@ -4,7 +4,6 @@ import functools
 import gc
 import queue
 import signal
-import tempfile
 import threading
 from collections.abc import Collection
 from contextlib import ExitStack
@@ -15,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from ray import tune
 
 from analysis.io.redaction import redact
+from analysis.io.temporary import TemporaryFolder
 from orchestrator.cluster.driver_sync import trial_folder
 from orchestrator.cluster.shipping import CodeSnapshot, SharedRef
 from orchestrator.config.schema import Config
@@ -62,7 +62,7 @@ class EnsembleTrainable(tune.Trainable):
 
     def setup(self, config: dict[str, Any]) -> None:
         keep_freed_memory()
-        self._scratch = tempfile.TemporaryDirectory(prefix="ensemblage-")
+        self._scratch = TemporaryFolder()
         self._thread: threading.Thread | None = None
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
@@ -103,7 +103,7 @@ class EnsembleTrainable(tune.Trainable):
 
     def cleanup(self) -> None:
         self._interrupt()
-        self._scratch.cleanup()
+        self._scratch.remove()
 
     def _interrupt(self) -> None:
         """Trials that still train write a checkpoint first."""
@@ -135,7 +135,7 @@ class EnsembleTrainable(tune.Trainable):
             for trial in spec.trials:
                 timeout = max(trial.config.cluster.timeout, TIMEOUT)
                 folder = stack.enter_context(trial_folder(trial.folder, spec.driver_node, timeout))
-                config = code.restore(trial.config, Path(self._scratch.name))
+                config = code.restore(trial.config, self._scratch.path)
                 reporter = self._reporters[trial.name]
                 runs.append(TrialRun(trial.name, config, folder, trial.rungs, reporter))
             train_trials(runs, spec.data.get(), self._interrupts, self._ask, spec.verbose)

@@ -14,7 +14,7 @@ import torch
 import ensemblage
 from analysis.io.temporary import TemporaryFolder
 from orchestrator.config.files import load_config
-from orchestrator.config.unused import unused_key_warnings
+from orchestrator.config.unused import secret_warnings, unused_key_warnings
 from orchestrator.storage.run_folder import open_folder
 
 URI = "postgresql://me:hunter2@db.example/x"
@@ -52,6 +52,12 @@ def test_no_file_holds_a_password_of_the_arguments_and_the_run_resumes(tmp_path,
     assert not [file.name for file in files if b"hunter2" in file.read_bytes()]
     assert "me@db.example" in (tmp_path / "run/model/model.json").read_text()
     ensemblage.train(config, out=tmp_path / "run", resume=True, quiet=True)
+
+
+def test_a_password_among_a_sweeps_points_is_named():
+    space = {"ensemble.model_args.url": [URI, "other"], "train.lr": [0.1, 0.2]}
+    (warning,) = secret_warnings(load_config({"data.source": "digits", "sweep.space": space}))
+    assert warning.startswith("sweep.space.ensemble.model_args.url") and "hunter2" not in warning
 
 
 def test_a_new_temporary_folder_removes_those_of_dead_processes_only(tmp_path, monkeypatch):
