@@ -23,7 +23,11 @@ def over_values(
         parts = []
         for start in range(0, len(sources), model.chunk_rows):
             mixed = np.take_along_axis(values, sources[start : start + model.chunk_rows], axis=0)
-            parts.append(_run(model, used, ArraySplit(columns.features(mixed))))
+            # A step of a Shapley path often exchanges a value for an equal one.
+            bits = mixed.view(f"i{mixed.itemsize}")  # So that NaN equals NaN.
+            is_new = np.append(True, (bits[1:] != bits[:-1]).any(axis=1))
+            found = _run(model, used, ArraySplit(columns.features(mixed[is_new])))
+            parts.append(found[:, np.cumsum(is_new) - 1])
         return np.concatenate(parts, axis=1)
 
     return ColumnModel(predictor, outputs, values.shape[1])
