@@ -11,8 +11,10 @@ import onnxruntime
 import pandas as pd
 import pytest
 from torch import nn
+from typer.testing import CliRunner
 
 import ensemblage
+from orchestrator.cli.app import app
 from orchestrator.export import api
 
 pytestmark = pytest.mark.slow
@@ -23,6 +25,7 @@ SMALL = {
     "train.epochs": 3,
     "train.baselines": False,
 }
+TREES = {"ensemble.trees": "lightgbm", "ensemble.size": 1}
 
 
 def table(task, rows=1200, seed=0):
@@ -76,6 +79,11 @@ def binary(tmp_path_factory):
     return run, ensemblage.export(run, folder / "model.onnx", coverage=0.9)
 
 
+@pytest.fixture(scope="module")
+def networks(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("networks"), table("binary"), {})
+
+
 @pytest.mark.filterwarnings("ignore:Column")
 def test_a_binary_table_with_trees_and_sets(binary):
     run, exported = binary
@@ -89,6 +97,19 @@ def test_a_binary_table_with_trees_and_sets(binary):
     metadata = onnxruntime.InferenceSession(exported.files[0]).get_modelmeta().custom_metadata_map
     assert json.loads(metadata["classes"]) == ["no", "yes"] and metadata["predictor"] == "weighted"
     assert [each["name"] for each in json.loads(metadata["columns"])] == list(new_rows())
+
+
+@pytest.mark.filterwarnings("ignore:Column")
+@pytest.mark.parametrize("predictor", ["vote", "threshold"])
+def test_the_command_exports_a_binary_table_without_trees(networks, tmp_path, predictor):
+    file = tmp_path / "model.onnx"
+    words = ["export", str(networks.folder), "--out", str(file), "--predictor", predictor]
+    done = CliRunner().invoke(app, words)
+    assert "largest difference from predict" in done.output, done.exception
+    expected = ensemblage.predict(networks, new_rows(), predictor)
+    found = run_file(file, new_rows())
+    np.testing.assert_allclose(found["probabilities"][:, 1], expected.probability_yes, atol=1e-5)
+    assert list(found["prediction"]) == list(expected.prediction)
 
 
 def test_the_documented_client_needs_only_onnxruntime_and_numpy(binary):
@@ -119,11 +140,11 @@ def test_many_classes(tmp_path, given, predictor):
 
 
 @pytest.mark.filterwarnings("ignore:Column")
-@pytest.mark.parametrize("given", [{"ensemble.folds": 2}, {"objective.loss": "gaussian"}])
-def test_intervals_with_trees(tmp_path, given):
-    run = train(
-        tmp_path, table("values"), given | {"ensemble.trees": "lightgbm", "ensemble.size": 1}
-    )
+@pytest.mark.parametrize(
+    "given", [{}, TREES | {"ensemble.folds": 2}, TREES | {"objective.loss": "gaussian"}]
+)
+def test_values_and_intervals(tmp_path, given):
+    run = train(tmp_path, table("values"), given)
     file = ensemblage.export(run, tmp_path / "model.onnx", coverage=0.8).files[0]
     expected, found = ensemblage.predict(run, new_rows(), coverage=0.8), run_file(file, new_rows())
     for name in ("prediction", "lower", "upper"):
