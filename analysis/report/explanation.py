@@ -71,7 +71,7 @@ def _disagreement(explanation: Explanation) -> Chart | None:
 def _effect(effect: Effect, loss: str) -> Chart:
     is_probability = loss != "squared"
     shown = printable(effect.output, 24)
-    shown = f"probability of class {shown}" if is_probability else f"predicted {shown}"
+    shown = f"probability of {quoted(shown)}" if is_probability else f"predicted {shown}"
     title = f"Effect of {quoted(effect.column)}"
     caption = "The mean prediction with this column set to each value, and the members' range."
     if effect.kind == "category":

@@ -5,11 +5,11 @@ import pytest
 from scipy.special import log_softmax, softmax
 
 from analysis import analyze
-from analysis.posthoc.fitting import fit_temperature
+from analysis.posthoc.fitting import fit_temperature, fit_weights
 from analysis.posthoc.subsets import smallest_subset, subset_losses
 from analysis.scores import scan
 from analysis.sources.arrays import from_arrays
-from tests.analysis.synthetic import classifiers, regressors
+from tests.analysis.synthetic import classifiers, regressors, taggers
 
 
 def scores_of(kind, size=4):
@@ -26,6 +26,16 @@ def test_the_fast_subset_losses_match_the_decomposition(kind):
         expected = scores.decompose(mask / mask.sum())[scores.loss].ensemble
         assert subset_losses(scores)(mask[None])[0] == pytest.approx(expected)
         assert scores.example_losses(np.array(members)).mean() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("kind", ["values", "multilabel"])
+def test_weighted_examples_with_several_targets_count_as_repeated_ones(kind):
+    outputs, labels = regressors(targets=3) if kind == "values" else taggers()
+    counts = np.arange(len(labels)) % 3
+    rows = np.repeat(np.arange(len(labels)), counts)
+    weighted = fit_weights(scan(from_arrays(outputs, labels, kind)).scores, 0.05, counts)
+    repeated = fit_weights(scan(from_arrays(outputs[:, rows], labels[rows], kind)).scores, 0.05)
+    np.testing.assert_allclose(weighted, repeated, atol=1e-3)
 
 
 def test_a_subset_far_below_the_best_member_does_not_underflow():
