@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from scipy.sparse import issparse
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags, check_array, check_consistent_length, check_random_state
 from sklearn.utils.class_weight import compute_sample_weight
@@ -180,6 +181,8 @@ class _EnsembleEstimator(BaseEstimator):
 
 class EnsembleClassifier(ClassifierMixin, _EnsembleEstimator):
     __doc__ = f"""An ensemble of neural networks that classifies.
+
+    A 2-D y of 0 and 1 has a column for each label, of which a sample may have several.
 {_PARAMETERS}        class_weight: "balanced", or a weight by label.
     """
 
@@ -219,8 +222,13 @@ class EnsembleClassifier(ClassifierMixin, _EnsembleEstimator):
         self.class_weight = class_weight
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        inputs, (name,) = self._table(X, reset=True), _target_names(y, 1)
-        labels = column_or_1d(_checked_targets(y, None), warn=True)
+        inputs = self._table(X, reset=True)
+        values = _checked_targets(y.toarray() if issparse(y) else y, None)
+        if values.ndim == 2 and values.shape[1] > 1:
+            return self._fit_labels(
+                inputs, values, _target_names(y, values.shape[1]), sample_weight
+            )
+        (name,), labels = _target_names(y, 1), column_or_1d(values, warn=True)
         check_classification_targets(labels)
         self.classes_, codes = np.unique(labels, return_inverse=True)
         self._names = _label_names(self.classes_)
@@ -232,21 +240,45 @@ class EnsembleClassifier(ClassifierMixin, _EnsembleEstimator):
         return self
 
     def predict(self, X: Any) -> np.ndarray:
-        """[N] the most probable of `classes_`."""
+        """[N] the most probable of `classes_`, or for a 2-D y, [N, L] of 0 and 1."""
+        if not self.ensemble_.has_classes:
+            columns = for_each_target("prediction", self._names)
+            return self._predict(X)[columns].to_numpy(self._label_type, copy=True)
         best = self.predict_proba(X).argmax(axis=1)
         return self.classes_[best]
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """[N, C] the members' mean probabilities, in the order of `classes_`."""
+        """[N, C] the members' mean probabilities, in the order of `classes_` or y's columns."""
         table = self._predict(X)
         # The ensemble lacks a class whose samples all had the weight 0.
         columns = probability_columns(self._names)
         return table.reindex(columns=columns, fill_value=0.0).to_numpy(np.float64, copy=True)
 
     def predict_set(self, X: Any, coverage: float = 0.9) -> np.ndarray:
-        """[N, C] booleans in the order of `classes_`: sets that hold the truth this often."""
+        """[N, C] booleans in the order of `classes_`: sets that hold the truth this often.
+
+        For a 2-D y, they hold this fraction of a sample's labels, on average.
+        """
         sets = map(set, self._predict(X, coverage)["set"])
         return np.array([[name in each for name in self._names] for each in sets])
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
+
+    def _fit_labels(
+        self, inputs: pd.DataFrame, values: np.ndarray, names: list[str], sample_weight: Any
+    ) -> Self:
+        if not np.isin(values, (0, 1)).all():
+            raise ValueError("A y of several columns is multi-label, and must hold only 0 and 1.")
+        if self.class_weight is not None:
+            raise ValueError("class_weight is for one label per sample, not a multi-label y.")
+        self.classes_, self._label_type = np.arange(len(names)), values.dtype
+        targets = pd.DataFrame(values.astype(np.int8), columns=names)
+        self._fit(inputs, targets, sample_weight, "multilabel")
+        self._names = self.ensemble_.names
+        return self
 
 
 class EnsembleRegressor(RegressorMixin, _EnsembleEstimator):

@@ -1,11 +1,11 @@
 """A trained ensemble on disk, and back in memory.
 
 Files:
-    model.json: `format` is 2, or 3 with trees. `members` has each one's `name`, `model` and
-        `model_args`, and the `seed` and default `dtype` that it was built under. `data` has `task`,
-        `input_shape`, the class or target `names`, `target_mean`, `target_scale`, and the
-        `embedded` features. `loss` is `gaussian` or `auto`. `preprocessor` turns raw inputs into
-        tensors.
+    model.json: `format` is 2, 3 with trees, or 4 for the task `multilabel`. `members` has each
+        one's `name`, `model` and `model_args`, and the `seed` and default `dtype` that it was built
+        under. `data` has `task`, `input_shape`, the `names` of the classes, targets or labels,
+        `target_mean`, `target_scale`, and the `embedded` features. `loss` is `gaussian` or `auto`.
+        `preprocessor` turns raw inputs into tensors.
     member-N.safetensors: The Nth network's plain `state_dict`, which also loads without Ensemblage.
         A classifier outputs logits, and a regression member
         `(target - target_mean) / target_scale`.
@@ -57,9 +57,9 @@ from members.task import Task, make_task
 from members.trees.imported import IMPORTED, ImportedMember
 from members.trees.member import TREES, TreeMember
 
-FORMAT = 3
-# Earlier versions open a model of networks alone.
-_FORMAT_OF_NETWORKS = 2
+FORMAT = 4
+# A model has the lowest format that holds it, so that earlier versions open what they can.
+_FORMAT_OF_TREES = 3
 _OTHER_KINDS: dict[str, Callable[[Path, dict[str, Any], DataInfo], nn.Module]] = {
     TREES: TreeMember.load,
     IMPORTED: ImportedMember.load,
@@ -93,7 +93,7 @@ def describe_model(
     """
     stored = {model: store_code(folder, model) for model in {s.config.model for s in specs}}
     description: dict[str, Any] = {
-        "format": _FORMAT_OF_NETWORKS,
+        "format": make_task(info, loss).model_format,
         "loss": loss,
         "data": dataclasses.asdict(info),
         "preprocessor": preprocessor.to_json(),
@@ -133,7 +133,7 @@ def add_members(
     both = networks_of(description), entries
     pairs = zip(order, weights, strict=True)
     members = [both[side][place] | {"weight": weight} for (side, place), weight in pairs]
-    description |= {"format": FORMAT, "members": members}
+    description |= {"format": max(description["format"], _FORMAT_OF_TREES), "members": members}
     atomic_write(folder / MODEL_FILE, json.dumps(description, indent=1).encode())
 
 
@@ -234,7 +234,7 @@ class TrainedEnsemble:
 def member_outputs(
     modules: Sequence[nn.Module], inputs: Inputs, task: Task, table: Table | None = None
 ) -> np.ndarray:
-    """[M, n, C] log-probabilities, or values in the targets' own units.
+    """[M, n, C] log-probabilities, logits of labels, or values in the targets' own units.
 
     `table` holds the rows that were encoded as `inputs`, for the members that need them.
     """

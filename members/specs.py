@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-TaskName = Literal["classification", "regression"]
+TaskName = Literal["classification", "regression", "multilabel"]
 TASK_NAMES = ("auto", "gaussian")
 """The built-in values of `objective.loss`, which a model stores."""
 Measure = Literal["variance", "tight", "gap"]
@@ -29,6 +29,7 @@ class TargetForm:
 TARGET_FORMS = {
     "classification": TargetForm(has_classes=True, has_probabilities=True),
     "regression": TargetForm(has_classes=False, has_probabilities=False),
+    "multilabel": TargetForm(has_classes=False, has_probabilities=True),
 }
 
 

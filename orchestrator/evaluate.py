@@ -23,7 +23,6 @@ from analysis.result import Analysis
 from analysis.saved_options import read_saved_options
 from analysis.scratch import ExampleArrays, require_room_to_analyse, scratch_array
 from analysis.sources.arrays import read_npy
-from analysis.sources.member_files import read_labels
 from analysis.sources.source import Source, open_run
 from analysis.storage import read_predictions, write_predictions
 from members.data.input_columns import InputColumns
@@ -32,6 +31,7 @@ from orchestrator.config.files import load_config
 from orchestrator.config.schema import Config
 from orchestrator.drift import DriftWatcher
 from orchestrator.predict import Ensemble, Models, load
+from orchestrator.predict.label_file import read_label_file
 
 Run = str | os.PathLike[str]
 # The input columns of more values than this are not kept for the search for worse segments.
@@ -85,7 +85,7 @@ def evaluate(
     if len(places) > 1 and weights is not None:
         raise InputError("Several runs take no --weights.")
     if isinstance(labels, str | os.PathLike):
-        labels = read_labels(Path(labels).expanduser(), None)
+        labels = read_label_file(labels)
     place = os.fspath(data) if isinstance(data, str | os.PathLike) else "new data"
     title = Path(redact(place).partition("?")[0]).name
     models = list(models)  # Each run looks through them.

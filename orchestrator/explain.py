@@ -14,12 +14,12 @@ from analysis.io.columns import read_columns
 from analysis.io.errors import InputError
 from analysis.io.run_folder import CONFIG_FILE, FOLDS_FILE, predictions_file, read_record
 from analysis.predictions import Predictions
-from analysis.sources.member_files import read_labels
 from analysis.storage import read_predictions
 from members.data.labelled import LabelledInput, open_labelled
 from members.data.settings import MEMORY, DataSettings
 from orchestrator.config.files import load_config
 from orchestrator.predict import Ensemble, Models, load
+from orchestrator.predict.label_file import read_label_file
 from orchestrator.predict.samples import sample_of_input, sample_of_stored
 
 ROWS = 4_000
@@ -81,7 +81,7 @@ def explain_ensemble(
             sample = _held_out(ensemble, folder, split, settings, rows)
         else:
             if isinstance(labels, str | os.PathLike):
-                labels = read_labels(Path(labels).expanduser(), None)
+                labels = read_label_file(labels)
             opened = _open(ensemble, settings, data, labels)
             sample = sample_of_input(ensemble, opened, np.arange(len(opened.rows)), rows)
             split = "new"

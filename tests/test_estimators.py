@@ -199,3 +199,15 @@ pickle.dump(found, sys.stdout.buffer)
 
     expected = [each.predict_proba(X) for each in (own, usual, usual)]
     np.testing.assert_array_equal(pickle.loads(found), expected)
+
+
+def test_a_y_of_several_columns_is_multi_label():
+    y = pd.DataFrame({"high": SIGNAL > 1, "north": FRAME["city"] == "Oslo"})
+    model = EnsembleClassifier(**SMALL | {"max_iter": 20}, test_fraction=0.2).fit(FRAME, y)
+    assert model.ensemble_.names == ["high", "north"] and model.score(FRAME, y) > 0.8
+    np.testing.assert_array_equal(model.predict(FRAME), model.predict_proba(FRAME) > 0.5)
+    assert model.predict_set(FRAME, 0.8)[y.to_numpy()].mean() > 0.7
+    with pytest.raises(ValueError, match="only 0 and 1"):
+        model.fit(FRAME, y * 2)
+    with pytest.raises(ValueError, match="class_weight"):
+        model.set_params(class_weight="balanced").fit(FRAME, y)

@@ -24,7 +24,7 @@ class DataInfo:
     input_shape: Any
     """One example's shape as a list of ints; a list or dict of those for tuple or dict inputs."""
     names: list[Any]
-    """The user's own label per class, or the name of each regression target."""
+    """The user's own label per class, or the name of each regression target or label."""
     target_mean: list[float] = field(default_factory=list)
     target_scale: list[float] = field(default_factory=list)
     """Regression members predict (target - target_mean) / target_scale, fitted on train."""
@@ -46,7 +46,7 @@ class Split(ABC):
     """
 
     targets: np.ndarray
-    """[N] int64 class indices, or [N, D] float64 in the targets' own units."""
+    """[N] int64 class indices, [N, D] float64 in the targets' own units, or [N, L] int8 labels."""
     rows: np.ndarray
     """[N] int64 position of each example in its source."""
     weights: np.ndarray | None = None

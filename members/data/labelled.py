@@ -192,7 +192,9 @@ def _target_columns(
                 )
             by_position = dict(zip(encoder.layout, table.columns, strict=True))
             return [by_position[name] for name in encoder.targets]
-    if table.named and _has_named_targets(table, info):
+    # Columns that are called like tags may be inputs, or unused.
+    are_others = settings.tag_separator is not None or (set(inputs) - set(keys)) & set(info.names)
+    if table.named and not are_others and _has_named_targets(table, info):
         keys = list(map(str, info.names))
     if not keys or (isinstance(raw, LabelledImages) and list(table.columns) == ["file", "label"]):
         keys = [n for n in table.columns if n.lower() in TARGET_NAMES and n not in inputs]

@@ -42,10 +42,18 @@ class DataSettings(Section):
     target: ColumnKey | list[ColumnKey] | None = Field(
         default=None,
         description="The column to predict, by name or position (0 is the first, -1 the last), "
-        "or a list of them for regression.",
+        "or a list of them for regression or `multilabel`.",
     )
     task: TaskName | None = Field(
-        default=None, description="The kind of target; inferred where that is unambiguous."
+        default=None,
+        description="The kind of target; inferred where that is unambiguous. `multilabel`, never "
+        "inferred, gives a row any number of labels: from 0/1 targets, or a column of tags.",
+    )
+    tag_separator: str | None = Field(
+        default=None,
+        min_length=1,
+        description="With `task: multilabel`, what stands between the tags in the target's cells, "
+        "as `;` does in `refund;urgent`. An empty cell has no tags. Lists of text need none.",
     )
     validation: float | str = Field(
         default=0.15,

@@ -84,5 +84,5 @@ def _find_output(returned: Any, rows: int, task: Task) -> Tensor:
     found = " and ".join(str(list(tensor.shape)) for tensor in tensors)
     raise InputError(
         f"The model returned shape {found} for {rows} examples, but the data needs "
-        f"[batch, {task.width}]: one logit per class, or one value per target."
+        f"[batch, {task.width}]: one logit per class or label, or one value per target."
     )

@@ -20,9 +20,9 @@ Fitted = Callable[[np.ndarray], np.ndarray]
 
 @dataclass(frozen=True)
 class Task(ABC):
-    """Axes are members m, examples n, and classes C or targets D."""
+    """Axes are members m, examples n, and classes C, targets D or labels L."""
 
-    kind: ClassVar[Literal["log_probs", "values", "gaussian"]]
+    kind: ClassVar[Literal["log_probs", "values", "gaussian", "multilabel"]]
     """What the outputs are called in a prediction file."""
     has_std: ClassVar[bool] = False
     """Whether the outputs are means and then standard deviations, and the loss a density's."""
@@ -30,6 +30,8 @@ class Task(ABC):
     """Whether an output may be minus infinity, as a probability of zero."""
     objective_keys: ClassVar[tuple[str, ...]] = ()
     """Those that it takes of class_weights, label_smoothing and unlabelled_diversity."""
+    model_format: ClassVar[int] = 2
+    """The first format of model.json whose readers know it."""
     info: DataInfo
 
     @property

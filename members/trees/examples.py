@@ -19,7 +19,7 @@ class Examples:
     matrix: np.ndarray
     """[N, columns] float32, as TreeColumns gives it."""
     targets: np.ndarray
-    """[N] class indices, or [N, D] standardised values."""
+    """[N] class indices, [N, D] standardised values, or [N, L] labels."""
     weights: np.ndarray | None
 
     def __len__(self) -> int:

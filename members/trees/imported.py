@@ -52,6 +52,12 @@ class ImportedMember(nn.Module, ABC):
                 f"ensemble.trees: {path} is neither lightgbm, catboost nor a file that can be "
                 f"read ({error.strerror})."
             ) from None
+        form = TARGET_FORMS[info.task]
+        if form.has_probabilities and not form.has_classes:
+            raise InputError(
+                f"ensemble.trees: data.task={info.task} takes no model file such as {path.name}. "
+                "Name lightgbm or catboost, to train a booster for each label."
+            )
         member = _kind_of(path.name, content)(path.name, content, info)
         member.columns = _matching_columns(path.name, member.features(), encoder)
         member.check_task()

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from analysis.io.atomic import atomic_write
 from analysis.io.errors import InputError
 from analysis.io.onnx_graph import Graph, Value
+from analysis.io.text import quoted
 from members.data.base import DataInfo
 from members.task import Task
 from members.trees.boosters import LIBRARIES, Booster, Boosting
@@ -39,7 +40,7 @@ class TreeJob:
 
 
 class TreeMember(nn.Module):
-    """One booster for the classes, or one for each target. They run on the CPU.
+    """One booster for the classes, or one for each target or label. They run on the CPU.
 
     Attributes:
         spreads: Beside Gaussian members, each target's constant spread, as those give theirs.
@@ -69,7 +70,12 @@ class TreeMember(nn.Module):
         for place, (own, held_out) in enumerate(parts):
             rounds = None if job.rounds is None else job.rounds[place]
             own_way = replace(how, rounds=rounds, seconds=seconds)
-            boosters.append(LIBRARIES[job.library].fit(own, None if rounds else held_out, own_way))
+            try:
+                booster = LIBRARIES[job.library].fit(own, None if rounds else held_out, own_way)
+            except InputError as error:
+                which = f" (for {quoted(info.names[place])})" if len(parts) > 1 else ""
+                raise InputError(f"{error}{which}") from None
+            boosters.append(booster)
         member = cls(job.library, boosters, data.columns, [])
         if data.task.has_std:
             examples = validation or train
@@ -102,6 +108,8 @@ class TreeMember(nn.Module):
         """[N, width] doubles in ONNX: probabilities, or outputs in standardised units."""
         matrix = self.columns.export(features)
         parts = [graph.call(each.to_onnx(self.columns.width), matrix)[-1] for each in self.boosters]
+        if task.has_probabilities and not task.has_classes:  # Each has those of 0 and of 1.
+            parts = [part.take([1]) for part in parts]
         outputs = graph.concatenate(parts).cast(np.float64)
         if not self.spreads:
             return outputs

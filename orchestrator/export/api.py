@@ -116,11 +116,13 @@ def _add_ensemble(
     chosen = replace(chosen, weights=tuple(chosen.weights[index] for index in used))
     if ensemble.has_classes:
         outputs.add_classes(graph, members, chosen, info.names)
+    elif trained.task.has_probabilities:
+        outputs.add_labels(graph, members, chosen, info.outputs)
     else:
         outputs.add_values(graph, members, chosen, info)
     if coverage is not None:
         weights = np.array(ensemble.run_analysis.predictor(None).weights)
-        if ensemble.has_classes:
+        if trained.task.has_probabilities:
             outputs.add_sets(graph, members, weights, ensemble.calibration, coverage)
         else:
             outputs.add_intervals(graph, members, weights, ensemble.calibration, coverage, info)
@@ -169,7 +171,9 @@ def _compare(
     for name, rows, row in zip(names, together, alone, strict=True):
         found = np.concatenate([rows, row]).reshape(len(rows) + 1, -1)
         wanted = np.concatenate([expected[name], expected[name][:1]]).reshape(found.shape)
-        is_exact = name == "set" or (ensemble.has_classes and name == "prediction")
+        is_exact = name == "set" or (
+            ensemble.trained.task.has_probabilities and name == "prediction"
+        )
         if is_exact or chosen.rule == "vote":
             same = found == wanted if is_exact else np.isclose(found, wanted)
             difference = 1 - same.all(axis=1).mean()
@@ -187,11 +191,11 @@ def _compare(
 
 def _as_outputs(frame: Any, ensemble: Ensemble) -> dict[str, np.ndarray]:
     """What `predict` returned, as the file's outputs."""
-    if not ensemble.has_classes:
+    if not ensemble.trained.task.has_probabilities:
         names = ("prediction", "lower", "upper")
         return {name: frame.filter(regex=f"^{name}").to_numpy() for name in names}
     found = {
-        "prediction": frame["prediction"].to_numpy(),
+        "prediction": frame.filter(regex="^prediction").to_numpy(),
         "probabilities": frame.filter(regex="^probability_").to_numpy(),
     }
     if "set" in frame:

@@ -7,7 +7,8 @@ import numpy as np
 
 from analysis.io.onnx_graph import Graph, Value
 from analysis.predictor import Predictor
-from analysis.uncertainty.calibration import Calibration, class_scores
+from analysis.tasks.distributions import class_scores
+from analysis.uncertainty.calibration import Calibration
 from analysis.uncertainty.scale import ErrorScale
 from members.data.base import DataInfo
 
@@ -32,6 +33,22 @@ def add_classes(graph: Graph, members: Value, predictor: Predictor, names: list[
     labels = np.array(names, object if isinstance(names[0], str) else None)
     graph.output("prediction", graph.op("Gather", labels, chosen), labels.dtype)
     graph.output("probabilities", pooled, np.float64, classes)
+
+
+def add_labels(graph: Graph, members: Value, predictor: Predictor, count: int) -> None:
+    """`members` are [M, N, L] probabilities."""
+    pooled = _mean(members, predictor.weights)
+    chosen = pooled.op("Greater", 0.5)
+    if predictor.thresholds is not None:
+        chosen = pooled.op("GreaterOrEqual", predictor.thresholds)
+    if predictor.temperature != 1:
+        present = pooled.op("Pow", 1 / predictor.temperature)
+        absent = (pooled.op("Neg") + 1).op("Max", 0).op("Pow", 1 / predictor.temperature)
+        pooled = present / (present + absent)
+    if predictor.floor:
+        pooled = pooled * (1 - 2 * predictor.floor) + predictor.floor
+    graph.output("prediction", chosen.cast(np.int64), np.int64, count)
+    graph.output("probabilities", pooled, np.float64, count)
 
 
 def add_sets(

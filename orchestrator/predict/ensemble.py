@@ -30,8 +30,8 @@ class Ensemble(LoadedModel):
     """A trained ensemble with its preprocessing, as `load` returns it.
 
     Attributes:
-        task: "classification" or "regression".
-        names: The class labels, or the names of the targets.
+        task: "classification", "regression" or "multilabel".
+        names: The class labels, or the names of the targets or labels.
         members: The members' torch modules by name, in evaluation mode.
     """
 
@@ -59,6 +59,7 @@ class Ensemble(LoadedModel):
     ) -> Any:
         """One row per example: `prediction`, `probability_<label>` and `disagreement`.
 
+        A multi-label model has `prediction_<label>`, which is 0 or 1, in place of `prediction`.
         `coverage`, `uncertainty` and `abstain` describe the default predictor, whichever is
         asked for.
 
@@ -69,7 +70,8 @@ class Ensemble(LoadedModel):
                 "weighted", "subset", "vote" or "threshold", or `analysis.predictor(name)`. By
                 default "weighted" for a run with trees, and otherwise "uniform".
             keep: Columns of the input to copy in front, such as an ID.
-            coverage: Adds `lower` and `upper`, or `set`, which hold the truth this often.
+            coverage: Adds `lower` and `upper`, or `set`, which hold the truth this often. A set
+                of tags holds this fraction of a row's true ones, on average.
             uncertainty: Adds `entropy` or `std`, `epistemic` and `novelty_p`.
             abstain: Adds `abstained`, which is true for about this fraction of ordinary inputs.
             per: "class" or an input column: the coverage then holds in each class or segment.
@@ -109,7 +111,7 @@ class Ensemble(LoadedModel):
         return found
 
     def outputs(self, inputs: Any) -> np.ndarray:
-        """[members, examples, classes or targets]: log-probabilities, or values in own units."""
+        """[members, examples, names]: log-probabilities, labels' logits, or values in own units."""
         prepared = self._prepare(inputs)
         batches = self.batches(prepared.split, table=prepared.columns)
         return np.concatenate([outputs for _, outputs in batches], axis=1)

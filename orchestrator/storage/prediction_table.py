@@ -57,7 +57,7 @@ def _normalised(place: str) -> str:
 
 
 def prediction_columns(task: str, names: Sequence[Any]) -> list[str]:
-    """`names` are the classes, or the targets."""
+    """`names` are the classes, targets or labels."""
     form = TARGET_FORMS[task]
     predictions = ["prediction"] if form.has_classes else for_each_target("prediction", names)
     if form.has_probabilities:

@@ -11,7 +11,7 @@ from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema, TensorSpec
 from mlflow.types.schema import AnyType
 
 from members.specs import TARGET_FORMS
-from orchestrator.storage.prediction_table import prediction_columns
+from orchestrator.storage.prediction_table import for_each_target, prediction_columns
 
 _PARAMS: tuple[tuple[str, str, Any], ...] = (
     ("coverage", "double", 0.0),
@@ -133,6 +133,9 @@ def _table_schema(preprocessor: dict[str, Any]) -> Schema:
 
 def _output_schema(task: str, names: list[Any]) -> Schema:
     types = dict.fromkeys(prediction_columns(task, names), "double")
-    if TARGET_FORMS[task].has_classes:
+    form = TARGET_FORMS[task]
+    if form.has_classes:
         types["prediction"] = _LABEL_TYPES[type(names[0])]
+    elif form.has_probabilities:
+        types |= dict.fromkeys(for_each_target("prediction", names), "long")
     return Schema([ColSpec(kind, name) for name, kind in types.items()])

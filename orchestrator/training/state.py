@@ -21,14 +21,18 @@ class LossMeter:
     members: list[float] = field(default_factory=list)
 
     def add(self, scores: np.ndarray, term: Term, weights: np.ndarray | None = None) -> None:
-        """Scores are [M, n] log p(y|x), or [M, n, D] errors in the targets' own units."""
+        """Scores are [M, n] log p(y|x), [M, n, L] those of labels, or [M, n, D] errors.
+
+        Errors are in the targets' own units. Labels and targets are averaged.
+        """
         scores = scores.astype(np.float64, copy=False)
         spread = diversity(scores, term)
         if term == "squared":
-            losses = np.square(scores).mean(axis=2)
-            spread = gap = spread.mean(axis=1)
+            losses, gap = np.square(scores), spread
         else:
             losses, gap = -scores, diversity(scores, "gap")
+        if scores.ndim == 3:
+            losses, spread, gap = losses.mean(axis=2), spread.mean(axis=1), gap.mean(axis=1)
         if weights is not None:
             losses, spread, gap = losses * weights, spread * weights, gap * weights
         members = losses.sum(axis=1)

@@ -28,8 +28,17 @@ class Amounts(TargetType):
         units = [unit_of(first, name) for name in names]
         values = {key: _amounts(raw, units, diagnostics) for key, raw in raw_splits.items()}
         train = values["train"]
-        if len(names) > 1 and np.isin(train, (0, 1)).all() and np.all(train.sum(axis=1) == 1):
-            diagnostics.warn("The targets look one-hot. To classify, give one column of labels.")
+        are_flags = len(names) > 1 and np.all((train == 0) | (train == 1) | np.isnan(train))
+        if are_flags and np.all(train.sum(axis=1) == 1):
+            diagnostics.warn(
+                "The targets look one-hot. To classify, give one column of labels; or set "
+                "data.task to multilabel if a row may have several."
+            )
+        elif are_flags and settings.task is None:
+            diagnostics.warn(
+                "Every target is 0 or 1, but they are predicted as amounts. For a probability of "
+                "each label, set data.task to multilabel."
+            )
         return Targets(self, names, values)
 
     def match(

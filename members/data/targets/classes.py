@@ -30,6 +30,7 @@ from members.data.targets.base import (
     TargetType,
     require_columns,
 )
+from members.data.targets.tags import likely_separator
 
 _Coded = tuple[list[Any], np.ndarray]
 
@@ -46,13 +47,20 @@ class Classes(TargetType):
         if len(columns) > 1:
             raise InputError(
                 f"Classification takes one column of labels, not {len(columns)}. Turn one-hot "
-                "labels into class numbers, or set data.task to regression."
+                "labels into class numbers, or set data.task to multilabel or regression."
             )
         targets = Targets(self, *_classes(raw_splits, diagnostics))
         diagnostics.note(
             f"Classification of {quoted(columns[0])} into {len(targets.names):,} classes: "
             f"{listed(targets.names, 10)} (data.task)."
         )
+        separator = likely_separator(list(map(str, targets.names)))
+        if separator is not None and settings.task is None:
+            joined = next(name for name in targets.names if separator in name)
+            diagnostics.warn(
+                f"Classes such as {quoted(joined)} look like joined tags. To predict each tag, set "
+                f"data.task to multilabel and data.tag_separator to {quoted(separator)}."
+            )
         return targets
 
     def match(

@@ -16,9 +16,12 @@ from members.data.targets.amounts import Amounts
 from members.data.targets.base import Targets, TargetType
 from members.data.targets.classes import Classes
 from members.data.targets.inference import infer_task
-from members.specs import TaskName
+from members.data.targets.labels import Labels
+from members.specs import TARGET_FORMS, TaskName
 
-TARGET_TYPES: dict[TaskName, TargetType] = {each.task: each for each in (Classes(), Amounts())}
+TARGET_TYPES: dict[TaskName, TargetType] = {
+    each.task: each for each in (Classes(), Amounts(), Labels())
+}
 
 
 def read_targets(
@@ -28,6 +31,8 @@ def read_targets(
     released: bool = False,
 ) -> Targets:
     """With `released`, the task is inferred as preprocessing format 2 did."""
+    if settings.tag_separator is not None and settings.task != Labels.task:
+        raise InputError("data.tag_separator needs data.task=multilabel.")
     raw_splits = _with_shared_classes(raw_splits)
     task = settings.task or infer_task(raw_splits["train"], diagnostics, released)
     if len({len(raw.targets.columns) for raw in raw_splits.values()}) > 1:
@@ -60,12 +65,13 @@ def match_targets(
 def known_targets(raw: dict[str, RawSplit], info: DataInfo, settings: DataSettings) -> Targets:
     """With the classes, in their order, of the model that is to go on training."""
     target_type, values = TARGET_TYPES[info.task], {}
+    what = "class" if TARGET_FORMS[info.task].has_classes else "tag"
     for name, split in raw.items():
         source = split.targets.source
         values[name], unknown = target_type.match(split, info, settings, Diagnostics())
         if unknown.any():
             raise InputError(
-                f"{source} has {counted(unknown.sum(), 'row')} of a class that the earlier "
+                f"{source} has {counted(unknown.sum(), 'row')} of a {what} that the earlier "
                 f"run lacks; it has {listed(info.names, 10)}. Train without --from."
             )
         if not target_type.known(values[name]).any():
