@@ -73,14 +73,13 @@ def ours(config: str | None, splits: Splits, new: pd.DataFrame, seed: int) -> di
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=DATA, help="see docs/results.md")
-    parser.add_argument("--splits", type=int, default=5)
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(5), help="one for each split")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     table = pd.read_parquet(arguments.data / "tabular" / "yeast.parquet")
-    table[LABELS] = table[LABELS].astype(int)
 
     results = []
-    for seed in range(arguments.splits):
+    for seed in arguments.seeds:
         splits, new = split(table, seed)
         frequencies = np.tile(splits["train"][LABELS].mean(), (len(new), 1))
         figures = {"frequencies: log loss": mean_log_loss(new, frequencies)}
@@ -91,7 +90,7 @@ def main() -> None:
             found = ours(config, splits, new, seed)
             figures |= {f"{name}: {key}": value for key, value in found.items()}
         results.append(figures)
-    by_split = pd.DataFrame(results).T
+    by_split = pd.DataFrame(results, arguments.seeds).T
     summary = by_split.assign(mean=by_split.mean(axis=1), standard_error=by_split.sem(axis=1))
     print(summary.round(4).to_string())
 
