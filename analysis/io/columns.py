@@ -1,4 +1,4 @@
-"""The user's columns as the schema decoded them, and their file beside a split's predictions."""
+"""The user's columns as the schema decoded them, and their file for a held-out split."""
 
 import json
 from collections.abc import Callable, Iterable
@@ -12,7 +12,7 @@ from pyarrow import parquet
 
 from analysis.io.atomic import replacing
 from analysis.io.errors import InputError
-from analysis.io.run_folder import PREDICTIONS_DIR
+from analysis.io.run_folder import COLUMNS_DIR
 
 FORMAT = 1
 MISSING_LABEL, UNSEEN_LABEL = "(missing)", "(rare or unseen)"
@@ -74,7 +74,7 @@ class Columns:
 
 
 def columns_file(folder: Path, split: str) -> Path:
-    return folder / PREDICTIONS_DIR / f"{split}_columns.parquet"
+    return folder / COLUMNS_DIR / f"{split}.parquet"
 
 
 def write_columns(file: Path, columns: list[Column], blocks: Iterable[np.ndarray]) -> None:

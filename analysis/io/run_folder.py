@@ -8,8 +8,9 @@ Run folder:
         `validation` losses.
     checkpoints/: What `--resume` goes on from. A finished run no longer needs it.
     model/: The trained members and their preprocessing.
-    predictions/: Every member's outputs for each split. `*_columns.parquet` hold the held-out rows'
-        values, for segments; `test_other` has the columns that are no input, dropped ones included.
+    predictions/: Every member's outputs for each split.
+    columns/: The held-out rows' values, for segments. `test_other.parquet` has the columns that are
+        no input, dropped ones included.
     analysis.json, explanation.json: What `analyze --json` and `explain --json` print. `predict`
         reads the `predictors` and `calibration` of the first.
     baselines.parquet: The baselines' test predictions.
@@ -57,7 +58,7 @@ EXPLANATION_FILE = "explanation.json"
 REPORT_FILE = "report.html"
 BASELINES_FILE, FOLDS_FILE = "baselines.parquet", "folds.parquet"
 SEEN_INPUTS_FILE = "seen_inputs.npy"
-PREDICTIONS_DIR, REFIT_DIR = "predictions", "refit"
+PREDICTIONS_DIR, COLUMNS_DIR, REFIT_DIR = "predictions", "columns", "refit"
 MODEL_DIR, MODEL_FILE = "model", "model.json"
 CHECKPOINTS_DIR, MANIFEST_FILE = "checkpoints", "manifest.json"
 ANALYSIS_INPUTS = (
@@ -66,6 +67,7 @@ ANALYSIS_INPUTS = (
     CONFIG_FILE,
     HISTORY_FILE,
     PREDICTIONS_DIR,
+    COLUMNS_DIR,
     BASELINES_FILE,
     SEEN_INPUTS_FILE,
     EXPLANATION_FILE,

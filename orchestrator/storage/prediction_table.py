@@ -7,7 +7,13 @@ from typing import Any
 
 from analysis.io.errors import InputError
 from analysis.io.redaction import redact
-from analysis.io.run_folder import POINTS_TABLE, PREDICTIONS_DIR, RUN_FILE, TRIALS_TABLE
+from analysis.io.run_folder import (
+    COLUMNS_DIR,
+    POINTS_TABLE,
+    PREDICTIONS_DIR,
+    RUN_FILE,
+    TRIALS_TABLE,
+)
 from analysis.io.uris import is_uri
 from members.specs import TARGET_FORMS
 
@@ -44,7 +50,8 @@ def check_destination(out: str, inputs: str | None, resume: bool) -> None:
     path = Path(out).resolve()
     if is_folder and path.is_file():
         raise InputError(f"--out {shown} is a file. Name a folder, or a .csv, .tsv or .parquet.")
-    of_run = path.parent.name == PREDICTIONS_DIR and (path.parents[1] / RUN_FILE).exists()
+    is_stored = path.parent.name in (PREDICTIONS_DIR, COLUMNS_DIR)
+    of_run = is_stored and (path.parents[1] / RUN_FILE).exists()
     of_sweep = path.name in (POINTS_TABLE, TRIALS_TABLE) and path.with_name(RUN_FILE).exists()
     if path.exists() and (of_run or of_sweep):
         raise InputError(f"--out {shown} would overwrite a run's own results. Choose another name.")

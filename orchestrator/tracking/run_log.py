@@ -14,6 +14,7 @@ from analysis.io.run_folder import (
     BASELINES_FILE,
     BEST_CONFIG_FILE,
     BEST_DIR,
+    COLUMNS_DIR,
     CONFIG_FILE,
     EXPLANATION_FILE,
     HISTORY_FILE,
@@ -193,8 +194,9 @@ class RunLog:
         for name in _FILES:
             if (path / name).exists():
                 self._upload_file(path / name)
-        if (path / PREDICTIONS_DIR).is_dir():
-            self._client.log_artifacts(self.run_id, str(path / PREDICTIONS_DIR), PREDICTIONS_DIR)
+        for name in (PREDICTIONS_DIR, COLUMNS_DIR):
+            if (path / name).is_dir():
+                self._client.log_artifacts(self.run_id, str(path / name), name)
         # Of a sweep, only the winner's weights are worth their space.
         trained = path / BEST_DIR if (path / BEST_DIR).is_dir() else path
         if self._parent is None and (trained / MODEL_DIR).is_dir():

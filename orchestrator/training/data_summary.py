@@ -21,7 +21,7 @@ _NO_COLUMNS = Columns.of([], np.empty((0, 0)))
 
 
 def write_data_summary(data: Data, folder: Path, held_out: tuple[Data, Path] | None = None) -> None:
-    """The held-out rows' columns go beside their predictions, and the summary into the model.
+    """The held-out rows' columns go into the run's folder, and the summary into the model.
 
     `held_out` is the first fit of a model that was trained again on all rows.
     """

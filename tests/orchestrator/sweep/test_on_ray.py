@@ -284,7 +284,7 @@ def test_the_users_own_terms_are_swept_against_ours(ray_cluster, tmp_path):
     )
     space = {"objective.measure": ["tight", f"{terms}:spread"]}
     space["objective.loss"] = ["auto", f"{terms}:absolute"]
-    config = SMALL | {"sweep.space": space}
+    config = SMALL | {"sweep.space": space, "objective.diversity": 0.5}
     result = ensemblage.sweep(config, data=examples(), out=tmp_path / "s", quiet=True).analysis
     ours, ours_absolute, own, own_absolute = result.trials_table().test_loss[:4]
     assert (own, own_absolute) == pytest.approx((ours, ours_absolute), rel=1e-4)
