@@ -68,8 +68,11 @@ def decomposition(results: Results) -> Table:
     examples = counted(results.examples, f"{results.split} example")
     error = results.task.error_loss
     times = f", times 4 and at most 100% for the {units.name(error)}" if is_rate(error) else ""
+    members = counted(results.size, "member")
+    if any(origin.weight is not None for origin in results.origins):
+        members += " at their fitted weights"
     return Table(
-        f"Decomposition: {counted(results.size, 'member')} on {examples}",
+        f"Decomposition: {members} on {examples}",
         ["loss", "ensemble", "mean member", "diversity", "upper limit"],
         rows,
         f"Upper limit = mean member - diversity{times}.{_roots(results)} It explains these "

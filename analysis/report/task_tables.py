@@ -182,7 +182,7 @@ def coverage(results: Results) -> Table | None:
         for each in results.uncertainty.coverage
     ]
     note = "Each half of the examples is measured with what the other half calibrated."
-    use = "calibrated again (evaluate --save)" if results.drift else "(predict --coverage)"
+    use = "if calibrated on these (evaluate --save)" if results.drift else "(predict --coverage)"
     return Table(f"{what} {use}", ["level", "covered", *sizes], rows, note)
 
 

@@ -18,6 +18,9 @@ def export(
         float | None,
         typer.Option(help="Add intervals or sets that hold the truth this often, such as 0.9."),
     ] = None,
+    per: Annotated[
+        str | None, typer.Option(metavar="class", help="Make the coverage hold in each class.")
+    ] = None,
     tracking_uri: TrackingUri = None,
     trust_code: TrustCode = True,
 ) -> None:
@@ -31,7 +34,13 @@ def export(
 
     with showing_warnings():
         done = api.export(
-            run, out, predictor, coverage=coverage, tracking_uri=tracking_uri, trust_code=trust_code
+            run,
+            out,
+            predictor,
+            coverage=coverage,
+            per=per,
+            tracking_uri=tracking_uri,
+            trust_code=trust_code,
         )
     print(
         f"Wrote {' and '.join(map(str, done.files))}. On {done.checked_rows} made-up inputs, the "

@@ -50,6 +50,7 @@ def export(
     predictor: str | Predictor | None = None,
     *,
     coverage: float | None = None,
+    per: str | None = None,
     models: Models = (),
     tracking_uri: str | None = None,
     trust_code: bool = True,
@@ -59,7 +60,7 @@ def export(
     Args:
         source: A run, as for `load`. The last three arguments are those of `load` too.
         out: The file. Large weights go to OUT.data, and a text model's tokenizer beside it.
-        predictor, coverage: As for `predict`.
+        predictor, coverage, per: As for `predict`, but `per` can only be "class".
 
     Raises:
         ValueError: The run cannot be exported; the message names the cause.
@@ -75,9 +76,10 @@ def export(
     chosen = ensemble.run_analysis.predictor(predictor)
     if coverage is not None:
         ensemble.calibration.check(coverage, None)
+    quantiles = None if per is None else _class_quantiles(ensemble, per, coverage)
     graph = Graph()
     inputs = export_inputs(graph, ensemble.trained.preprocessor)
-    members = _add_ensemble(graph, ensemble, inputs, chosen, coverage)
+    members = _add_ensemble(graph, ensemble, inputs, chosen, coverage, quantiles)
     name = ensemble.run_analysis.default_name if predictor is None else predictor
     metadata = inputs.metadata | {
         "task": ensemble.task,
@@ -85,6 +87,7 @@ def export(
         "members": members,
         "predictor": name if isinstance(name, str) else name.to_dict(),
         "coverage": coverage,
+        "per": per,
         "run": redact(os.fspath(source)),
     }
     texts = {k: v if isinstance(v, str) else json.dumps(v) for k, v in metadata.items() if v}
@@ -95,9 +98,18 @@ def export(
         raise InputError(f"Cannot write {file}: {error.strerror}.") from None
     with scratch:
         written = _write(graph.to_model(texts), Path(scratch.name, file.name), inputs.tokenizer)
-        difference = _compare(written[0], ensemble, inputs, chosen, coverage)
+        difference = _compare(written[0], ensemble, inputs, chosen, coverage, per)
         kept = [each.replace(file.with_name(each.name)) for each in reversed(written)]
     return Exported(kept[::-1], difference, len(next(iter(inputs.feed.values()))))
+
+
+def _class_quantiles(ensemble: Ensemble, per: str, coverage: float | None) -> np.ndarray:
+    groups = ensemble.calibration.per(per, coverage)
+    if groups.column is not None:
+        raise InputError(f"export takes --per class, but not a column such as {quoted(per)}.")
+    if groups.warning:
+        warnings.warn(groups.warning, stacklevel=3)
+    return groups.for_rows(None)
 
 
 def _add_ensemble(
@@ -106,6 +118,7 @@ def _add_ensemble(
     inputs: ExportedInputs,
     chosen: Predictor,
     coverage: float | None,
+    class_quantiles: np.ndarray | None,
 ) -> list[str]:
     """Returns the names of the members in the graph. A coverage needs them all."""
     trained, info = ensemble.trained, ensemble.trained.task.info
@@ -123,7 +136,9 @@ def _add_ensemble(
     if coverage is not None:
         weights = np.array(ensemble.run_analysis.predictor(None).weights)
         if trained.task.has_probabilities:
-            outputs.add_sets(graph, members, weights, ensemble.calibration, coverage)
+            outputs.add_sets(
+                graph, members, weights, ensemble.calibration, coverage, class_quantiles
+            )
         else:
             outputs.add_intervals(graph, members, weights, ensemble.calibration, coverage, info)
     return [trained.names[index] for index in used]
@@ -150,13 +165,14 @@ def _compare(
     inputs: ExportedInputs,
     chosen: Predictor,
     coverage: float | None,
+    per: str | None,
 ) -> float:
     """The largest difference from `predict`, on all the made-up examples and on one alone."""
     import onnxruntime
 
     with warnings.catch_warnings(action="ignore"):  # Of missing values and unseen categories.
         expected = _as_outputs(
-            ensemble.predict(inputs.examples, chosen, coverage=coverage), ensemble
+            ensemble.predict(inputs.examples, chosen, coverage=coverage, per=per), ensemble
         )
     try:
         options = onnxruntime.SessionOptions()

@@ -52,11 +52,19 @@ def add_labels(graph: Graph, members: Value, predictor: Predictor, count: int) -
 
 
 def add_sets(
-    graph: Graph, members: Value, weights: np.ndarray, calibration: Calibration, coverage: float
+    graph: Graph,
+    members: Value,
+    weights: np.ndarray,
+    calibration: Calibration,
+    coverage: float,
+    quantiles: np.ndarray | None,
 ) -> None:
+    """The classes' own [C] `quantiles` replace that of all examples together."""
+    if quantiles is None:
+        quantiles = np.array([calibration.errors[0].quantile(coverage)])
     scores = _mean(members, weights).op("Log").op("Neg")
     low, high = class_scores(np.array([0, -np.inf]))
-    inside = scores.clip(low, high).op("LessOrEqual", calibration.errors[0].quantile(coverage))
+    inside = scores.clip(low, high).op("LessOrEqual", quantiles)
     graph.output("set", inside, bool, calibration.scorer.classes)
 
 

@@ -112,6 +112,19 @@ def test_the_command_exports_a_binary_table_without_trees(networks, tmp_path, pr
     assert list(found["prediction"]) == list(expected.prediction)
 
 
+@pytest.mark.filterwarnings("ignore:Column")
+def test_sets_that_hold_in_each_class(networks, tmp_path):
+    file = ensemblage.export(networks, tmp_path / "model.onnx", coverage=0.8, per="class").files[0]
+    found = [list(np.array(["no", "yes"])[row]) for row in run_file(file, new_rows())["set"]]
+    per_class, plain = (
+        list(map(list, ensemblage.predict(networks, new_rows(), coverage=0.8, per=per)["set"]))
+        for per in ("class", None)
+    )
+    assert found == per_class != plain
+    with pytest.raises(ValueError, match="not a column such as 'plan'"):
+        ensemblage.export(networks, file, coverage=0.8, per="plan")
+
+
 def test_the_documented_client_needs_only_onnxruntime_and_numpy(binary):
     page = (Path(__file__).parents[2] / "docs/predict.md").read_text()
     (client,) = [c for c in re.findall(r"```python\n(.*?)```", page, re.S) if "onnxruntime" in c]
