@@ -15,7 +15,7 @@ import ensemblage
 from analysis.storage import read_predictions
 from members.data.loading import load_data
 from members.data.settings import DataSettings
-from members.ensemble import TrainedEnsemble, join_models
+from members.ensemble import TrainedEnsemble, join_models, member_outputs
 from members.trees.columns import TreeColumns
 from members.trees.member import TreeMember
 from members.trees.stopping import Stopping
@@ -115,7 +115,8 @@ def test_joined_models_keep_their_trees_and_weights(binary, tmp_path):
     join_models({"a": folder, "b": folder}, [(0, 2), (0, 1), (1, 0), (1, 3)], tmp_path / "model")
     whole, joined = TrainedEnsemble.load(folder), TrainedEnsemble.load(tmp_path / "model")
     inputs = whole.preprocessor.prepare(table(5)).split.inputs(np.arange(5))
-    np.testing.assert_array_equal(joined.outputs(inputs), whole.outputs(inputs)[[2, 1, 0, 3]])
+    found, expected = (member_outputs(each.modules, inputs, each.task) for each in (joined, whole))
+    np.testing.assert_array_equal(found, expected[[2, 1, 0, 3]])
     assert joined.weights == [whole.weights[index] for index in (2, 1, 0, 3)]
 
 

@@ -12,7 +12,8 @@ pytestmark = pytest.mark.xdist_group("cluster")
 
 
 def test_a_job_predicts_from_the_store_to_the_store_in_order(two_nodes, project, s3):
-    project.train_here()
+    # In this process, the model's helper module may have been imported from another test's folder.
+    assert project.train().returncode == 0
     rows = pd.read_csv(project.folder / "data" / "table.csv").assign(id=range(160))
     store, root = fs.FileSystem.from_uri(s3("results/scoring"))
     for name, shard in (("a", rows[:60]), ("b", rows[60:])):
