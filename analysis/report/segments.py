@@ -67,7 +67,7 @@ def class_coverage(results: Results) -> Table | None:
     if not results.class_coverage or results.uncertainty is None:
         return None
     found, noun = results.class_coverage, results.task.noun
-    note = f"With 95% intervals. `predict --per class` makes the level hold in each {noun}."
+    note = f"With 95% intervals. predict --per class makes the level hold in each {noun}."
     if len(found) > _MOST_ROWS:
         found = sorted(found, key=lambda each: (each.coverage.interval or [1])[-1])[:_MOST_ROWS]
         note += f" These are the {_MOST_ROWS} lowest of {len(results.class_coverage):,}."
@@ -100,7 +100,7 @@ def _low_class(results: Results) -> list[str]:
     sets, noun = results.task.regions, results.task.noun
     return [
         f"The {100 * level:g}% {sets} cover only {_share(lowest.coverage.mean)} of {noun} "
-        f"{quoted(lowest.name)}; `predict --per class` makes them hold in each {noun}."
+        f"{quoted(lowest.name)}; predict --per class makes them hold in each {noun}."
     ]
 
 
