@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from analysis.io.run_folder import BASELINES_FILE, predictions_file
 from analysis.origins import Origin
@@ -15,6 +16,7 @@ from members.data.loading import Data
 from members.ensemble import member_outputs
 from members.task import make_task
 from members.trees.boosters import column_fraction
+from members.trees.category_means import with_category_means
 from members.trees.columns import TreeColumns
 from members.trees.examples import TreeData, rows_that_fit, sample_rows
 from members.trees.member import TreeJob, TreeMember
@@ -114,7 +116,7 @@ def _boosting(data: Data, seconds: float | None) -> _Baseline | None:
     rows = _sample(data, min(work / work_per_row, rows_that_fit(data, _MEMORY)))
     if rows is None:
         return None
-    examples = TreeData.of(data, task, len(rows))
+    examples, widen = with_category_means(TreeData.of(data, task, len(rows)))
     job = TreeJob("lightgbm", seed=0, quick=True, seconds=seconds)
     timed_out = False
     if data.folds is not None:  # One fold finds the number of rounds, for all the rows.
@@ -123,7 +125,12 @@ def _boosting(data: Data, seconds: float | None) -> _Baseline | None:
         job, timed_out = replace(job, rounds=first.rounds), first.timed_out
     member = TreeMember.fit(examples, job)
     origin = Origin.trained_on("lightgbm", len(rows), len(train), timed_out or member.timed_out)
-    return _Baseline(origin, lambda some: member_outputs([member], test.inputs(some), task)[0])
+
+    def outputs(some: np.ndarray) -> np.ndarray:
+        features = torch.from_numpy(widen(np.asarray(test.inputs(some))))
+        return member_outputs([member], features, task)[0]
+
+    return _Baseline(origin, outputs)
 
 
 def _lightgbm_member(data: Data, folder: Path) -> _Baseline | None:

@@ -34,7 +34,7 @@ def test_the_default_store_stays_in_an_oddly_named_folder(fit, tmp_path, monkeyp
     assert set(os.listdir(home)) - {"mlflow.db.lock"} == {"mlflow.db", "mlartifacts"}
     [served] = (home / "mlartifacts").rglob("model/artifacts/run/analysis.json")
     whole = json.loads((folder.path / "analysis.json").read_text())
-    needed = ("options", "format", "predictors", "calibration")
+    needed = ("options", "format", "predictors", "default_predictor", "calibration")
     assert json.loads(served.read_text()) == {key: whole[key] for key in needed}
     monkeypatch.chdir(tmp_path)
     resumed = find_target(TrackingSettings()).continuing(folder.record())

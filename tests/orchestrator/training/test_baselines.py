@@ -1,10 +1,14 @@
 """The baselines train on every row, or say that they did not."""
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import ensemblage
+from analysis.storage import read_predictions
+from orchestrator.config.files import load_config
 from orchestrator.training import baselines
+from orchestrator.training.defaults import load_for
 
 pytestmark = pytest.mark.slow
 SHORT = {"tracking.uri": "none", "ensemble.size": 1, "train.epochs": 1}
@@ -32,3 +36,17 @@ def test_beyond_their_budget_the_report_counts_their_rows(tmp_path, monkeypatch)
     sentence = "gradient boosting had only 150 of the 420 training rows"
     assert sentence in run.analysis.verdict["baselines"]
     assert sentence in (tmp_path / "run/report.html").read_text()
+
+
+@pytest.mark.parametrize("task", ["classification", "multilabel"])
+def test_boosting_learns_from_many_rare_categories(tmp_path, task):
+    rng = np.random.default_rng(0)
+    shops, kinds = rng.integers(300, size=2400), rng.integers(3, size=300)
+    frame = pd.DataFrame({"shop": [f"s{n}" for n in shops], "a": rng.normal(size=2400)})
+    frame["y"] = np.array(["ash", "elm", "oak"])[kinds[shops]]
+    given = {"source": "<memory>", "target": "y", "task": task}
+    given |= {"tag_separator": ";"} if task == "multilabel" else {}
+    baselines.write_baselines(load_for(load_config({"data": given}), frame), tmp_path)
+    stored = read_predictions(tmp_path / "baselines.parquet")
+    truth = stored.labels.argmax(axis=1) if task == "multilabel" else stored.labels
+    assert np.mean(stored.outputs()[-1].argmax(axis=1) == truth) > 0.95
