@@ -86,13 +86,17 @@ def test_a_save_that_dies_between_its_files_is_completed_by_the_next_command(mon
 
 
 @pytest.mark.slow
-def test_a_new_calibration_is_logged_as_a_new_model(tmp_path):
+def test_a_new_calibration_is_logged_as_a_new_model(tmp_path, request):
+    import mlflow
+
     from orchestrator.tracking.run_log import RunLog
     from orchestrator.tracking.store import open_store
     from orchestrator.tracking.target import TrackingTarget
 
     uri = f"sqlite:///{tmp_path}/mlflow.db"
-    log = RunLog(*open_store(TrackingTarget(uri, "trees"), False), Path("table"))
+    # Opening a store sets MLFLOW_TRACKING_URI, which later tests would inherit.
+    request.addfinalizer(lambda: mlflow.set_tracking_uri(None))
+    log = RunLog(*open_store(TrackingTarget(uri, "trees"), verbose=True), Path("table"))
 
     def upload():
         log.sync(again=True)
