@@ -1,6 +1,7 @@
 """Training ends once its gains are too small, and a large table of classes gets wider members."""
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from orchestrator.config.files import load_config
@@ -37,6 +38,15 @@ def test_a_large_table_waits_briefly_and_is_wide_unless_its_length_is_given(larg
     assert chosen.ensemble.model_args == {"width": 256}
     own = resolve(load_config(GIVEN | {"train.epochs": 40}), large)
     assert own.train.patience == 10 and own.ensemble.model_args == {}
+
+
+@pytest.mark.parametrize(("rows", "patience"), [(100_000, 1), (50_000, 4)])
+def test_in_time_order_members_stay_narrow_and_one_long_epoch_decides(rows, patience):
+    x = np.random.default_rng(0).normal(size=rows)
+    frame = pd.DataFrame({"at": pd.date_range("2024", periods=rows, freq="min"), "x": x})
+    config = load_config(GIVEN | {"data.target": "y", "data.time": "at"})
+    chosen = resolve(config, load_for(config, frame.assign(y=x > 0)))
+    assert chosen.train.patience == patience and chosen.ensemble.model_args == {}
 
 
 @pytest.mark.parametrize("began_with", [{}, {"train.epochs": 16, "train.patience": 4}])
