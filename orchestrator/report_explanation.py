@@ -38,6 +38,8 @@ def write_explanation(data: Data, folder: Path, is_timed: bool = False) -> None:
     if is_timed:
         work = EXPLAINED_ROWS
     rows = min(int(work / len(ensemble.input_columns.columns)), _MOST_ROWS)
+    # A row passes through the members of every fold.
+    rows = max(rows // data.fold_count, min(rows, _LEAST_ROWS))
     weights = data.splits[split].weights
     usable = len(data.splits[split]) if weights is None else int((weights > 0).sum())
     if rows >= _LEAST_ROWS and usable >= 2:

@@ -127,7 +127,7 @@ class Run:
                 trees = self._fit_trees()
                 yield from self._attempts(start, interrupts)
             weights = None if self._first_fit is None else self._first_fit.weights
-            join_trees(trees, self.config.ensemble.folds or 1, self._folder.path, weights)
+            join_trees(trees, self.config.ensemble.fold_count, self._folder.path, weights)
             self._conclude(self._folder.path)
             self._folder.update(status="stopped" if self._pruned else "finished")
             self.is_trained = True

@@ -83,6 +83,10 @@ class Data:
     """For each file in ensemble.trees."""
 
     @property
+    def fold_count(self) -> int:
+        return 1 if self.folds is None else int(self.folds.max()) + 1
+
+    @property
     def is_from_disk(self) -> bool:
         """Whether it is a table that was split and encoded into a store."""
         return self.fingerprint.startswith(_FROM_DISK)

@@ -28,6 +28,8 @@ class Boosting:
         categorical: The columns that hold codes.
         variant: Counts the members of one library, so that each may have its own recipe.
         quick: Takes fewer and larger steps, as a baseline does.
+        in_folds: It is averaged with those of other folds.
+        ignored: A column never to split on.
         rounds: Exactly so many, in place of early stopping.
     """
 
@@ -36,6 +38,8 @@ class Boosting:
     seed: int
     variant: int = 0
     quick: bool = False
+    in_folds: bool = False
+    ignored: int | None = None
     rounds: int | None = None
     seconds: float | None = None
 
@@ -188,6 +192,8 @@ def _lightgbm_settings(rows: int, columns: int, how: Boosting) -> dict[str, Any]
     recipe = dict(_SMALL if rows < _MANY_ROWS else _LARGE)
     if how.variant % 2:
         recipe |= _RANDOM_SMALL if rows < _MANY_ROWS else _RANDOM_LARGE
+    if how.in_folds:  # Their average smooths as small steps do, with half the trees to serve.
+        recipe["learning_rate"] *= 2
     if how.classes > 2 and rows * how.classes > 5 * _MANY_ROWS:
         recipe |= _MANY_CLASSES
     if how.quick:
@@ -195,6 +201,8 @@ def _lightgbm_settings(rows: int, columns: int, how: Boosting) -> dict[str, Any]
     recipe["feature_fraction"] = column_fraction(columns, recipe["feature_fraction"])
     recipe["min_data_in_leaf"] = max(1, min(rows // 10, recipe["min_data_in_leaf"]))
     recipe |= {"bagging_fraction": 0.8, "bagging_freq": 1 if rows >= 50 else 0}
+    if how.ignored is not None:
+        recipe["feature_contri"] = [float(column != how.ignored) for column in range(columns)]
     run = {
         "seed": how.seed % 2**31,
         "num_threads": torch.get_num_threads(),
@@ -227,6 +235,8 @@ class CatBoostBooster(Booster):
         task: dict[str, Any] = {"loss_function": "Logloss" if how.classes else "RMSE"}
         if how.classes > 2:
             task = {"loss_function": "MultiClass", "classes_count": how.classes}
+        if how.ignored is not None:
+            task["ignored_features"] = [how.ignored]
         run = {
             "random_seed": how.seed % 2**31,
             "thread_count": torch.get_num_threads(),

@@ -57,6 +57,15 @@ class TreeColumns(Stored):
                 self.numbers.extend(range(start, end))
             start = end
 
+    def trend_of(self, encoder: Encoder) -> int | None:
+        """The place of the trend of data.time, if the encoder has that column."""
+        start = 0
+        for column in encoder.columns if isinstance(encoder, TableEncoder) else ():
+            if column.kind == "date" and column.is_time:
+                return self.numbers.index(start)
+            start += column.width
+        return None
+
     @property
     def width(self) -> int:
         return len(self.numbers) + len(self.one_hots) + len(self.codes)

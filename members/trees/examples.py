@@ -43,12 +43,15 @@ class TreeData:
     validation: Examples | None
     folds: np.ndarray | None
     """[N] the fold of each of `train`, whose examples then validate too."""
+    trend: int | None
+    """The column with the trend of data.time, unless there is none or no other."""
 
     @classmethod
     def of(
         cls, data: Data, task: Task, most_rows: int, class_weights: np.ndarray | None = None
     ) -> Self:
         columns = TreeColumns.of(data.preprocessor.encoder)
+        trend = columns.trend_of(data.preprocessor.encoder) if columns.width > 1 else None
 
         def read(split: Split, rows: np.ndarray) -> Examples:
             targets, weights = np.asarray(split.targets[rows]), None
@@ -62,10 +65,10 @@ class TreeData:
         train, validation = data.splits["train"], data.splits["validation"]
         rows = sample_rows(len(train), most_rows)
         if data.folds is not None:
-            return cls(task, columns, read(train, rows), None, np.asarray(data.folds[rows]))
+            return cls(task, columns, read(train, rows), None, np.asarray(data.folds[rows]), trend)
         held_out = sample_rows(len(validation), min(most_rows, _MOST_VALIDATION_ROWS))
         checked = read(validation, held_out) if len(held_out) else None
-        return cls(task, columns, read(train, rows), checked, None)
+        return cls(task, columns, read(train, rows), checked, None, trend)
 
     def for_fold(self, fold: int | None) -> tuple[Examples, Examples | None]:
         """The examples to train on, and those to stop early on. No fold means every row."""

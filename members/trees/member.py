@@ -27,11 +27,13 @@ LOGIT_RANGE = 16.0
 
 @dataclass(frozen=True)
 class TreeJob:
-    """One member to fit. The fields after `fold` are those of Boosting."""
+    """One member to fit. The fields from `variant` on are those of Boosting."""
 
     library: str
     seed: int
     fold: int | None = None
+    ignores_trend: bool = False
+    """Whether it takes only the cycles from data.time."""
     variant: int = 0
     quick: bool = False
     rounds: list[int] | None = None
@@ -58,7 +60,15 @@ class TreeMember(nn.Module):
     def fit(cls, data: TreeData, job: TreeJob) -> Self:
         info, (train, validation) = data.task.info, data.for_fold(job.fold)
         classes = data.task.booster_classes
-        how = Boosting(classes, data.columns.categorical, job.seed, job.variant, job.quick)
+        how = Boosting(
+            classes,
+            data.columns.categorical,
+            job.seed,
+            job.variant,
+            job.quick,
+            in_folds=data.folds is not None,
+            ignored=data.trend if job.ignores_trend else None,
+        )
         parts = [(train, validation)]
         if train.targets.ndim == 2:
             parts = [

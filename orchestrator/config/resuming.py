@@ -17,7 +17,7 @@ _PLACES = ("data.source", "data.validation", "data.test", "data.unlabelled")
 
 
 def with_stored_choices(config: Config, stored: Config) -> Config:
-    """Where the config leaves the model, its defaults or fusing open, the stored choice stands."""
+    """Where the config leaves the model, its defaults, folds or fusing open, they are as stored."""
     config = config.model_copy(deep=True)
     for section, key in set(config.open_keys()) - set(stored.open_keys()):
         setattr(getattr(config, section), key, getattr(getattr(stored, section), key))
@@ -28,6 +28,8 @@ def with_stored_choices(config: Config, stored: Config) -> Config:
             own.model_args = {"width": began.model_args["width"]} | own.model_args
     if config.train.min_gain is None:
         config.train.min_gain = stored.train.min_gain
+    if config.ensemble.folds == "auto":
+        config.ensemble.folds = stored.ensemble.folds
     if config.ensemble.fuse == "auto":
         config.ensemble.fuse = stored.ensemble.fuse
     for kind, before in zip(config.ensemble.members, stored.ensemble.members, strict=False):

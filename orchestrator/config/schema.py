@@ -29,6 +29,7 @@ from members.specs import (
 from orchestrator.config.sweep import SweepSettings
 
 MAX_MEMBERS = 1024
+AUTO_FOLDS = 5
 # Setting one of these tunes the optimiser for `mlp`, which `auto` therefore goes on meaning.
 _OPTIMIZER_KEYS = {
     "train": {"optimizer", "lr", "momentum", "weight_decay", "clip"}
@@ -144,14 +145,21 @@ class EnsembleSettings(Section):
         "different", "Whether members of one kind start from the same weights."
     )
     fuse: Fuse = _key("auto", "Run members of one kind as one batched computation.")
-    folds: int | None = _key(
-        None, "Cross-validation bagging: `size` members for each of so many folds.", ge=2, le=100
+    folds: Annotated[int, Field(ge=2, le=100)] | Literal["auto"] | None = _key(
+        None,
+        "Cross-validation bagging: `size` members for each of so many [folds](tables.md#folds). "
+        "`auto` gives a small table 5, and then an unset `size` is 2.",
     )
+
+    @property
+    def fold_count(self) -> int:
+        """1 without folds, and for `auto` until the data decides."""
+        return self.folds if isinstance(self.folds, int) else 1
 
     @property
     def total(self) -> int:
         """The members of all folds."""
-        return self.size * (self.folds or 1)
+        return self.size * self.fold_count
 
     @property
     def tree_files(self) -> list[str]:
@@ -410,13 +418,15 @@ class Config(Section):
         )
 
     def open_keys(self) -> list[tuple[str, str]]:
-        """The section and name of each unset key whose default depends on the model or loss."""
+        """The section and name of each unset key whose default is not known yet."""
         keys = self._left_to_the_model()
         may_be_own = (
             "loss" in self.objective.own_functions() or "objective.loss" in self.sweep.space
         )
         if may_be_own and "diversity" not in self.objective.model_fields_set:
             keys.append(("objective", "diversity"))
+        if self.ensemble.folds == "auto" and "size" not in self.ensemble.model_fields_set:
+            keys.append(("ensemble", "size"))
         return keys
 
     def _left_to_the_model(self) -> list[tuple[str, str]]:
@@ -463,12 +473,13 @@ class Config(Section):
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         cluster, train = self.cluster, self.train
-        if self.ensemble.total > MAX_MEMBERS:
+        if self.ensemble.total * (AUTO_FOLDS if self.ensemble.folds == "auto" else 1) > MAX_MEMBERS:
             raise ValueError(
                 f"ensemble.size times ensemble.folds is over the limit, {MAX_MEMBERS}."
             )
         if cluster.workers > self.ensemble.total * cluster.workers_per_member:
-            folds = f" times ensemble.folds={self.ensemble.folds}" if self.ensemble.folds else ""
+            count = self.ensemble.fold_count
+            folds = f" times ensemble.folds={count}" if count > 1 else ""
             if cluster.workers_per_member > 1:
                 folds += f" times cluster.workers_per_member={cluster.workers_per_member}"
             raise ValueError(

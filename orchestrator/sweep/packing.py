@@ -125,7 +125,7 @@ class Packer:
             return 0
         example, batch_size = data.splits["train"].inputs(np.arange(2)), spec.sampler.batch_size
         each = max(step_bytes(kind, spec.builder, example, batch_size) for kind in kinds)
-        folds = config.ensemble.folds or 1
+        folds = config.ensemble.fold_count
         fitting = min(MAX_MEMBERS, int(self._room(config, resources) / each)) // folds
         return max(1, fitting)
 

@@ -11,6 +11,7 @@ import torch
 from analysis.io.run_folder import BASELINES_FILE, predictions_file
 from analysis.origins import Origin
 from analysis.report.task_tables import baseline_name
+from analysis.scores import scan
 from analysis.storage import PredictionWriter, read_predictions
 from members.data.loading import Data
 from members.ensemble import member_outputs
@@ -134,14 +135,16 @@ def _boosting(data: Data, seconds: float | None) -> _Baseline | None:
 
 
 def _lightgbm_member(data: Data, folder: Path) -> _Baseline | None:
-    """The ensemble's own LightGBM, if it has one, which is trained with more care."""
+    """The ensemble's own LightGBM that is best on validation, as it is trained with more care."""
     if not predictions_file(folder, "test").is_file():  # Under a time limit, baselines come first.
         return None
     stored = read_predictions(predictions_file(folder, "test"))
-    kinds = [origin.kind for origin in stored.origins or ()]
-    if "lightgbm" not in kinds or data.folds is not None:
+    places = [at for at, origin in enumerate(stored.origins or ()) if origin.kind == "lightgbm"]
+    if not places or data.folds is not None:
         return None
-    place = kinds.index("lightgbm")
+    scores = scan(read_predictions(predictions_file(folder, "validation"))).scores
+    losses = scores.decompose(scores.uniform)[scores.loss].members
+    place = min(places, key=lambda at: losses[at])
     blocks = [block[place, :, : data.info.outputs].copy() for block in stored.blocks()]
     outputs = np.concatenate(blocks)
     return _Baseline(stored.origin(place), lambda rows: outputs[rows])

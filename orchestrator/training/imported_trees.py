@@ -41,7 +41,7 @@ def with_imported_trees(data: Data, config: Config, source: Any) -> Data:
         for places, table in _chunks(found, np.asarray(split.rows)):
             table.missing = encoder.reading["missing"]
             outputs[name][:, places] = member_outputs(members, (), task, table)
-    if config.ensemble.folds:  # They will be one pool.
+    if config.ensemble.fold_count > 1:  # They will be one pool.
         pool = np.concatenate([outputs["train"], outputs["validation"]], axis=1)
         outputs |= {"train": pool, "validation": pool}
     imported = [

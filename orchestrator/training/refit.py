@@ -71,7 +71,7 @@ def all_rows(config: Config, first: Data, source: Any, tell: Callable[[str], Non
 
     Splits that came apart, in files or in the source, are encoded by it and then joined.
     """
-    unfolded, folds = config.model_copy(deep=True), config.ensemble.folds
+    unfolded, folds = config.model_copy(deep=True), config.ensemble.fold_count
     unfolded.ensemble.folds = None
     data = load_for(unfolded, source, tell=tell)
     if data.info.names != first.info.names or _rows(data) != _rows(first):
@@ -82,7 +82,7 @@ def all_rows(config: Config, first: Data, source: Any, tell: Callable[[str], Non
     none = ArraySplit(np.zeros((0, 1), np.float32))
     none.targets, none.rows = pool.targets[:0], pool.rows[:0]
     data = replace(data, splits={"train": pool, "validation": none, "test": none}, folds=None)
-    return data if folds is None else with_folds(data, folds, config.data.split_seed)
+    return data if folds == 1 else with_folds(data, folds, config.data.split_seed)
 
 
 def adopt_model(refit: Path, folder: Path) -> None:

@@ -112,7 +112,7 @@ def make_spec(
     wanted, train, kinds = config.objective, data.splits["train"], config.ensemble.kinds()
     task = make_task(data.info, wanted.task_name, wanted.label_smoothing)
     _check_against_data(config, data, task)
-    folds = config.ensemble.folds or 1
+    folds = config.ensemble.fold_count
     backbones = data.preprocessor if isinstance(data.preprocessor, BackbonePreprocessor) else None
     builder = ModelBuilder(
         task,
@@ -183,7 +183,7 @@ def _members(
     """Fold by fold and kind by kind, with an earlier run's members before those that are added."""
     members: list[MemberSpec] = []
     kinds, is_identical = config.ensemble.kinds(), config.ensemble.init == "identical"
-    for fold, place in itertools.product(range(config.ensemble.folds or 1), range(len(kinds))):
+    for fold, place in itertools.product(range(config.ensemble.fold_count), range(len(kinds))):
         member, kind = replace(configs[place], fold=fold), kinds[place]
         earlier = [each for each in trained if (each.fold, each.kind) == (fold, place)]
         for _, old in itertools.zip_longest(range(kind.count), earlier):

@@ -64,6 +64,10 @@ class EarlierRun:
             seen = SeenBefore.read(records, "the run that this one started from")
             return cls(description, members, seen, read_saved_options(folder) or {})
 
+    @property
+    def fold_count(self) -> int:
+        return 1 + max(member.fold for member in self.members)
+
     def fitted(self) -> tuple[AnyEncoder, DataInfo]:
         encoder = Preprocessor.from_json(self.description["preprocessor"]).encoder
         return encoder, DataInfo(**self.description["data"])
@@ -116,7 +120,7 @@ def check_keeps_members(config: Config) -> None:
 def _places(earlier: Config, config: Config) -> list[tuple[int, int]]:
     """The fold and the kind of each of the earlier members."""
     before, now = earlier.ensemble.kinds(), config.ensemble.kinds()
-    if earlier.ensemble.folds != config.ensemble.folds:
+    if config.ensemble.folds not in (earlier.ensemble.folds, "auto"):
         raise ConfigError(f"--from needs that run's ensemble.folds={earlier.ensemble.folds}.")
     for place, kind in enumerate(before):
         name, own = kind.model.rpartition(":")[2], now[place] if place < len(now) else None
@@ -128,7 +132,7 @@ def _places(earlier: Config, config: Config) -> list[tuple[int, int]]:
             )
     return [
         (fold, place)
-        for fold in range(earlier.ensemble.folds or 1)
+        for fold in range(earlier.ensemble.fold_count)
         for place, kind in enumerate(before)
         for _ in range(kind.count)
     ]

@@ -27,7 +27,7 @@ def with_starting_weights(data: Data, config: Config, encode: Callable[[AnyEncod
     Args:
         encode: Loads the same examples with another run's encoder.
     """
-    folds = config.ensemble.folds is not None
+    folds = config.ensemble.fold_count > 1
     files = [Path(kind.weights).expanduser() for kind in config.ensemble.kinds() if kind.weights]
     for file in dict.fromkeys(files):
         run = file.resolve().parent.parent

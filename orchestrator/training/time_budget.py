@@ -36,7 +36,7 @@ class TimeBudget:
     ) -> TimeLimit:
         """Leaves time for the analysis, and for a refit, which is slower by its further rows."""
         rows = {name: len(split) for name, split in data.splits.items()}
-        members = config.ensemble.total + len(config.ensemble.trees)
+        members = config.ensemble.total + len(config.ensemble.trees) * config.ensemble.fold_count
         outputs = sum(rows.values()) * members * (data.info.outputs + 1)
         now = time.monotonic()
         left = self._ends_at - now - self._slowness * (_ANALYSIS + _PER_OUTPUT * outputs)

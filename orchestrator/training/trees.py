@@ -109,7 +109,7 @@ def fit_trees(
         return earlier
     places = [
         (fold, place)
-        for fold in range(config.ensemble.folds or 1)
+        for fold in range(config.ensemble.fold_count)
         for place in range(len(config.ensemble.trees))
     ]
     jobs = _jobs(config, places, rounds)
@@ -194,11 +194,14 @@ def _jobs(
     wanted, jobs = config.ensemble.trees, {}
     for index, (fold, place) in enumerate(places):
         if wanted[place] in TREE_LIBRARIES:
+            variant = wanted[:place].count(wanted[place])
             jobs[index] = TreeJob(
                 wanted[place],
                 seed=derive_seed(config.seed, "trees", index),
                 fold=fold,
-                variant=wanted[:place].count(wanted[place]),
+                variant=variant,
+                # The last level may not last. With a member of each kind, validation decides.
+                ignores_trend=variant == 0 and wanted.count(wanted[place]) > 1,
                 rounds=None if rounds is None else rounds[index],
             )
     return jobs

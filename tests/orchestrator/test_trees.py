@@ -57,6 +57,7 @@ def stored(run, split="test"):
 @pytest.fixture(scope="module")
 def binary(tmp_path_factory):
     out, given = tmp_path_factory.mktemp("trees") / "run", WEAK | {"train.baselines": True}
+    given |= {"ensemble.folds": None}
     return ensemblage.train("tables", given, data=table(), out=out, quiet=True)
 
 
@@ -97,8 +98,9 @@ def test_figures_and_guarantees_are_those_of_the_weighted_prediction(binary):
     assert again.predictor().weights == pytest.approx(analysis.predictor().weights)
 
 
-def test_the_boosting_baseline_is_the_runs_own_lightgbm(binary):
-    own = binary.analysis.losses["cross_entropy"]["members"][2]
+def test_the_boosting_baseline_is_the_runs_best_lightgbm_on_validation(binary):
+    on_validation = ensemblage.analyze(binary, "validation").losses["cross_entropy"]["members"]
+    own = binary.analysis.losses["cross_entropy"]["members"][2 + np.argmin(on_validation[2:])]
     assert binary.analysis.baselines["boosting"]["loss"] == pytest.approx(own)
 
 
@@ -140,6 +142,21 @@ def test_each_fold_has_trees_that_never_saw_its_rows(tmp_path):
     assert errors[0] > 1.1 * errors[1]
     found = ensemblage.predict(run, frame, coverage=0.8)
     np.testing.assert_allclose((found.lower + found.upper) / 2, found.prediction)
+
+
+@pytest.mark.parametrize("library", ["lightgbm", "catboost"])
+def test_of_two_members_only_the_second_follows_the_trend(tmp_path, library):
+    days = pd.date_range("2024-01-01", periods=300)
+    frame = table(300, task="values").assign(day=days)
+    frame["y"] += np.arange(300)
+    given = {"ensemble.trees": [library] * 2, "data.time": "day", "train.baselines": True}
+    run = train(tmp_path / "run", frame, given)
+    weeks_apart = frame.iloc[[0, 0]].assign(day=days[[0, 280]])
+    first, second = np.diff(ensemblage.load(run).outputs(weeks_apart)[2:, :, 0]).ravel()
+    assert first == 0 and second > 100
+    assert run.analysis.predictor().weights[2] < 0.1
+    losses = run.analysis.losses["squared"]["members"]
+    assert run.analysis.baselines["boosting"]["loss"] < losses[2] / 2
 
 
 def test_gaussian_trees_have_a_spread_for_each_target(tmp_path):
