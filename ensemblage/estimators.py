@@ -161,6 +161,8 @@ class _EnsembleEstimator(BaseEstimator):
         keys = {"seed": seed, "data.split_seed": seed, "data.test": 0, "tracking.uri": "none"}
         if not any(key.startswith(("ensemble.members", "ensemble.backbone")) for key in given):
             keys["ensemble.model"] = "tabular"  # With a learning rate, `auto` would mean `mlp`.
+        if not any(key.startswith(("ensemble.members", "ensemble.size")) for key in given):
+            keys["ensemble.size"] = self.n_estimators  # Or automatic folds would choose another.
         for name, parameter in inspect.signature(type(self)).parameters.items():
             key, value = _KEYS.get(name), getattr(self, name)
             if key is None or value == parameter.default:

@@ -119,6 +119,8 @@ def _mismatch(first: Predictions, other: Predictions) -> str | None:
             f"their {first.split} splits differ: {counted(first.examples, 'row')} and "
             f"{other.examples:,}, with {both:,} in both. Train them on the same data with the same "
             "data.split_seed, data.test and data.limit."
+            + " For this split, their ensemble.folds must agree too."
+            * (first.split != "test")
         )
     if not np.array_equal(first.labels, other.labels):
         return f"their {first.split} rows have different labels, so they come from different data."

@@ -81,6 +81,8 @@ class Data:
     """Of a Dataset's inputs, of which the fingerprint covers only the first few."""
     imported: Sequence[ImportedOutputs] = ()
     """For each file in ensemble.trees."""
+    has_own_validation: bool = False
+    """Whether the validation split was given, and not drawn from the training source."""
 
     @property
     def fold_count(self) -> int:
@@ -230,6 +232,7 @@ def _load(
         warnings=diagnostics.warnings,
         identities=identities,
         other_columns=others,
+        has_own_validation="validation" in found,
         seen_inputs=seen_inputs(identities) if seen is None or UNLABELLED in splits else seen,
     )
 

@@ -15,8 +15,8 @@ MIN_GAIN = 0.001
 """A smaller gain on validation is not worth further epochs."""
 _SAMPLE_ROWS = 4096
 _PATIENT_STEPS = 500
-# On later rows, a loss that has not fallen in an epoch of so many steps does not fall again.
-_LONG_EPOCH = 250
+# On later rows, a loss that has not fallen in an epoch of so many rows does not fall again.
+_LONG_EPOCH = 64_000
 # From so many rows, classes gain more from twice the width than from twice the steps, unless the
 # splits are in time order.
 _ROWS_FOR_WIDTH, _WIDE = 50_000, 256
@@ -49,11 +49,12 @@ class TabularDefaults:
         per_epoch = max(1, rows // (max(8, min(256, rows // 8)) if rows < 100_000 else 512))
         periodic = len(numbers) <= min(_MOST_EMBEDDED_NUMBERS, rows / 64)
         ordered = data.provenance["train"].ordered
-        patient_steps = _LONG_EPOCH if ordered and per_epoch >= _LONG_EPOCH else _PATIENT_STEPS
         return cls(
             batch_size=math.ceil(rows / per_epoch),  # So that the last batch is nearly full too.
             steps=min(80 * per_epoch, round(1000 * max(1.0, rows / 8000) ** 0.65)),
-            patience=math.ceil(patient_steps / per_epoch),
+            patience=1
+            if ordered and rows >= _LONG_EPOCH
+            else math.ceil(_PATIENT_STEPS / per_epoch),
             wider=_WIDE if classes and rows >= _ROWS_FOR_WIDTH and not ordered else None,
             lr=0.08 if classes else 0.1,
             weight_decay=round((0.15 if classes else 0.06) * load, 6),

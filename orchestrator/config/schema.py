@@ -29,7 +29,7 @@ from members.specs import (
 from orchestrator.config.sweep import SweepSettings
 
 MAX_MEMBERS = 1024
-AUTO_FOLDS = 5
+AUTO_FOLDS, AUTO_SIZE = 5, 2
 # Setting one of these tunes the optimiser for `mlp`, which `auto` therefore goes on meaning.
 _OPTIMIZER_KEYS = {
     "train": {"optimizer", "lr", "momentum", "weight_decay", "clip"}
@@ -470,23 +470,30 @@ class Config(Section):
             kind.weights = kind.weights and str(Path(kind.weights).expanduser().resolve())
         return config
 
-    @model_validator(mode="after")
-    def _check_together(self) -> Self:
-        cluster, train = self.cluster, self.train
-        if self.ensemble.total * (AUTO_FOLDS if self.ensemble.folds == "auto" else 1) > MAX_MEMBERS:
+    def check_member_count(self) -> None:
+        """While the folds are `auto`, it allows the workers that they could have."""
+        ensemble, cluster = self.ensemble, self.cluster
+        most = ensemble.total
+        if most > MAX_MEMBERS:
             raise ValueError(
                 f"ensemble.size times ensemble.folds is over the limit, {MAX_MEMBERS}."
             )
-        if cluster.workers > self.ensemble.total * cluster.workers_per_member:
-            count = self.ensemble.fold_count
-            folds = f" times ensemble.folds={count}" if count > 1 else ""
+        if ensemble.folds == "auto":
+            most *= AUTO_FOLDS
+        if cluster.workers > most * cluster.workers_per_member:
+            folds = f" times ensemble.folds={ensemble.folds}" if ensemble.folds else ""
             if cluster.workers_per_member > 1:
                 folds += f" times cluster.workers_per_member={cluster.workers_per_member}"
             raise ValueError(
-                f"cluster.workers={cluster.workers} exceeds ensemble.size={self.ensemble.size}"
+                f"cluster.workers={cluster.workers} exceeds ensemble.size={ensemble.size}"
                 f"{folds}, and every worker needs a member. Lower cluster.workers, or raise "
                 "ensemble.size or cluster.workers_per_member."
             )
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        self.check_member_count()
+        train = self.train
         if self.data.text is not None and not all(k.backbone for k in self.ensemble.kinds()):
             raise ValueError(
                 f"With data.text, every member needs a backbone, as in {TEXT_BACKBONE}"

@@ -82,7 +82,7 @@ def _run_trials(
     begun: list[tuple[SweepState, DatasetCache]] = []
 
     def begin() -> None:
-        begun.append(_begin(lifecycle, settings, space, source))
+        begun.append(_begin(lifecycle, settings, source))
         ending.enter_context(lifecycle.training())
         ending.enter_context(folder.recording_end())
 
@@ -111,17 +111,19 @@ def _run_trials(
 
 
 def _begin(
-    lifecycle: Lifecycle, settings: Config, space: Space, source: Any
+    lifecycle: Lifecycle, settings: Config, source: Any
 ) -> tuple[SweepState, "DatasetCache"]:
     """Loads the data, checks every model on it, and starts the folder."""
     from orchestrator.sweep.datasets import DatasetCache
+    from orchestrator.training.auto_folds import with_folds_of
     from orchestrator.training.defaults import resolve
     from orchestrator.training.pinned import check_pins
 
     folder = lifecycle.folder
     settings, data = lifecycle.load(settings, source, is_sweep=True)
+    settings = with_folds_of(settings, data)  # Once, as all trials share one split.
     _check_continues(folder, settings, data)
-    datasets = DatasetCache(space, settings, data, source)
+    datasets = DatasetCache(Space(settings), settings, data, source)
     space = Space(settings, lambda each: resolve(each, datasets.data(each)))
     record = folder.record()
     for doubt in check_pins(datasets.pins, record.get("pinned")) if record else ():
@@ -152,6 +154,7 @@ def plan_packs(config: Config, space: Space, placement: Placement) -> list[list[
     """The packs that a new sweep would start with. They depend on the data, which this loads."""
     from orchestrator.sweep.datasets import DatasetCache
     from orchestrator.sweep.packing import Packer
+    from orchestrator.training.auto_folds import with_folds_of
     from orchestrator.training.defaults import load_for, resolve
 
     sweep, reporter = config.sweep, ConsoleReporter()
@@ -161,7 +164,9 @@ def plan_packs(config: Config, space: Space, placement: Placement) -> list[list[
         reporter.note("With a budget or a backbone, packs are sized as the sweep runs.")
         return []
     try:
-        datasets = DatasetCache(space, config, load_for(config, tell=reporter.note), None)
+        data = load_for(config, tell=reporter.note)
+        config = with_folds_of(config, data)
+        datasets = DatasetCache(Space(config), config, data, None)
     except (ConfigError, InputError, OSError) as error:
         reporter.warn(f"The packs are unknown: {error}")
         return []

@@ -11,7 +11,6 @@ from analysis.io.run_folder import (
     BASELINES_FILE,
     BEST_CONFIG_FILE,
     BEST_DIR,
-    CONFIG_FILE,
     ENSEMBLE_DIR,
     MODEL_DIR,
     SEEN_INPUTS_FILE,
@@ -28,8 +27,7 @@ from analysis.sweep.labels import last_line
 from analysis.sweep.results import trial_rows
 from analysis.sweep.stored import Trial
 from members.ensemble import join_models, model_inputs, read_description
-from orchestrator.config.files import dump_config, load_config
-from orchestrator.config.resuming import with_stored_choices
+from orchestrator.config.files import dump_config
 from orchestrator.config.schema import Config
 from orchestrator.errors import RunError
 from orchestrator.report_explanation import write_explanation
@@ -98,8 +96,7 @@ def _replacing_run(destination: Path) -> Iterator[Path]:
 def _write_ensemble(
     trials: list[Trial], best: Path, config: Config, name: str, folder: Path
 ) -> None:
-    record, config = read_record(best), with_stored_choices(config, load_config(best / CONFIG_FILE))
-    folds = config.ensemble.fold_count
+    record, folds = read_record(best), config.ensemble.fold_count
     for split in stored_splits(best):
         write_predictions(predictions_file(folder, split), joined_trials(trials, split, folds))
     models = {trial.name: trial.path / MODEL_DIR for trial in trials}

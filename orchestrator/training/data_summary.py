@@ -27,7 +27,8 @@ def write_data_summary(data: Data, folder: Path, held_out: tuple[Data, Path] | N
     """
     columns, inputs = input_columns(data.preprocessor), _NO_COLUMNS
     if columns is not None:
-        for name in ("validation", "test"):
+        # With folds, validation is every training row, and those must not reach MLflow.
+        for name in ("validation", "test") if data.folds is None else ("test",):
             split = data.splits[name]
             if 0 < len(split) == columns.available(split):
                 write_columns(columns_file(folder, name), columns.columns, _blocks(columns, split))

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from members.backbones.loading import fingerprint_with
 from members.data.batches import BatchSampler
 from members.data.checksums import checksums_of
@@ -17,6 +15,7 @@ from members.models.builtin import is_one_tensor
 from members.models.tabular_defaults import MIN_GAIN, TabularDefaults
 from orchestrator.config.schema import AUTO_FOLDS, Config
 from orchestrator.errors import ConfigError
+from orchestrator.training.auto_folds import suits_folds, with_folds_of
 from orchestrator.training.backbones import (
     backbone_settings,
     largest_image,
@@ -28,10 +27,6 @@ from orchestrator.training.start_from import EarlierRun
 from orchestrator.training.starting_weights import with_starting_weights
 
 _UNLABELLED_DIVERSITY = 0.2
-# Beyond these, `folds: auto` would take minutes: each class or target has trees of its own.
-_MOST_FOLDED_ROWS, _MOST_FOLDED_OUTPUTS = 20_000, 100_000
-_LEAST_FOLDED_UNITS, _SECONDS_FOR_FOLDS = 50, 60
-_SIZE_PER_FOLD = 2
 
 
 def load_for(
@@ -82,33 +77,15 @@ def load_for(
     if earlier is not None:
         folds = earlier.fold_count
         data = earlier.added_to(data, folds > 1)
-    elif config.ensemble.folds == "auto" and _suits_folds(config, data):
+    elif config.ensemble.folds == "auto" and suits_folds(config, data):
         folds = AUTO_FOLDS
     data = with_imported_trees(data, config, source)
     return data if folds == 1 else with_folds(data, folds, config.data.split_seed)
 
 
-def _suits_folds(config: Config, data: Data) -> bool:
-    """Whether it is a small table, whose validation rows may as well be trained on."""
-    ensemble, limit = config.ensemble, config.train.time_limit
-    has_seen_rows = ensemble.tree_files or any(kind.weights for kind in ensemble.kinds())
-    if not data.is_table or data.is_from_disk or has_seen_rows:
-        return False
-    if config.data.time is not None or "validation" in config.data.places():
-        return False
-    if not len(data.splits["validation"]) or (limit is not None and limit < _SECONDS_FOR_FOLDS):
-        return False
-    parts = data.splits["train"], data.splits["validation"]
-    rows = sum(map(len, parts))
-    groups = parts[0].groups
-    units = rows if groups is None else len(np.unique(groups))
-    is_small = rows <= _MOST_FOLDED_ROWS and rows * data.info.outputs <= _MOST_FOLDED_OUTPUTS
-    return is_small and units >= _LEAST_FOLDED_UNITS
-
-
 def resolve(config: Config, data: Data) -> Config:
     """A copy with absolute paths, and with what `auto` and unset keys stand for on this data."""
-    config = config.absolute()
+    config = with_folds_of(config, data).absolute()
     unset, shape = config.open_keys(), data.preprocessor.encoder.input_shape()
     is_image = is_one_tensor(shape) and len(shape) == 3 and min(shape[1:]) >= 16
     usual = (
@@ -128,10 +105,6 @@ def resolve(config: Config, data: Data) -> Config:
         chosen = backbone_settings(config, data, [key for _, key in unset])
     if "loss" in config.objective.own_functions():
         chosen["diversity"] = 0.0  # A loss that grows linearly, minus a variance, has no minimum.
-    if config.ensemble.folds == "auto":
-        config.ensemble.folds = None if data.folds is None else data.fold_count
-        if data.folds is not None:
-            chosen["size"] = max(_SIZE_PER_FOLD, len(data.trained) // data.fold_count)
     for section, key in unset:  # Even those that keep their default now count as set.
         settings = getattr(config, section)
         setattr(settings, key, chosen.get(key, getattr(settings, key)))

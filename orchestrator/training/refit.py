@@ -71,9 +71,7 @@ def all_rows(config: Config, first: Data, source: Any, tell: Callable[[str], Non
 
     Splits that came apart, in files or in the source, are encoded by it and then joined.
     """
-    unfolded, folds = config.model_copy(deep=True), config.ensemble.fold_count
-    unfolded.ensemble.folds = None
-    data = load_for(unfolded, source, tell=tell)
+    folds, data = config.ensemble.fold_count, load_for(config, source, tell=tell)
     if data.info.names != first.info.names or _rows(data) != _rows(first):
         data = first
     pool = data.splits["train"]

@@ -61,10 +61,12 @@ class SeenBefore:
         leak = self._validation_leak(data, seen, same_data, folds)
         if leak:
             validation = replace(validation, not_held_out=leak)
+            remedy = "Give data.validation a file of rows that it has not seen."
+            if folds:
+                remedy = "With folds, all training rows validate too, so use only new rows."
             warnings.append(
                 f"{leak[0].upper()}{leak[1:]} Validation then looks too good, and may choose the "
-                "wrong epoch, weights, temperature and threshold. Give data.validation a file of "
-                "rows that it has not seen."
+                f"wrong epoch, weights, temperature and threshold. {remedy}"
             )
         inputs = None
         if seen is not None and self.inputs is not None and data.seen_inputs is not None:

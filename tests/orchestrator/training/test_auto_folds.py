@@ -45,6 +45,9 @@ def resolved(given, frame):
         ({"data.time": "x"}, 200, 2, None, 4),
         ({"data.group": "shop"}, 200, 2, None, 4),
         ({"data.validation": 0}, 200, 2, None, 4),
+        ({"data.test": 0}, 200, 2, None, 4),
+        ({"cluster.workers": 10}, 200, 2, 5, 2),
+        ({"ensemble.size": 256}, 200, 2, None, 256),
         ({"train.time_limit": 30}, 200, 2, None, 4),
     ],
 )
@@ -53,10 +56,16 @@ def test_the_table_decides(given, rows, classes, folds, size):
     assert (chosen.folds, chosen.size) == (folds, size)
 
 
-def test_a_file_of_validation_rows_is_never_trained_on(tmp_path):
+def test_the_users_own_validation_rows_are_never_trained_on(tmp_path):
     table().to_csv(tmp_path / "held_out.csv", index=False)
     chosen = resolved({"data.validation": str(tmp_path / "held_out.csv")}, table())
     assert chosen.ensemble.folds is None
+    assert resolved({}, {"train": table(), "validation": table(60)}).ensemble.folds is None
+
+
+def test_workers_without_a_member_are_refused_once_the_folds_are_known():
+    with pytest.raises(ValueError, match=r"cluster.workers=5 exceeds ensemble.size=4,"):
+        resolved({"cluster.workers": 5}, table(50))
 
 
 @pytest.mark.parametrize("began_with", [{}, {"ensemble.folds": None}])
@@ -79,8 +88,9 @@ def test_a_run_that_starts_from_another_takes_its_folds_whatever_the_table(tmp_p
         return ensemblage.train("tables", given, data=table(), out=tmp_path / name, **options)
 
     first = train("first", {"ensemble.folds": 2, "ensemble.size": 3})
-    second = train("second", {}, start_from=first.folder)
-    assert (second.analysis.folds, second.analysis.size) == (2, 8)
+    assert [file.name for file in (tmp_path / "first/columns").iterdir()] == ["test.parquet"]
+    second = train("second", {"train.refit": True}, start_from=first.folder)
+    assert (second.analysis.folds, len(ensemblage.load(second).members)) == (2, 8)
 
 
 @pytest.mark.slow
@@ -89,5 +99,5 @@ def test_a_sweep_joins_its_trials_fold_by_fold(tmp_path, ray_cluster):
     sweep = ensemblage.sweep("tables", GIVEN | BRIEF | given, data=table(), out=tmp_path)
     assert len(ensemblage.load(sweep).members) == 15
     joined = ensemblage.analyze(tmp_path / "ensemble")
-    assert joined.folds == load_config(tmp_path / "ensemble/config.yaml").ensemble.folds == 5
+    assert joined.folds == load_config(tmp_path / "best.yaml").ensemble.folds == 5
     assert (ensemblage.predict(tmp_path / "ensemble", table()).prediction == table().y).mean() > 0.9
