@@ -172,12 +172,15 @@ def evaluate(
     return found
 
 
-def fit_weights(scores: Scores, delta: float, counts: np.ndarray | None = None) -> np.ndarray:
+def fit_weights(
+    scores: Scores, delta: float, counts: np.ndarray | None = None, worth: int | None = None
+) -> np.ndarray:
     """Minimises the negative log-likelihood plus 2 KL(rho || uniform) / n.
 
     The penalty keeps weights from chasing a small sample. Squared loss counts as a Gaussian
     likelihood of unknown variance. Votes have no likelihood, so they minimise the tandem bound.
-    `counts` are [N] weights of the examples, with a mean of 1.
+    `counts` are [N] weights of the examples, with a mean of 1. Examples that are not independent
+    are `worth` at most so many in the penalty.
     """
     if scores.loss == "zero_one":
         pairs = scores.average(lambda block: JointErrors.of(block.errors).pairs)
@@ -202,7 +205,7 @@ def fit_weights(scores: Scores, delta: float, counts: np.ndarray | None = None) 
         else:
             mixed = np.maximum(rho @ features, 1e-100)
             value, gradient = -(shares * np.log(mixed)).sum(), features @ (-shares / mixed)
-        penalty = 2 * log_ratio / scores.examples
+        penalty = 2 * log_ratio / min(scores.examples, worth or scores.examples)
         return float(value + rho @ penalty), gradient + penalty
 
     return minimise_over_weights(objective, scores.size)

@@ -46,6 +46,8 @@ _LEAST_MEMORY = 100_000
 _TIME_FOR_FITTING = 0.65
 # No member's weight is 0, so that any group of them can predict alone.
 _LEAST_WEIGHT = 1e-9
+# Rows of one period share its chance events, so they count as at most so many independent ones.
+_WORTH_OF_ONE_PERIOD = 500
 
 
 @dataclass(frozen=True)
@@ -271,7 +273,8 @@ def _join_predictions(trees: list[FittedTrees], folds: int, folder: Path) -> lis
             weight_norms=None,
         )
     validation = joined["validation"].first_members(joined["validation"].size // folds)
-    fitted = fit_weights(scan(validation).scores, 0.05, validation.example_weights())
+    worth = _WORTH_OF_ONE_PERIOD if validation.ordered else None
+    fitted = fit_weights(scan(validation).scores, 0.05, validation.example_weights(), worth)
     weights = np.tile(fitted.clip(_LEAST_WEIGHT) * len(fitted), folds).tolist()
     for split, each in joined.items():
         origins = [replace(each.origin(at), weight=weight) for at, weight in enumerate(weights)]

@@ -96,3 +96,12 @@ def test_one_member_has_no_diversity_and_no_forecast():
     result = analyze(probs, labels=labels)
     assert result.losses["cross_entropy"]["diversity"] == 0
     assert result.size_curve["forecast"] is None and result.leave_one_out is None
+
+
+def test_dependent_examples_move_the_weights_no_more_than_those_they_are_worth():
+    outputs, labels = regressors()
+    rows = np.tile(np.arange(len(labels)), 100)
+    once = fit_weights(scan(from_arrays(outputs, labels, "values")).scores, 0.05)
+    copies = scan(from_arrays(outputs[:, rows], labels[rows], "values")).scores
+    np.testing.assert_allclose(fit_weights(copies, 0.05, worth=len(labels)), once, atol=1e-4)
+    assert np.abs(fit_weights(copies, 0.05) - once).max() > 1e-3
