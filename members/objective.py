@@ -81,7 +81,7 @@ class Objective:
             gradients.append(extra.reshape(unlabelled.shape) * (factor * scale))
         root, slope = self._loss_root(forward, batch)
         if gradient is not None and root is forward.coupled:
-            slope.sub_(gradient * self.diversity)
+            _subtract_product(slope, gradient, self.diversity)
         elif gradient is not None:
             roots.append(forward.coupled)
             gradients.append(gradient * -self.diversity * _mean_weights(batch.weights, gradient))
@@ -101,6 +101,13 @@ class Objective:
         else:
             loss = self.task.loss(forward.outputs, forward.scores)
         return loss, torch.ones_like(loss)
+
+
+def _subtract_product(values: Tensor, other: Tensor, factor: float | Tensor) -> None:
+    if isinstance(factor, Tensor):
+        values.addcmul_(other, factor, value=-1)
+    else:
+        values.sub_(other, alpha=factor)
 
 
 def _mean_weights(weights: Tensor | None, values: Tensor) -> Tensor | float:

@@ -18,6 +18,7 @@ class Optimizer:
         slots = ("momentum",) if spec.name == "sgd" else ("mean", "square")
         self.state = {slot: [torch.zeros_like(p) for p in parameters] for slot in slots}
         self._steps = parameters[0].new_zeros(len(parameters), dtype=torch.float32)
+        self._ones = torch.ones_like(self._steps)  # Adding a Python number takes far longer.
         if spec.name != "sgd":
             self.state["step"] = list(self._steps)
         if spec.averaging:
@@ -28,22 +29,21 @@ class Optimizer:
             lr, decay = spec.factors.get(part, (1.0, 1.0))
             self._groups[lr, decay, parameter.dtype].append(k)
 
-    @torch.no_grad()
     def step(self, step: int, lr_factor: float) -> None:
         """Adds the L2 gradient, steps, and clears the gradients."""
         spec, parameters = self.spec, self.parameters
-        self._steps.add_(1)
+        self._steps.add_(self._ones)
         for k, parameter in enumerate(parameters):
             if parameter.grad is None:
                 self._steps[k].sub_(1)
-        for (lr, decay, _), group in self._groups.items():
-            used = [k for k in group if parameters[k].grad is not None]
-            if used:
-                self._step_group(used, spec.lr * lr * lr_factor, spec.weight_decay * decay)
-        if spec.averaging:
-            torch._foreach_lerp_(
-                self.state["average"], parameters, min(1, spec.averaging / (step + 1))
-            )
+        with torch.set_grad_enabled(False):  # At a third of the cost of `no_grad`.
+            for (lr, decay, _), group in self._groups.items():
+                used = [k for k in group if parameters[k].grad is not None]
+                if used:
+                    self._step_group(used, spec.lr * lr * lr_factor, spec.weight_decay * decay)
+            if spec.averaging:
+                weight = min(1, spec.averaging / (step + 1))
+                torch._foreach_lerp_(self.state["average"], parameters, weight)
         for parameter in parameters:
             parameter.grad = None
 

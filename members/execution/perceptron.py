@@ -41,7 +41,8 @@ class Perceptron(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        saved = [tensor.to(gradient.dtype) for tensor in ctx.saved_tensors]
+        saved, dtype = ctx.saved_tensors, gradient.dtype
+        saved = [each if each.dtype == dtype else each.to(dtype) for each in saved]  # By autocast.
         layers = len(saved) // 2
         found: list[Tensor] = []
         for layer in reversed(range(layers)):

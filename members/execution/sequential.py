@@ -65,7 +65,7 @@ class FusibleSequential:
         perceptrons = _perceptrons(dense)
 
         def forward(x: Tensor, draw: DrawMasks) -> Tensor:
-            rows = len(x)
+            rows = x.shape[0]
             late_bias = None
             for position, (layer, own) in enumerate(spatial):
                 if type(layer) is nn.Conv2d:
