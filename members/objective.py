@@ -87,7 +87,7 @@ class Objective:
             gradients.append(gradient * -self.diversity * _mean_weights(batch.weights, gradient))
         slope.mul_(_mean_weights(batch.weights, slope))
         # One number has the same gradient, and spares torch's check of shapes, which imports SymPy.
-        total = (root * slope).sum()
+        total = root.flatten().dot(slope.flatten())
         for other, its_gradient in zip(roots, gradients, strict=True):
             total = total + (other * its_gradient).sum()
         total.backward()

@@ -79,7 +79,7 @@ class FusibleSequential:
                     x = layer.forward(x)
                     if late_bias is not None:
                         x, late_bias = x.add_(late_bias.view(-1, 1, 1)), None
-            x = x.reshape(rows, count, -1).permute(1, 2, 0) if spatial else x.reshape(rows, -1).T
+            x = x.reshape(rows, count, -1).permute(1, 2, 0) if spatial else x.flatten(1).t()
             done = 0
             for position, (layer, own) in enumerate(dense):
                 if position < done:

@@ -32,7 +32,8 @@ class LossMeter:
         else:
             losses, gap = -scores, diversity(scores, "gap")
         if scores.ndim == 3:
-            losses, spread, gap = losses.mean(axis=2), spread.mean(axis=1), gap.mean(axis=1)
+            losses = losses[:, :, 0] if scores.shape[2] == 1 else losses.mean(axis=2)
+            spread, gap = spread.mean(axis=1), gap.mean(axis=1)
         if weights is not None:
             losses, spread, gap = losses * weights, spread * weights, gap * weights
         members = losses.sum(axis=1)
