@@ -17,9 +17,10 @@ _SAMPLE_ROWS = 4096
 _PATIENT_STEPS = 500
 # On later rows, a loss that has not fallen in an epoch of so many rows does not fall again.
 _LONG_EPOCH = 64_000
-# From so many rows, classes gain more from twice the width than from twice the steps, unless the
-# splits are in time order.
-_ROWS_FOR_WIDTH, _WIDE = 50_000, 256
+# From so many rows, classes do better in a few epochs of wider members, which need no dropout.
+# In time order they gain nothing.
+_ROWS_FOR_WIDTH = 50_000
+WIDER: dict[str, Any] = {"width": 160, "dropout": 0.0}
 # Wider tables gain too little from periodic embeddings for what these cost.
 _MOST_EMBEDDED_NUMBERS = 128
 
@@ -30,8 +31,8 @@ class TabularDefaults:
     steps: int
     patience: int
     """The most epochs to wait for a gain, when training for `steps`."""
-    wider: int | None
-    """A width that does better in half the `steps`, which take as long."""
+    suits_wider: bool
+    """Whether the model_args WIDER do better, in half the `steps`."""
     lr: float
     weight_decay: float
     model_args: dict[str, Any]
@@ -55,7 +56,7 @@ class TabularDefaults:
             patience=1
             if ordered and rows >= _LONG_EPOCH
             else math.ceil(_PATIENT_STEPS / per_epoch),
-            wider=_WIDE if classes and rows >= _ROWS_FOR_WIDTH and not ordered else None,
+            suits_wider=classes and rows >= _ROWS_FOR_WIDTH and not ordered,
             lr=0.08 if classes else 0.1,
             weight_decay=round((0.15 if classes else 0.06) * load, 6),
             model_args={

@@ -25,7 +25,8 @@ def with_stored_choices(config: Config, stored: Config) -> Config:
         if (own.model, began.model) == ("auto", "tabular"):
             own.model = began.model
         if own.model == "tabular" and "width" in began.model_args:
-            own.model_args = {"width": began.model_args["width"]} | own.model_args
+            chosen = began.model_args.keys() & {"width", "dropout"}
+            own.model_args = {key: began.model_args[key] for key in chosen} | own.model_args
     if config.train.min_gain is None:
         config.train.min_gain = stored.train.min_gain
     if config.ensemble.folds == "auto":

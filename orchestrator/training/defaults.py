@@ -12,7 +12,7 @@ from members.data.disk.pieces import Mapper, map_here
 from members.data.folds import with_folds
 from members.data.loading import Data, load_data
 from members.models.builtin import is_one_tensor
-from members.models.tabular_defaults import MIN_GAIN, TabularDefaults
+from members.models.tabular_defaults import MIN_GAIN, WIDER, TabularDefaults
 from orchestrator.config.schema import AUTO_FOLDS, Config
 from orchestrator.errors import ConfigError
 from orchestrator.training.auto_folds import suits_folds, with_folds_of
@@ -131,8 +131,8 @@ def _tabular_settings(config: Config, data: Data, unset: list[str]) -> dict[str,
     per_epoch = BatchSampler(rows, defaults.batch_size, 1, 0).steps_per_epoch
     ensemble, steps = config.ensemble, defaults.steps
     has_shape = "width" in ensemble.model_args or ensemble.weights or data.trained
-    if defaults.wider and "epochs" in unset and not (has_shape or ensemble.members):
-        ensemble.model_args = ensemble.model_args | {"width": defaults.wider}
+    if defaults.suits_wider and "epochs" in unset and not (has_shape or ensemble.members):
+        ensemble.model_args = WIDER | ensemble.model_args
         steps //= 2
     fitting = math.ceil(max(steps / per_epoch, train.warmup_epochs))
     epochs = fitting if "epochs" in unset else train.epochs

@@ -35,7 +35,9 @@ def large():
 def test_a_large_table_waits_briefly_and_is_wide_unless_its_length_is_given(large):
     chosen = resolve(load_config(GIVEN), large)
     assert (chosen.train.patience, chosen.train.min_gain) == (2, 0.001)
-    assert chosen.ensemble.model_args == {"width": 256}
+    assert chosen.ensemble.model_args == {"width": 160, "dropout": 0}
+    tuned = {"ensemble.model": "tabular", "ensemble.model_args.dropout": 0.2}
+    assert resolve(load_config(GIVEN | tuned), large).ensemble.model_args["dropout"] == 0.2
     own = resolve(load_config(GIVEN | {"train.epochs": 40}), large)
     assert own.train.patience == 10 and own.ensemble.model_args == {}
 
