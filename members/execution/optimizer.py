@@ -36,7 +36,7 @@ class Optimizer:
         for k, parameter in enumerate(parameters):
             if parameter.grad is None:
                 self._steps[k].sub_(1)
-        with torch.set_grad_enabled(False):  # At a third of the cost of `no_grad`.
+        with torch.set_grad_enabled(False):  # Cheaper than `no_grad` as a decorator.
             for (lr, decay, _), group in self._groups.items():
                 used = [k for k in group if parameters[k].grad is not None]
                 if used:
